@@ -1,0 +1,82 @@
+"""Reads users' JSONL files: plain or gzip, with or without a BOM, CRLF or blank lines; `-` is stdin."""
+
+import codecs
+import gzip
+import io
+import math
+import sys
+import zlib
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import orjson
+
+from sidecar.cli.errors import BadInput
+
+_GZIP_FIRST_BYTE = b"\x1f"  # no JSON text starts with it, and a pipe may offer only one byte to peek at
+
+
+class Line(NamedTuple):
+    """One line's JSON object, and where it stood."""
+
+    body: dict[str, Any]
+    file: str
+    number: int
+
+    def error(self, cause: str) -> BadInput:
+        return _bad_line(self.file, self.number, cause)
+
+    def amount(self, field: str) -> float:
+        """A field that must be a number, zero or more."""
+        if field not in self.body:
+            raise self.error(f'"{field}" is missing')
+        value = self.body[field]
+        if isinstance(value, bool) or not isinstance(value, int | float) or not 0 <= value < math.inf:
+            raise self.error(f'"{field}" must be a number, zero or more')
+        return float(value)
+
+
+def read_lines(paths: Iterable[str | Path]) -> Iterator[Line]:
+    """Each line of each file, in order. Raises `BadInput`, which names the file and the line."""
+    for path in map(str, paths):
+        file = "stdin" if path == "-" else path
+        try:
+            for number, raw in enumerate(_raw_lines(path), start=1):
+                if text := raw.removeprefix(codecs.BOM_UTF8).strip():
+                    yield Line(_parse(text, file, number), file, number)
+        except (EOFError, zlib.error, gzip.BadGzipFile) as error:
+            raise BadInput(f"{printable(file)}: damaged gzip data ({error})") from error
+        except OSError as error:
+            raise BadInput(f"{printable(file)}: {error.strerror or error}") from error
+
+
+def printable(text: str) -> str:
+    """Text with its control characters escaped, so that it stays one inert line in a terminal."""
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def _raw_lines(path: str) -> Iterator[bytes]:
+    with ExitStack() as opened:
+        source: Any = sys.stdin.buffer if path == "-" else opened.enter_context(Path(path).open("rb"))
+        stream = source if hasattr(source, "peek") else io.BufferedReader(source)
+        if stream.peek(1).startswith(_GZIP_FIRST_BYTE):
+            stream = opened.enter_context(gzip.GzipFile(fileobj=stream))
+        yield from iter(stream.readline, b"")
+
+
+def _parse(text: bytes, file: str, number: int) -> dict[str, Any]:
+    if text.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        raise _bad_line(file, number, "the file is UTF-16; save it as UTF-8")
+    try:
+        body = orjson.loads(text)
+    except orjson.JSONDecodeError as error:
+        raise _bad_line(file, number, f"not valid JSON ({error.msg}, column {error.colno})") from error
+    if not isinstance(body, dict):
+        raise _bad_line(file, number, "expected a JSON object")
+    return body
+
+
+def _bad_line(file: str, number: int, cause: str) -> BadInput:
+    return BadInput(printable(f"{file}, line {number}: {cause}"))
