@@ -1,0 +1,1 @@
+"""A model of an LLM engine on a virtual clock, seeded arrivals, and latency reports."""

@@ -1,0 +1,1 @@
+"""Replay a workload against an LLM endpoint, and compare runs."""
