@@ -1,0 +1,43 @@
+# Every target sets up what it needs. Only Python 3.11+ is assumed (and micromamba for `servers`).
+PYTHON ?= python3
+BIN := .venv/bin
+PIP_INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+
+.PHONY: run test lint format servers
+
+# The demo. Pass flags in ARGS.
+run: .venv/.installed
+	$(BIN)/headway demo $(ARGS)
+
+# Tests that need a real server are skipped until `make servers` has run. Pass pytest's flags in ARGS.
+test: .venv/.installed-dev
+	$(BIN)/python -m pytest $(ARGS)
+
+lint: .venv/.installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+format: .venv/.installed-dev
+	$(BIN)/ruff format .
+	$(BIN)/ruff check --fix .
+
+# Ollama, llama.cpp and two small models: 1.8 GB in ~/.cache/headway/servers, or in REAL_SERVERS_DIR.
+servers:
+	PYTHON="$(PYTHON)" .ci/install-servers
+
+# pip arrives last in a new environment, so its presence shows that one is whole.
+$(BIN)/pip:
+	@$(PYTHON) -c 'import sys; sys.exit("Headway needs Python 3.11 or later: set PYTHON to one" if sys.version_info < (3, 11) else 0)'
+	$(PYTHON) -m venv .venv
+
+.venv/.installed: pyproject.toml | $(BIN)/pip
+	@echo "Installing Headway in .venv"
+	$(PIP_INSTALL) --editable .
+	@touch $@
+
+.venv/.installed-dev: pyproject.toml | $(BIN)/pip
+	@echo "Installing Headway and its development tools in .venv"
+	$(PIP_INSTALL) --editable '.[dev]'
+	@touch .venv/.installed $@

@@ -1,0 +1,1 @@
+"""Measurements of Headway, and the real servers that they share with the end-to-end tests."""
