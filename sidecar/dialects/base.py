@@ -1,0 +1,93 @@
+"""What every dialect does: read a request, meter a reply, frame an error."""
+
+import re
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from enum import Enum, auto
+
+import orjson
+
+from predictor import Prompt
+from sidecar.dialects.reading import Json, estimate_prompt_tokens, positive_count, read_prompt
+
+_NUMBER = re.compile(rb"\s*:\s*(\d{1,15}(?:\.\d{1,15})?)")
+_MAX_ANSWERS = 128
+
+
+@dataclass(slots=True)
+class Work:
+    """What a request asks of a backend."""
+
+    prompt: Prompt
+    prompt_tokens: int  # an estimate
+    answers: int  # 0 for an embedding; above 1 for several choices
+    runner_options: str = ""  # settings that make Ollama load the model again when they change
+
+
+@dataclass(slots=True)
+class Usage:
+    """What a backend says that it did. None where it does not say."""
+
+    prompt_tokens: int | None = None  # cached ones included
+    output_tokens: int | None = None  # hidden reasoning included
+    capped: bool = False  # the answer hit a token limit
+    prefill_s: float | None = None
+    decode_s: float | None = None
+    load_s: float | None = None
+
+
+class Ending(Enum):
+    """How a stream's last frames read."""
+
+    COMPLETE = auto()
+    ERROR = auto()  # the backend has told the client itself
+    MISSING = auto()  # it just stops
+
+
+class Dialect(ABC):
+    name: str
+    limit_fields: tuple[str, ...]
+    envelope_frames = 0  # frames of a whole stream that carry no token
+
+    def __init__(self, *, generates: bool = True) -> None:
+        self.generates = generates
+
+    def read(self, body: Json) -> Work:
+        prompt = read_prompt(body, self.limit_fields)
+        answers = min(positive_count(body.get("n")) or 1, _MAX_ANSWERS) if self.generates else 0
+        return Work(prompt, estimate_prompt_tokens(body, prompt), answers)
+
+    def passes_at_once(self, body: Json) -> bool:
+        """True for a body that asks for no work, on a route that usually does."""
+        return False
+
+    @abstractmethod
+    def usage(self, sample: bytes) -> Usage:
+        """Reads the counts from a reply's first and last bytes."""
+
+    @abstractmethod
+    def ending(self, last_frames: bytes) -> Ending: ...
+
+    @abstractmethod
+    def error(self, status: int, message: str) -> Json: ...
+
+    def error_frame(self, status: int, message: str) -> bytes:
+        """An error for a stream that has already begun."""
+        return sse_frame(self.error(status, message))
+
+
+def sse_frame(data: Json, event: str | None = None) -> bytes:
+    name = f"event: {event}\n".encode() if event else b""
+    return name + b"data: " + orjson.dumps(data) + b"\n\n"
+
+
+def last_number(sample: bytes, quoted_key: bytes, scale: float = 1.0) -> float | None:
+    """The last value under a key, without decoding the reply. Text cannot match: its quotes are escaped."""
+    position = sample.rfind(quoted_key)
+    match = _NUMBER.match(sample, position + len(quoted_key)) if position >= 0 else None
+    return float(match[1]) * scale if match else None
+
+
+def last_count(sample: bytes, quoted_key: bytes) -> int | None:
+    number = last_number(sample, quoted_key)
+    return None if number is None else int(number)

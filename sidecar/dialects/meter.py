@@ -1,0 +1,100 @@
+"""Watches a reply go by: cuts a stream into whole frames, counts them, and keeps just enough to read usage.
+
+Nothing is decoded on the way. Memory is bounded, and so is the work for each byte.
+"""
+
+from collections import deque
+from enum import Enum
+
+from sidecar.dialects.base import Dialect, Ending, Usage
+
+MAX_FRAME_BYTES = 16 * 2**20
+_KEPT_BLOCKS = 4  # finish reason, usage and the end marker may each come alone
+_SAMPLE_BYTES = 2**16
+_BYTES_PER_TOKEN = 4
+_ENVELOPE_BYTES = 250
+
+
+class Framing(Enum):
+    """The value is what ends a frame."""
+
+    NONE = b""
+    NDJSON = b"\n"
+    SSE = b"\n\n"
+
+
+def framing_of(content_type: bytes) -> Framing:
+    if content_type.startswith(b"text/event-stream"):
+        return Framing.SSE
+    return Framing.NDJSON if content_type.startswith(b"application/x-ndjson") else Framing.NONE
+
+
+class FrameTooLarge(Exception):
+    pass
+
+
+class Meter:
+    __slots__ = ("_body", "_end", "_first", "_last", "_partial", "_size_bytes", "dialect", "frames")
+
+    def __init__(self, dialect: Dialect, framing: Framing) -> None:
+        self.dialect = dialect
+        self.frames = 0
+        self._end = framing.value
+        self._size_bytes = 0
+        self._body = self._first = b""
+        self._last: deque[bytes] = deque(maxlen=_KEPT_BLOCKS)
+        self._partial = bytearray()
+
+    @property
+    def streams(self) -> bool:
+        return bool(self._end)
+
+    def feed(self, data: bytes) -> bytes:
+        """Returns the bytes to pass on: every frame that is now whole, or all of a reply with no frames."""
+        end = self._end
+        if not end:
+            self._size_bytes += len(data)
+            self._body = (self._body + data)[-_SAMPLE_BYTES:]
+            return data
+        if self._partial or not data.endswith(end):
+            data = self._whole_frames(data)
+            if not data:
+                return data
+        if not self.frames:
+            self._first = data[:_SAMPLE_BYTES]
+        self.frames += data.count(end) or data.count(b"\r\n\r\n")
+        self._last.append(data)
+        return data
+
+    def flush(self) -> bytes:
+        """The unterminated rest of a stream that ended in good order."""
+        rest = bytes(self._partial)
+        self._partial.clear()
+        self._last.append(rest)
+        return rest
+
+    def ending(self) -> Ending:
+        return self.dialect.ending(b"".join(self._last)) if self._end else Ending.COMPLETE
+
+    def usage(self) -> Usage:
+        return self.dialect.usage(self._body or self._first + b"".join(self._last)[-_SAMPLE_BYTES:])
+
+    def estimated_tokens(self, *, complete: bool) -> int:
+        """For a reply that states no usage: a token for each frame, or for every four bytes."""
+        if not self._end:
+            return max(self._size_bytes - _ENVELOPE_BYTES, 0) // _BYTES_PER_TOKEN
+        return max(self.frames - self.dialect.envelope_frames, 0) if complete else self.frames
+
+    def _whole_frames(self, data: bytes) -> bytes:
+        partial = self._partial
+        scanned = max(len(partial) - 2, 0)
+        partial += data
+        cut = 0
+        for end in (self._end, b"\n\r\n") if self._end == Framing.SSE.value else (self._end,):
+            if (position := partial.rfind(end, scanned)) >= 0:
+                cut = max(cut, position + len(end))
+        whole = bytes(partial[:cut])
+        del partial[:cut]
+        if len(partial) > MAX_FRAME_BYTES:
+            raise FrameTooLarge
+        return whole

@@ -1,0 +1,149 @@
+"""Finds the prompt in a request body. The APIs share most field names, so one reader serves them all.
+
+Bodies come from clients: any field may be missing or of any type, and nothing here raises.
+"""
+
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+import orjson
+
+from predictor import Prompt, Turn
+
+Json: TypeAlias = dict[str, Any]
+
+ALL_LIMIT_FIELDS = ("num_predict", "n_predict", "max_tokens", "max_completion_tokens", "max_output_tokens")
+_MAX_COUNT = 10**7
+_MAX_MODEL_CHARS = 256
+_MAX_PART_DEPTH = 3
+_BYTES_PER_TOKEN = 4
+_TOKENS_PER_TURN = 4  # a chat template's markers
+_ROLES = {"system": "system", "developer": "system", "assistant": "assistant", "tool": "tool"}
+_TEXT_KEYS = ("text", "content", "output", "arguments")
+
+
+def read_prompt(body: Json, limit_fields: Sequence[str] = ALL_LIMIT_FIELDS) -> Prompt:
+    model = body.get("model")
+    tools = body.get("tools")
+    options = section(body, "options")
+    return Prompt(
+        turns=_turns(body),
+        model=model[:_MAX_MODEL_CHARS] if isinstance(model, str) else "",
+        token_limit=_token_limit(body, options, limit_fields),
+        tool_count=len(tools) if isinstance(tools, list) else 0,
+        json_output=_wants_json(body),
+        thinking=_thinking(body),
+        stop=_strings(body.get("stop") or body.get("stop_sequences") or options.get("stop")),
+    )
+
+
+def estimate_prompt_tokens(body: Json, prompt: Prompt) -> int:
+    """Text, tool schemas and ready-made token ids. Image bytes are not prompt text."""
+    size_bytes = 0
+    for _, text in prompt.turns:
+        size_bytes += len(text) if text.isascii() else len(text.encode(errors="replace"))
+    if prompt.tool_count:
+        size_bytes += len(_as_json(body["tools"]))
+    token_ids = _count_token_ids(body.get("prompt") or body.get("input"))
+    return size_bytes // _BYTES_PER_TOKEN + _TOKENS_PER_TURN * len(prompt.turns) + token_ids
+
+
+def section(body: Json, key: str) -> Json:
+    value = body.get(key)
+    return value if isinstance(value, dict) else {}
+
+
+def positive_count(value: object) -> int | None:
+    """Zero and negative limits mean "no limit" to Ollama and llama.cpp."""
+    if isinstance(value, int | float) and not isinstance(value, bool) and value >= 1:
+        return int(min(value, _MAX_COUNT))
+    return None
+
+
+def _turns(body: Json) -> list[Turn]:
+    turns = []
+    if system := body.get("system") or body.get("instructions"):
+        turns.append(Turn("system", _text(system)))
+    items = body.get("messages") or body.get("prompt") or body.get("input") or body.get("input_prefix")
+    for item in items if isinstance(items, list) else (items or body.get("content"),):
+        if isinstance(item, str):
+            turns.append(Turn("user", item))
+        elif isinstance(item, dict):
+            turns.append(_turn(item))
+    return turns
+
+
+def _turn(message: Json) -> Turn:
+    role, content = message.get("role"), message.get("content")
+    if not isinstance(role, str):  # a Responses API item
+        role = "tool" if "output" in message else "assistant" if "arguments" in message else "user"
+        content = message
+    text = content if isinstance(content, str) else _text(content)
+    if calls := message.get("tool_calls"):
+        text += _as_json(calls).decode()
+    return Turn(_ROLES.get(role, "user"), text)
+
+
+def _text(content: object, depth: int = 0) -> str:
+    if isinstance(content, str):
+        return content
+    if depth > _MAX_PART_DEPTH:
+        return ""
+    if isinstance(content, list):
+        return "\n".join(filter(None, (_text(part, depth + 1) for part in content)))
+    if isinstance(content, dict):
+        if content.get("type") == "tool_use":
+            return _as_json(content.get("input")).decode()
+        return next((_text(content[key], depth + 1) for key in _TEXT_KEYS if key in content), "")
+    return ""
+
+
+def _as_json(value: object) -> bytes:
+    try:
+        return orjson.dumps(value)
+    except TypeError:  # nested deeper than orjson writes
+        return b""
+
+
+def _count_token_ids(value: object) -> int:
+    if not isinstance(value, list) or not value or not isinstance(value[0], int | list):
+        return 0
+    return sum(len(item) if isinstance(item, list) else 1 for item in value)
+
+
+def _token_limit(body: Json, options: Json, fields: Sequence[str]) -> int | None:
+    for field in fields:
+        value = options.get(field) if field == "num_predict" else body.get(field)
+        if value is not None:
+            return positive_count(value)
+    return None
+
+
+def _wants_json(body: Json) -> bool:
+    if body.get("format") or body.get("json_schema") or body.get("grammar"):
+        return True
+    declared = (
+        section(body, "response_format")
+        or section(section(body, "text"), "format")
+        or section(section(body, "output_config"), "format")
+    )
+    return declared.get("type") in ("json_object", "json_schema")
+
+
+def _thinking(body: Json) -> bool | None:
+    for switch in (
+        body.get("think"),
+        body.get("reasoning_effort"),
+        section(body, "reasoning").get("effort"),
+        section(body, "thinking").get("type"),
+        section(body, "chat_template_kwargs").get("enable_thinking"),
+    ):
+        if switch is not None:
+            return switch not in (False, "none", "disabled")
+    return None
+
+
+def _strings(value: object) -> tuple[str, ...]:
+    if isinstance(value, list):
+        return tuple(item for item in value[:16] if isinstance(item, str))
+    return (value,) if isinstance(value, str) else ()

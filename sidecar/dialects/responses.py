@@ -1,0 +1,34 @@
+"""OpenAI's Responses API."""
+
+import re
+
+from sidecar.dialects.base import Ending, Usage, last_count, sse_frame
+from sidecar.dialects.openai import OpenAI
+
+_CAPPED = re.compile(rb'"reason": ?"max_output_tokens"')
+_FINISHED = re.compile(rb'"type": ?"response\.(?:completed|incomplete)"')
+_ERROR = re.compile(rb'"type": ?"(?:response\.failed|error)"|^data: ?\{ ?"error"', re.MULTILINE)
+
+
+class Responses(OpenAI):
+    name = "responses"
+    limit_fields = ("max_output_tokens",)
+    envelope_frames = 8
+
+    def usage(self, sample: bytes) -> Usage:
+        return Usage(
+            last_count(sample, b'"input_tokens"'),
+            last_count(sample, b'"output_tokens"'),
+            capped=bool(_CAPPED.search(sample)),
+        )
+
+    def ending(self, last_frames: bytes) -> Ending:
+        if _FINISHED.search(last_frames):
+            return Ending.COMPLETE
+        return Ending.ERROR if _ERROR.search(last_frames) else Ending.MISSING
+
+    def error_frame(self, status: int, message: str) -> bytes:
+        # The API documents the flat fields; the official client raises only for the nested ones.
+        nested = self.error(status, message)
+        event = {"type": "error", "code": nested["error"]["type"], "message": message, "param": None}
+        return sse_frame(event | nested, "error")
