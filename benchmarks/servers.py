@@ -25,6 +25,7 @@ from pathlib import Path
 from typing import Any, Literal, Self
 
 import httpx
+import psutil
 import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
@@ -105,6 +106,13 @@ class Server(ABC):
     def log(self) -> str:
         """All that it has written to stdout and stderr."""
         return (self.folder / "log").read_text(errors="replace")
+
+    def cpu_s(self) -> float:
+        """Processor time that it and its living children have used since it last started."""
+        assert self._process is not None, "it is not running"
+        parent = psutil.Process(self._process.pid)
+        times = [process.cpu_times() for process in (parent, *parent.children(recursive=True))]
+        return sum(time_s.user + time_s.system for time_s in times)
 
     def start(self) -> None:
         """Returns once it answers. Call it after `kill` or `stop` to bring the server back."""

@@ -1,0 +1,251 @@
+"""Bursts of real prompts on real Ollama: directly, and through Headway with default flags.
+
+Both sides do the same work. Each run has a new Ollama (and a new Headway), so neither finds a prompt
+cached or has seen the traffic before; the model is loaded first; sampling is greedy; and the side
+that goes first alternates.
+
+The draw is uniform over the conversations in the five files of real people's prompts, with none
+repeated. Its only filter is on the prompt's size: one core reads some 200 tokens a second, so a
+single long conversation would take as long as the rest of its burst. The token limit is as
+high as lets the whole benchmark end in about 22 minutes, at 50 tokens a second.
+"""
+
+import asyncio
+import contextlib
+import json
+import random
+import statistics
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import click
+
+from benchmarks import servers
+from policies.simulation.report import SHORT_TOKENS, Row, size
+from sidecar.bench.endpoint import Endpoint
+from sidecar.bench.replay import replay, warm_up
+from sidecar.bench.workload import Request
+from sidecar.datasets import read_lines
+
+FORMAT_VERSION = 1
+REAL_PROMPT_FILES = ("arena_hard", "arena_llama", "oasst", "ru_arena", "wildchat")
+MODEL = "smol"
+
+MAX_SHORT_LATENCY_RATIO = 0.40
+MAX_BURST_TIME_RATIO = 1.05
+MIN_THROUGHPUT_RATIO = 0.95
+
+
+@dataclass(frozen=True, slots=True)
+class Part:
+    slots: int
+    bursts: Sequence[int]
+    requests: int
+
+
+PARTS = {
+    "latency": Part(slots=1, bursts=(1, 2, 3), requests=40),
+    "throughput": Part(slots=4, bursts=(1,), requests=24),
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Prompt:
+    id: str
+    source: str
+    messages: list[dict[str, str]]
+
+
+@dataclass(frozen=True, slots=True)
+class Run:
+    """One burst on one side."""
+
+    slots: int
+    burst: int
+    side: str
+    prompts: Sequence[Prompt]
+    rows: Sequence[Row]
+    engine_cpu_s: float  # tells an engine left idle from one that a busy machine slowed
+
+    @property
+    def duration_s(self) -> float:
+        return max(row.arrival_s + row.latency_s for row in self.rows)
+
+    @property
+    def output_tokens(self) -> int:
+        return sum(row.output_tokens for row in self.rows)
+
+
+@dataclass(frozen=True, slots=True)
+class Pair:
+    direct: Run
+    headway: Run
+
+
+def read_conversations(data_dir: Path) -> list[list[Prompt]]:
+    """Rows that open with the same message are one conversation, whichever model or turn they hold."""
+    by_group: defaultdict[str, list[Prompt]] = defaultdict(list)
+    for source in REAL_PROMPT_FILES:
+        for line in read_lines([data_dir / f"{source}.jsonl.gz"]):
+            row = line.body
+            by_group[row["group"]].append(Prompt(row["id"], source, row["messages"]))
+    return list(by_group.values())
+
+
+def shuffled_prompts(conversations: Sequence[Sequence[Prompt]], max_bytes: int, seed: int) -> list[Prompt]:
+    """One prompt from each conversation that has any small enough, in random order."""
+
+    def fits(prompt: Prompt) -> bool:
+        return sum(len(message["content"].encode()) for message in prompt.messages) <= max_bytes
+
+    rng = random.Random(seed)
+    choices = (list(filter(fits, conversation)) for conversation in conversations)
+    prompts = [rng.choice(fitting) for fitting in choices if fitting]
+    rng.shuffle(prompts)
+    return prompts
+
+
+def run_burst(slots: int, burst: int, side: str, prompts: Sequence[Prompt], max_tokens: int) -> Run:
+    settings = {"max_tokens": max_tokens, "temperature": 0}
+    workload = [Request(0.0, {"messages": prompt.messages, **settings}) for prompt in prompts]
+    with contextlib.ExitStack() as stack:
+        ollama = stack.enter_context(servers.Ollama(slots=slots))
+        ollama.load(MODEL)
+        front = stack.enter_context(servers.Headway(ollama.url)) if side == "headway" else ollama
+        endpoint = Endpoint(front.url, MODEL)
+        asyncio.run(warm_up(endpoint, workload))
+        cpu_before_s = ollama.cpu_s()
+        rows = asyncio.run(replay(endpoint, workload))
+        return Run(slots, burst, side, prompts, rows, ollama.cpu_s() - cpu_before_s)
+
+
+def describe_run(run: Run) -> str:
+    prompt_tokens = sum(row.prompt_tokens or 0 for row in run.rows)
+    failures = "".join(f"\n    {run.prompts[row.request].id}: {row.error}" for row in run.rows if row.error)
+    return (
+        f"  {run.side:<8}{run.duration_s:6.1f} s, engine CPU {run.engine_cpu_s:.1f} s, "
+        f"{prompt_tokens} tokens in, {run.output_tokens} out{failures}"
+    )
+
+
+def compare(pairs: Sequence[Pair]) -> Iterator[str]:
+    """Headway against direct, over the requests of all of `pairs` together."""
+    twins = [twin for pair in pairs for twin in zip(pair.direct.rows, pair.headway.rows, strict=True)]
+    same = sum(direct.output_tokens == headway.output_tokens for direct, headway in twins)
+    yield f"{same} of {len(twins)} answers had the same length on both sides"
+
+    direct_s = sum(pair.direct.duration_s for pair in pairs)
+    headway_s = sum(pair.headway.duration_s for pair in pairs)
+    if pairs[0].direct.slots > 1:
+        direct_rate = sum(pair.direct.output_tokens for pair in pairs) / direct_s
+        headway_rate = sum(pair.headway.output_tokens for pair in pairs) / headway_s
+        yield _ratio("output tokens a second", headway_rate, direct_rate, f">= {MIN_THROUGHPUT_RATIO:.2f}")
+        return
+
+    yield _ratio("whole burst, s", headway_s, direct_s, f"<= {MAX_BURST_TIME_RATIO:.2f}")
+    # A request that failed only through Headway never ended: it must not pass for a quick one.
+    short = [
+        (headway.latency_s if headway.error is None else float("inf"), direct.latency_s)
+        for direct, headway in twins
+        if size(direct) == "short"
+    ]
+    if short:
+        headway_p50_s, direct_p50_s = map(statistics.median, zip(*short, strict=True))
+        what = f"median latency of the {len(short)} under {SHORT_TOKENS} tokens, s"
+        yield _ratio(what, headway_p50_s, direct_p50_s, f"<= {MAX_SHORT_LATENCY_RATIO:.2f}")
+
+
+def _ratio(what: str, headway: float, direct: float, target: str) -> str:
+    return f"{what}: {headway:.1f} / {direct:.1f} direct = {headway / direct:.3f} (target {target})"
+
+
+def run_as_json(run: Run) -> dict[str, Any]:
+    """Times count from the start of the burst. A client sees no start before its first token."""
+    requests = [
+        {
+            "id": prompt.id,
+            "source": prompt.source,
+            **asdict(row),
+            "first_token_s": None if row.ttft_s is None else row.arrival_s + row.ttft_s,
+            "finish_s": row.arrival_s + row.latency_s,
+        }
+        for prompt, row in zip(run.prompts, run.rows, strict=True)
+    ]
+    facts = {"slots": run.slots, "burst": run.burst, "side": run.side, "engine_cpu_s": run.engine_cpu_s}
+    return facts | {"requests": requests}
+
+
+@click.command(help=__doc__, context_settings={"show_default": True})
+@click.argument("data_dir", type=click.Path(exists=True, file_okay=False, path_type=Path))
+@click.option("--out", type=click.Path(dir_okay=False, path_type=Path), required=True, help="Rows, as JSON.")
+@click.option("--part", "part_names", type=click.Choice(list(PARTS)), multiple=True, help="Default: both.")
+@click.option(
+    "--burst",
+    "bursts",
+    type=click.IntRange(min=1),
+    multiple=True,
+    help="Default: 1, 2 and 3 for latency; 1 for throughput.",
+)
+@click.option(
+    "--requests", type=click.IntRange(min=1), help="Default: 40 a burst for latency; 24 for throughput."
+)
+@click.option("--max-tokens", type=click.IntRange(min=1), default=256, help="Every request's limit.")
+@click.option("--max-prompt-bytes", type=click.IntRange(min=1), default=2000)
+@click.option("--seed", default=0)
+def main(
+    data_dir: Path,
+    out: Path,
+    part_names: Sequence[str],
+    bursts: Sequence[int],
+    requests: int | None,
+    max_tokens: int,
+    max_prompt_bytes: int,
+    seed: int,
+) -> None:
+    if not servers.are_installed():
+        raise click.ClickException(servers.NOT_INSTALLED)
+    parts = [
+        replace(part, bursts=bursts or part.bursts, requests=requests or part.requests)
+        for name, part in PARTS.items()
+        if not part_names or name in part_names
+    ]
+    conversations = read_conversations(data_dir)
+    prompts = shuffled_prompts(conversations, max_prompt_bytes, seed)
+    click.echo(f"{len(prompts)} of {len(conversations)} conversations fit in {max_prompt_bytes} bytes")
+    if any(max(part.bursts) * part.requests > len(prompts) for part in parts):
+        raise click.UsageError("that is too few for these bursts")
+
+    settings = {"model": MODEL, "max_tokens": max_tokens, "max_prompt_bytes": max_prompt_bytes, "seed": seed}
+    saved: list[dict[str, Any]] = []
+
+    def save() -> None:
+        out.write_text(json.dumps({"version": FORMAT_VERSION, **settings, "runs": saved}, indent=1) + "\n")
+
+    try:
+        save()
+    except OSError as error:
+        raise click.BadParameter(str(error), param_hint="--out") from error
+
+    for part in parts:
+        pairs = []
+        for burst in part.bursts:
+            click.echo(f"Burst {burst}, {part.slots}-slot Ollama")
+            drawn = prompts[(burst - 1) * part.requests : burst * part.requests]
+            runs = {}
+            for side in ("direct", "headway") if burst % 2 else ("headway", "direct"):
+                runs[side] = run = run_burst(part.slots, burst, side, drawn, max_tokens)
+                click.echo(describe_run(run))
+                saved.append(run_as_json(run))
+                save()
+            pairs.append(Pair(**runs))
+            click.echo("\n".join(f"  {line}" for line in compare(pairs[-1:])))
+        if len(pairs) > 1:
+            click.echo(f"All {len(pairs)} bursts, {part.slots}-slot Ollama")
+            click.echo("\n".join(f"  {line}" for line in compare(pairs)))
+
+
+if __name__ == "__main__":
+    main()
