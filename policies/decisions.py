@@ -1,0 +1,26 @@
+"""What the scheduler tells its driver to do."""
+
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from policies.job import Job, Outcome
+
+
+@dataclass(slots=True)
+class Start:
+    """Begin an attempt on `job.claims`. The driver may decline it."""
+
+    job: Job
+
+
+@dataclass(slots=True)
+class Refuse:
+    """The job is over, and never ran. `reason` is for its client."""
+
+    job: Job
+    outcome: Outcome
+    reason: str
+    retry_after_s: float
+
+
+Decision: TypeAlias = Start | Refuse

@@ -1,0 +1,54 @@
+"""A heap whose items can be removed or moved."""
+
+import heapq
+import itertools
+from collections.abc import Hashable, Iterator
+from typing import Generic, TypeVar
+
+Item = TypeVar("Item", bound=Hashable)
+
+
+class Heap(Generic[Item]):
+    """Smallest key first, and equal keys in the order pushed. Every operation is amortised O(log n)."""
+
+    __slots__ = ("_entries", "_live", "_tickets")
+
+    def __init__(self) -> None:
+        self._entries: list[tuple[float, int, Item]] = []
+        self._live: dict[Item, int] = {}
+        self._tickets = itertools.count()
+
+    def __len__(self) -> int:
+        return len(self._live)
+
+    def __contains__(self, item: Item) -> bool:
+        return item in self._live
+
+    def __iter__(self) -> Iterator[Item]:
+        """In no particular order."""
+        return iter(self._live)
+
+    def push(self, item: Item, key: float) -> None:
+        """Moves the item if it is already here."""
+        self._live[item] = ticket = next(self._tickets)
+        heapq.heappush(self._entries, (key, ticket, item))
+        self._compact()
+
+    def discard(self, item: Item) -> None:
+        if self._live.pop(item, None) is not None:
+            self._compact()
+
+    def first(self) -> tuple[float, Item] | None:
+        entries = self._entries
+        while entries:
+            key, ticket, item = entries[0]
+            if self._live.get(item) == ticket:
+                return key, item
+            heapq.heappop(entries)
+        return None
+
+    def _compact(self) -> None:
+        live = self._live
+        if len(self._entries) > 2 * len(live) + 16:
+            self._entries = [entry for entry in self._entries if live.get(entry[2]) == entry[1]]
+            heapq.heapify(self._entries)

@@ -1,0 +1,80 @@
+"""Turns tokens into seconds, at the speeds that each lane has shown."""
+
+from dataclasses import dataclass
+
+_MAX_LANES = 256
+_DECAY = 0.97  # for each request
+# Until a lane has been seen at work. The first real request outweighs this.
+_PRIOR_PREFILL_S_PER_TOKEN, _PRIOR_DECODE_S_PER_TOKEN, _PRIOR_TOKENS = 1 / 1000, 1 / 40, 2.0
+
+
+@dataclass(slots=True)
+class Served:
+    """What an attempt did. The two phases are None when they could not be told apart."""
+
+    prompt_tokens: float
+    output_tokens: float
+    prefill_s: float | None = None
+    decode_s: float | None = None
+
+
+class Speed:
+    """A decaying least-squares fit of seconds = prefill x prompt tokens + decode x output tokens."""
+
+    __slots__ = ("_oo", "_os", "_po", "_pp", "_ps", "decode_s_per_token", "prefill_s_per_token")
+
+    def __init__(self) -> None:
+        self.prefill_s_per_token = _PRIOR_PREFILL_S_PER_TOKEN
+        self.decode_s_per_token = _PRIOR_DECODE_S_PER_TOKEN
+        # Sums of products of prompt tokens (p), output tokens (o) and seconds (s).
+        self._pp = self._po = self._oo = self._ps = self._os = 0.0
+
+    def seconds(self, prompt_tokens: float, output_tokens: float) -> float:
+        return prompt_tokens * self.prefill_s_per_token + output_tokens * self.decode_s_per_token
+
+    def learn(self, served: Served, total_s: float) -> None:
+        self._pp, self._po, self._oo = self._pp * _DECAY, self._po * _DECAY, self._oo * _DECAY
+        self._ps, self._os = self._ps * _DECAY, self._os * _DECAY
+        if served.decode_s is None:
+            self._add(served.prompt_tokens, served.output_tokens, total_s)
+        else:
+            self._add(0.0, served.output_tokens, served.decode_s)
+            if served.prefill_s is not None:
+                self._add(served.prompt_tokens, 0.0, served.prefill_s)
+        self._solve()
+
+    def _add(self, prompt_tokens: float, output_tokens: float, seconds: float) -> None:
+        if tokens := prompt_tokens + output_tokens:
+            # Weighted so that each token counts once, not as its square.
+            p, o = prompt_tokens / tokens, output_tokens / tokens
+            self._pp += p * prompt_tokens
+            self._po += p * output_tokens
+            self._oo += o * output_tokens
+            self._ps += p * seconds
+            self._os += o * seconds
+
+    def _solve(self) -> None:
+        # The last estimate is the prior, so a rate that traffic says nothing about stays put.
+        pp, oo, po = self._pp + _PRIOR_TOKENS, self._oo + _PRIOR_TOKENS, self._po
+        ps = self._ps + _PRIOR_TOKENS * self.prefill_s_per_token
+        os = self._os + _PRIOR_TOKENS * self.decode_s_per_token
+        prefill = (ps * oo - os * po) / (pp * oo - po * po)
+        # Totals alone can fit nonsense, such as a negative rate: prefill is never slower than decode.
+        self.prefill_s_per_token = min(max(prefill, 1e-7), (ps + os) / (pp + oo + 2 * po) if po else 1.0)
+        self.decode_s_per_token = max((os - po * self.prefill_s_per_token) / oo, 1e-6)
+
+
+class Rates:
+    def __init__(self) -> None:
+        self._speeds: dict[str, Speed] = {}
+        self._latest = Speed()
+
+    def of(self, lane: str) -> Speed:
+        """A lane never seen is taken to be like the one last seen."""
+        return self._speeds.get(lane, self._latest)
+
+    def learn(self, lane: str, served: Served, total_s: float) -> None:
+        self._latest = self._speeds[lane] = self._speeds.pop(lane, Speed())
+        self._latest.learn(served, total_s)
+        if len(self._speeds) > _MAX_LANES:
+            del self._speeds[next(iter(self._speeds))]

@@ -1,0 +1,72 @@
+"""The admin port's routes. All are `async`, so they read the scheduler on its own thread."""
+
+import asyncio
+import hmac
+
+import orjson
+from fastapi import APIRouter, Depends, FastAPI, HTTPException, Request, Response
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+
+from sidecar.admin.metrics import Metrics
+from sidecar.admin.queue import queue_view
+from sidecar.config import Settings
+from sidecar.http.hosts import HostGuard
+from sidecar.http.origin import is_loopback, split_address
+from sidecar.relay.services import Services
+
+
+def create_app(settings: Settings, services: Services, metrics: Metrics) -> FastAPI:
+    # FastAPI's documentation pages load scripts from a CDN.
+    app = FastAPI(title="Headway", openapi_url=None)
+    api = APIRouter(dependencies=[Depends(_Access(settings))])
+
+    @app.get("/healthz")
+    async def healthz() -> dict[str, str]:
+        return {"status": "ok"}
+
+    @app.get("/readyz")
+    async def readyz() -> dict[str, str]:
+        if services.draining:
+            raise HTTPException(503, "draining")
+        if not services.fleet.ready:
+            raise HTTPException(
+                503, "; ".join(f"{b.name} {b.problem}" for b in services.fleet.backends.values())
+            )
+        return {"status": "ready"}
+
+    @app.get("/metrics")
+    async def scrape() -> Response:
+        return Response(generate_latest(metrics.registry), media_type=CONTENT_TYPE_LATEST)
+
+    @api.get("/")
+    async def index() -> dict[str, list[str]]:
+        return {"routes": list(app.openapi()["paths"])}
+
+    @api.get("/api/v1/queue")
+    async def queue() -> Response:
+        view = queue_view(services.dispatcher.scheduler, asyncio.get_running_loop().time())
+        return Response(orjson.dumps(view), media_type="application/json")
+
+    app.include_router(api)
+    return app
+
+
+class _Access:
+    def __init__(self, settings: Settings) -> None:
+        self._token = settings.admin_token
+        self._loopback = is_loopback(split_address(settings.admin_listen)[0])
+        self._guard = HostGuard(settings.allowed_hosts)
+
+    async def __call__(self, request: Request) -> None:
+        if self._token:
+            given = request.headers.get("authorization", "").encode("latin-1")
+            if not hmac.compare_digest(given, f"Bearer {self._token}".encode()):
+                raise HTTPException(
+                    401, "send the admin token as a bearer token", {"WWW-Authenticate": "Bearer"}
+                )
+        elif not self._loopback:
+            raise HTTPException(
+                401, "the admin port is not on loopback, so its API needs admin_token to be set"
+            )
+        elif not self._guard.admits(request.headers.get("host", "")):
+            raise HTTPException(403, "this Host is not allowed; add it to allowed_hosts")

@@ -1,0 +1,82 @@
+"""Prometheus metrics: counts come from each request's record, and levels are read at each scrape."""
+
+from collections.abc import Iterator
+
+from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from sidecar.relay.record import Record
+from sidecar.relay.services import Services
+
+_BUCKETS_S = (0.005, 0.025, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600)
+_MAX_LABEL_VALUES = 100
+
+
+class BoundedLabel:
+    """Clients choose tenant and model names, so only the first ones seen get a series of their own."""
+
+    def __init__(self) -> None:
+        self._seen: set[str] = set()
+
+    def __call__(self, value: str) -> str:
+        if len(self._seen) < _MAX_LABEL_VALUES:
+            self._seen.add(value)
+        return value if value in self._seen else "(other)"
+
+
+class Metrics(Collector):
+    def __init__(self, services: Services) -> None:
+        self._services = services
+        self._tenant = BoundedLabel()
+        self.registry = registry = CollectorRegistry()
+        registry.register(self)
+        ProcessCollector(namespace="headway", registry=registry)
+
+        def histogram(name: str, description: str) -> Histogram:
+            return Histogram(name, description, ["class"], buckets=_BUCKETS_S, registry=registry)
+
+        self._requests = Counter(
+            "headway_requests", "Requests settled.", ["tenant", "class", "outcome"], registry=registry
+        )
+        self._tokens = Counter("headway_tokens", "Tokens served.", ["tenant", "kind"], registry=registry)
+        self._queue = histogram("headway_queue_wait_seconds", "Time spent waiting in the queue.")
+        self._first_token = histogram(
+            "headway_first_token_seconds", "From arrival to a stream's first frame."
+        )
+        self._duration = histogram("headway_request_duration_seconds", "From arrival to the end.")
+
+    def observe(self, record: Record) -> None:
+        tenant, service_class = self._tenant(record.tenant), record.service_class
+        self._requests.labels(tenant, service_class, record.outcome).inc()
+        self._tokens.labels(tenant, "prompt").inc(record.prompt_tokens)
+        self._tokens.labels(tenant, "output").inc(record.output_tokens)
+        self._queue.labels(service_class).observe(record.queue_s)
+        self._duration.labels(service_class).observe(record.total_s)
+        if record.first_token_s is not None:
+            self._first_token.labels(service_class).observe(record.first_token_s)
+
+    def collect(self) -> Iterator[Metric]:
+        services = self._services
+        scheduler = services.dispatcher.scheduler
+        yield GaugeMetricFamily("headway_waiting_requests", "Requests in the queue.", scheduler.waiting_count)
+        yield GaugeMetricFamily(
+            "headway_held_body_bytes", "Request bodies in memory.", services.budget.held_bytes
+        )
+        yield CounterMetricFamily(
+            "headway_predictor_failures", "Forecasts that failed.", services.forecaster.failures
+        )
+        up = GaugeMetricFamily("headway_backend_up", "1 if the backend is healthy.", labels=["backend"])
+        running = GaugeMetricFamily(
+            "headway_running_requests", "Requests holding a slot.", labels=["backend"]
+        )
+        slots = GaugeMetricFamily(
+            "headway_backend_slots", "Known slots; on Ollama, of the model with most.", labels=["backend"]
+        )
+        for name, backend in services.fleet.backends.items():
+            up.add_metric([name], backend.problem is None)
+            running.add_metric([name], scheduler.placement.hosts[name].running_count)
+            slots.add_metric(
+                [name], backend.engine.known_slots() if backend.detected else backend.capacity().slots
+            )
+        yield from (up, running, slots)

@@ -1,0 +1,1 @@
+"""One file per engine: detection, health, slots and quirks."""

@@ -1,0 +1,108 @@
+"""Finds how many slots an Ollama model has, from how it behaves.
+
+While a request waits and every known slot is taken, we ask for a single token. If it comes back while
+all those requests are still running, there is one more slot. This works for any dialect, streamed or
+not, and never sends a real request out of order.
+"""
+
+import asyncio
+from collections.abc import Callable
+from enum import Enum, auto
+
+import httpx
+
+from policies.job import Job, Phase
+from policies.scheduler import Scheduler
+from sidecar.backends.ollama import Ollama
+
+_PATIENCE_S = 3.0
+_SETTLE_S = 0.03  # for the end of an answer to reach us, if that is what freed the slot
+_FIRST_REST_S, _REST_GROWTH, _MAX_REST_S = 1.0, 3.0, 3600.0
+_UNCLEAR_TRIES = 4
+_MAX_LANES = 256
+# A probe that gets the slot just as an answer ends evicts that answer's cached prompt. Once a lane
+# has been found full a few times, that risk is no longer worth taking for a long prompt.
+_CAREFUL_AFTER_REST_S, _LONG_PROMPT_TOKENS = 20.0, 2000
+
+
+class _Finding(Enum):
+    SPARE_SLOT = auto()
+    FULL = auto()
+    UNCLEAR = auto()  # an answer ended during the probe
+
+
+class SlotSearch:
+    def __init__(self, backend: str, engine: Ollama, scheduler: Scheduler, on_found: Callable[[], None]):
+        self._backend = backend
+        self.engine = engine
+        self._scheduler = scheduler
+        self._on_found = on_found
+        self._tasks: dict[str, asyncio.Task[None]] = {}
+        self._rests: dict[str, tuple[float, float]] = {}  # by lane: until when, and for how long
+
+    def contended(self, lane: str) -> None:
+        """A request has begun to wait in this lane."""
+        if lane not in self._tasks:
+            self._tasks[lane] = task = asyncio.create_task(self._search(lane))
+            task.add_done_callback(lambda _: self._tasks.pop(lane))
+
+    def forget(self) -> None:
+        self._rests.clear()
+
+    def close(self) -> None:
+        for task in self._tasks.values():
+            task.cancel()
+
+    async def _search(self, lane: str) -> None:
+        loop, unclear = asyncio.get_running_loop(), 0
+        while self._scheduler.has_waiters(lane):
+            until_s, rest_s = self._rests.get(lane, (0.0, 0.0))
+            holders = self._holders(lane, careful=rest_s > _CAREFUL_AFTER_REST_S)
+            if loop.time() < until_s or not holders:
+                await asyncio.sleep(_FIRST_REST_S / 4)
+                continue
+            finding = await self._probe(lane, holders)
+            unclear = unclear + 1 if finding is _Finding.UNCLEAR else 0
+            if finding is _Finding.SPARE_SLOT:
+                self._rests.pop(lane, None)
+                self.engine.found_slots[lane] = len(holders) + 1
+                self._on_found()
+            elif finding is _Finding.FULL or unclear > _UNCLEAR_TRIES * len(holders):
+                # A long prefill can also delay a probe, so "full" is only believed for a while.
+                rest_s, unclear = min(rest_s * _REST_GROWTH or _FIRST_REST_S, _MAX_REST_S), 0
+                if len(self._rests) > _MAX_LANES:
+                    self.forget()
+                self._rests[lane] = loop.time() + rest_s, rest_s
+
+    def _holders(self, lane: str, *, careful: bool) -> list[Job]:
+        """The requests that fill the lane's known slots, or none if this is no time to probe."""
+        host = self._scheduler.placement.hosts[self._backend]
+        holders = list(host.rivals(lane))
+        if len(holders) < host.slots(lane) or not all(job.answers for job in holders):
+            return []  # embedding models have one slot
+        if careful and any(job.prompt_tokens > _LONG_PROMPT_TOKENS for job in holders):
+            return []
+        return holders
+
+    async def _probe(self, lane: str, holders: list[Job]) -> _Finding:
+        now_s = asyncio.get_running_loop().time()
+        attempts = [job.started_s for job in holders]
+
+        def undisturbed() -> bool:
+            return all(job.phase is Phase.RUNNING for job in holders) and attempts == [
+                job.started_s for job in holders
+            ]
+
+        # A request that has shown no output may not have reached its slot yet, and a probe could win
+        # the race for it. It cannot win twice.
+        for _ in range(1 if all(job.produced_tokens(now_s) for job in holders) else 2):
+            try:
+                async with asyncio.timeout(_PATIENCE_S):
+                    if not await self.engine.generate_one_token(lane):
+                        return _Finding.FULL
+            except (TimeoutError, httpx.HTTPError):
+                return _Finding.FULL
+            await asyncio.sleep(_SETTLE_S)
+            if not undisturbed():
+                return _Finding.UNCLEAR
+        return _Finding.SPARE_SLOT

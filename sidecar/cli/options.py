@@ -1,0 +1,58 @@
+"""The flags that describe a proxy, shared by the commands that start or inspect one."""
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+import click
+
+from sidecar.cli.errors import BadInput
+from sidecar.config import ConfigError, Settings, load_settings
+
+Command = TypeVar("Command", bound=Callable[..., Any])
+
+_SETTING_FLAGS = {
+    "listen": "HOST:PORT",
+    "admin_listen": "HOST:PORT",
+    "policy": "NAME",
+    "slots": "N",
+    "model": "DIR",
+    "predictor": "module:Class",
+}
+
+
+def proxy_options(command: Command) -> Command:
+    """The command receives these as keyword arguments, for `settings_from`."""
+    command = click.option(
+        "--config",
+        type=click.Path(path_type=Path),
+        metavar="FILE",
+        envvar="HEADWAY_CONFIG",
+        help="A YAML file.",
+    )(command)
+    for name, metavar in reversed(_SETTING_FLAGS.items()):
+        field = Settings.model_fields[name]
+        default = f" [default: {field.default}]" if field.default else ""
+        flag = f"--{name.replace('_', '-')}"
+        command = click.option(flag, metavar=metavar, help=f"{field.description}{default}")(command)
+    return click.option(
+        "--backend",
+        multiple=True,
+        metavar="URL",
+        help="An LLM server; may be repeated. [default: local Ollama]",
+    )(command)
+
+
+def overrides_from(flags: dict[str, Any]) -> dict[str, Any]:
+    overrides = {name: flags[name] for name in _SETTING_FLAGS if flags.get(name) is not None}
+    if flags.get("backend"):
+        overrides["backends"] = [{"url": url} for url in flags["backend"]]
+    return overrides
+
+
+def settings_from(flags: dict[str, Any]) -> Settings:
+    try:
+        return load_settings(flags.get("config"), overrides_from(flags), os.environ)
+    except ConfigError as error:
+        raise BadInput(str(error)) from None

@@ -1,0 +1,6 @@
+"""Settings, and where they come from."""
+
+from sidecar.config.loading import ConfigError, load_settings
+from sidecar.config.settings import BackendSettings, Settings
+
+__all__ = ["BackendSettings", "ConfigError", "Settings", "load_settings"]

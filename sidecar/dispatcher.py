@@ -1,0 +1,47 @@
+"""Runs the scheduler on the event loop: gives it the time, and delivers its decisions."""
+
+import asyncio
+from collections.abc import Callable
+
+from policies.decisions import Decision
+from policies.job import Job
+from policies.placement import Capacity
+from policies.rates import Served
+from policies.scheduler import Scheduler
+from sidecar.http.watchdog import Watchdog
+
+_CLOCK_RESOLUTION_S = 0.002
+
+
+class Dispatcher:
+    def __init__(self, scheduler: Scheduler) -> None:
+        self.scheduler = scheduler
+        self._loop = asyncio.get_running_loop()
+        self._listeners: dict[Job, Callable[[Decision], None]] = {}
+        self._alarm = Watchdog(self._loop, self._tick)
+
+    def submit(self, job: Job, on_decision: Callable[[Decision], None]) -> None:
+        """`on_decision` may be called before this returns, and must not call back into the dispatcher."""
+        self._listeners[job] = on_decision
+        self._deliver(self.scheduler.submit(job, self._loop.time()))
+
+    def decline(self, job: Job) -> None:
+        self._deliver(self.scheduler.decline(job, self._loop.time()))
+
+    def finish(self, job: Job, served: Served | None) -> None:
+        self._listeners.pop(job, None)
+        self._deliver(self.scheduler.finish(job, self._loop.time(), served))
+
+    def set_capacity(self, backend: str, capacity: Capacity) -> None:
+        self._deliver(self.scheduler.set_capacity(backend, capacity, self._loop.time()))
+
+    def close(self) -> None:
+        self._alarm.close()
+
+    def _tick(self) -> None:
+        self._deliver(self.scheduler.tick(self._loop.time()))
+
+    def _deliver(self, decisions: list[Decision]) -> None:
+        for decision in decisions:
+            self._listeners[decision.job](decision)
+        self._alarm.set(max(self.scheduler.wake_at_s - self._loop.time(), _CLOCK_RESOLUTION_S))

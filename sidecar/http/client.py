@@ -1,0 +1,150 @@
+"""Sends requests to one server, over as many kept-alive connections as it takes."""
+
+import asyncio
+import os
+import socket
+import ssl
+from collections.abc import AsyncIterator
+from typing import Protocol
+
+from sidecar.http.messages import LAST_CHUNK, Headers, encode_chunk, encode_head
+from sidecar.http.origin import Origin
+from sidecar.http.upstream import (
+    Receiver,
+    StaleConnection,
+    Unreachable,
+    UpstreamConnection,
+    UpstreamLimits,
+)
+
+_IDLE_S = 2.0  # llama.cpp and vLLM close an idle connection after 5 s
+
+
+class ConnectedReceiver(Receiver, Protocol):
+    def on_connection(self, connection: UpstreamConnection | None) -> None:
+        """Names the connection that carries the response, for flow control; None once it no longer does."""
+
+
+class Client:
+    def __init__(self, origin: Origin, tls: ssl.SSLContext | None, limits: UpstreamLimits) -> None:
+        self.limits = limits
+        self._origin = origin
+        self._tls = tls
+        self._host_header = (b"Host", origin.authority.encode())
+        self._prefix = origin.prefix.encode()
+        self._idle: dict[UpstreamConnection, None] = {}
+
+    async def request(
+        self,
+        method: bytes,
+        target: bytes,
+        headers: Headers,
+        body: bytes | AsyncIterator[bytes],
+        receiver: ConnectedReceiver,
+    ) -> None:
+        """Returns when the response has ended. Cancelling it closes the connection. Raises UpstreamError.
+
+        `headers` frame the body; a streamed one is chunked if they say so.
+        """
+        first_line = b"%b %b%b HTTP/1.1" % (method, self._prefix, target)
+        head = encode_head(first_line, [self._host_header, *headers])
+        # A streamed body cannot be sent twice, so it never risks a connection that may be stale.
+        if isinstance(body, bytes):
+            if connection := self._take_idle():
+                try:
+                    return await self._exchange(connection, method, head + body, None, receiver)
+                except StaleConnection:
+                    pass
+            return await self._exchange(await self._connect(), method, head + body, None, receiver)
+        pieces = _chunked(body) if (b"Transfer-Encoding", b"chunked") in headers else body
+        return await self._exchange(await self._connect(), method, head, pieces, receiver)
+
+    def close(self) -> None:
+        while connection := self._take_idle():
+            connection.abort()
+
+    async def _exchange(
+        self,
+        connection: UpstreamConnection,
+        method: bytes,
+        first_bytes: bytes,
+        rest: AsyncIterator[bytes] | None,
+        receiver: ConnectedReceiver,
+    ) -> None:
+        try:
+            response = connection.begin(method, receiver, self.limits)
+            receiver.on_connection(connection)
+            connection.send(first_bytes)
+            await (response if rest is None else _upload(connection, rest, response))
+        finally:
+            receiver.on_connection(None)
+            if connection.reusable and rest is None:
+                self._idle[connection] = None
+                connection.rest(_IDLE_S)
+            else:
+                connection.abort()
+
+    def _take_idle(self) -> UpstreamConnection | None:
+        while self._idle:
+            connection, _ = self._idle.popitem()
+            if connection.reusable:
+                return connection
+        return None
+
+    async def _connect(self) -> UpstreamConnection:
+        try:
+            async with asyncio.timeout(self.limits.connect_timeout_s):
+                _, connection = await asyncio.get_running_loop().create_connection(
+                    lambda: UpstreamConnection(lambda closed: self._idle.pop(closed, None)),
+                    self._origin.host,
+                    self._origin.port,
+                    ssl=self._tls,
+                )
+        except TimeoutError:
+            raise Unreachable(f"accepted no connection within {self.limits.connect_timeout_s:g} s") from None
+        except OSError as error:
+            raise Unreachable(f"is unreachable ({describe_failure(error)})") from None
+        return connection
+
+
+async def _upload(
+    connection: UpstreamConnection, pieces: AsyncIterator[bytes], response: asyncio.Future[None]
+) -> None:
+    """Sends the body while waiting for the response, which may come before the body ends."""
+
+    async def send() -> None:
+        try:
+            async for piece in pieces:
+                connection.send(piece)
+                await connection.writable()
+        except Exception as error:
+            if not response.done():
+                response.set_exception(error)
+
+    sender = asyncio.create_task(send())
+    try:
+        await response
+    finally:
+        sender.cancel()
+
+
+async def _chunked(pieces: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
+    async for piece in pieces:
+        yield encode_chunk(piece)
+    yield LAST_CHUNK
+
+
+def describe_failure(error: BaseException) -> str:
+    """Why a connection failed, without its address, since clients read this."""
+    cause: BaseException | None = error
+    while cause:
+        if isinstance(cause, ssl.SSLError):
+            return f"TLS failed: {(cause.reason or 'handshake error').replace('_', ' ').lower()}"
+        if isinstance(cause, socket.gaierror):
+            return "its name does not resolve"
+        if isinstance(cause, OSError) and cause.errno:
+            return os.strerror(cause.errno).lower()
+        cause = (
+            cause.exceptions[0] if isinstance(cause, ExceptionGroup) else cause.__cause__ or cause.__context__
+        )
+    return "the connection failed"

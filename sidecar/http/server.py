@@ -1,0 +1,249 @@
+"""The side that faces clients: each request runs as one task, one at a time on a connection."""
+
+import asyncio
+import logging
+import socket
+from collections import deque
+from dataclasses import dataclass
+from typing import Protocol, cast
+
+from sidecar.http.exchange import Exchange
+from sidecar.http.messages import HttpError, RequestHead
+from sidecar.http.requests import RequestParser, path_of
+from sidecar.http.watchdog import Watchdog
+
+log = logging.getLogger("headway")
+
+BACKLOG = 4096
+_MAX_UNREAD_BYTES = 2**18
+_MAX_PIPELINED = 16
+# Closing a socket with unread input resets it, and the client would lose the error that we sent.
+_LINGER_S = 5.0
+
+
+class Handler(Protocol):
+    async def serve(self, exchange: Exchange) -> None:
+        """May raise HttpError before the response starts. A response that it leaves open is cut off."""
+
+    def refuse(self, exchange: Exchange, error: HttpError) -> None: ...
+
+
+@dataclass(frozen=True, slots=True)
+class ServerLimits:
+    max_head_bytes: int
+    read_timeout_s: float
+    write_timeout_s: float
+    keep_alive_s: float
+
+
+class Server:
+    def __init__(self, handler: Handler, limits: ServerLimits) -> None:
+        self.handler = handler
+        self.limits = limits
+        self.connections: set[ClientConnection] = set()
+        self.tasks: set[asyncio.Task[None]] = set()
+        self._listener: asyncio.Server | None = None
+
+    async def start(self, listener: socket.socket) -> None:
+        self._listener = await asyncio.get_running_loop().create_server(
+            lambda: ClientConnection(self), sock=listener, backlog=BACKLOG
+        )
+
+    async def drain(self) -> None:
+        """Stops listening, and returns once every request that has arrived is answered and sent."""
+        if self._listener:
+            self._listener.close()
+        for connection in list(self.connections):
+            connection.close_when_idle()
+        while self.connections or self.tasks:
+            await asyncio.sleep(0.02)
+
+    async def abort(self) -> None:
+        """Cancels every request, lets each say its last words, and closes."""
+        for task in self.tasks:
+            task.cancel()
+        await asyncio.gather(*self.tasks, return_exceptions=True)
+        for connection in list(self.connections):
+            connection.abort()
+        await self.drain()
+
+
+class ClientConnection(asyncio.Protocol):
+    def __init__(self, server: Server) -> None:
+        self.peer = ""
+        self.congested = False
+        self._server = server
+        self._loop = asyncio.get_running_loop()
+        self._parser: RequestParser | None = RequestParser(self, server.limits.max_head_bytes)
+        self._exchanges: deque[Exchange] = deque()  # the first is being served
+        self._receiving: Exchange | None = None
+        self._task: asyncio.Task[None] | None = None
+        self._bad_head: tuple[Exchange, HttpError] | None = None
+        self._read_watchdog = Watchdog(self._loop, self._read_timed_out)
+        self._write_watchdog = Watchdog(self._loop, self.abort)
+        self._timing_head = self._paused = self._draining = self._closing = False
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+        self.peer = (transport.get_extra_info("peername") or ("",))[0]
+        self._server.connections.add(self)
+        self.review()
+
+    def data_received(self, data: bytes) -> None:
+        if self._parser is None:
+            return
+        try:
+            self._parser.feed(data)
+        except HttpError as error:
+            self._stop_parsing(error)
+        self._serve_next()
+
+    def eof_received(self) -> None:
+        """A half-close looks the same as a client that has left, and the backend must be freed."""
+        if self._task:
+            self._task.cancel()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._closing = True
+        self._parser = None
+        self._read_watchdog.close()
+        self._write_watchdog.close()
+        self._server.connections.discard(self)
+        if self._task:
+            self._task.cancel()
+
+    def pause_writing(self) -> None:
+        self._write_watchdog.set(self._server.limits.write_timeout_s)
+        self._set_congested(True)
+
+    def resume_writing(self) -> None:
+        if not self._closing:
+            self._write_watchdog.clear()
+        self._set_congested(False)
+        self._serve_next()
+
+    def on_head(self, head: RequestHead, *, http11: bool, keep_alive: bool) -> None:
+        self._timing_head = False
+        self._receiving = Exchange(self, head, http11=http11, keep_alive=keep_alive and not self._draining)
+        self._exchanges.append(self._receiving)
+
+    def on_piece(self, data: bytes) -> None:
+        if self._receiving:
+            self._receiving.feed_body(data)
+
+    def on_end(self) -> None:
+        if self._receiving:
+            self._receiving.end_body()
+            self._receiving = None
+
+    def send(self, data: bytes) -> None:
+        if not self._transport.is_closing():
+            self._transport.write(data)
+
+    def abort(self) -> None:
+        self._transport.abort()
+
+    def close_when_idle(self) -> None:
+        self._draining = True
+        if self._exchanges:
+            self._exchanges[-1].keep_alive = False
+        elif not self._closing and not (self._parser and self._parser.in_head):
+            self._close()
+
+    def review(self) -> None:
+        """Sets flow control and the read timeout to suit the state that the connection is now in."""
+        if self._closing or self._transport.is_closing():
+            return
+        exchanges, limits = self._exchanges, self._server.limits
+        # We read on while a request waits or runs: that is how we see its client leave.
+        self._pause(
+            len(exchanges) > _MAX_PIPELINED
+            or sum(each.unread_bytes for each in exchanges) > _MAX_UNREAD_BYTES
+        )
+        if exchanges:
+            if exchanges[0].awaits_body:
+                self._read_watchdog.set(limits.read_timeout_s)
+            else:
+                self._read_watchdog.clear()
+        elif not (self._parser and self._parser.in_head):
+            self._read_watchdog.set(limits.keep_alive_s)
+        elif not self._timing_head:  # one deadline for the whole head, however it drips in
+            self._timing_head = True
+            self._read_watchdog.set(limits.read_timeout_s)
+
+    def _pause(self, paused: bool) -> None:
+        if paused != self._paused:
+            self._paused = paused
+            (self._transport.pause_reading if paused else self._transport.resume_reading)()
+
+    def _set_congested(self, congested: bool) -> None:
+        self.congested = congested
+        if self._exchanges and (on_pressure := self._exchanges[0].on_pressure):
+            on_pressure(congested)
+
+    def _read_timed_out(self) -> None:
+        if self._parser and (self._receiving or self._parser.in_head):
+            timeout_s = self._server.limits.read_timeout_s
+            self._stop_parsing(HttpError(408, f"the request did not arrive within {timeout_s:g} s"))
+            self._serve_next()
+        else:
+            self._close()
+
+    def _stop_parsing(self, error: HttpError) -> None:
+        if self._receiving:
+            self._receiving.end_body(error)
+        elif self._parser:
+            head = RequestHead([], {}, b"", b"", path_of(self._parser.target))
+            self._bad_head = Exchange(self, head, http11=True, keep_alive=False), error
+        self._parser = None
+
+    def _serve_next(self) -> None:
+        if self._task is None and not self._closing and not self.congested:
+            if self._exchanges:
+                self._task = self._loop.create_task(self._serve(self._exchanges[0]))
+                self._server.tasks.add(self._task)
+                self._task.add_done_callback(self._served)
+            elif self._bad_head:
+                self._server.handler.refuse(*self._bad_head)
+                self._linger()
+        self.review()
+
+    async def _serve(self, exchange: Exchange) -> None:
+        try:
+            await self._server.handler.serve(exchange)
+        except Exception as error:
+            if not isinstance(error, HttpError):
+                log.exception("a request failed inside the proxy")
+                error = HttpError(500, "internal error in the proxy; its log has the cause")
+            if exchange.status is None:
+                self._server.handler.refuse(exchange, error)
+
+    def _served(self, task: asyncio.Task[None]) -> None:
+        self._server.tasks.discard(task)
+        self._task = None
+        exchange = self._exchanges.popleft()
+        if not exchange.ended:
+            exchange.flush()
+            self._close()
+        elif not exchange.body_complete:
+            self._linger()
+        elif not exchange.keep_alive:
+            self._close()
+        else:
+            self._serve_next()
+
+    def _linger(self) -> None:
+        """Says that we are done, and throws away input until the client hangs up."""
+        self._closing = True
+        self._parser = None
+        if not self._transport.is_closing():
+            self._pause(False)
+            self._transport.write_eof()
+            self._read_watchdog.set(_LINGER_S)
+
+    def _close(self) -> None:
+        self._closing = True
+        self._parser = None
+        if self._transport.get_write_buffer_size():
+            self._write_watchdog.set(self._server.limits.write_timeout_s)
+        self._transport.close()

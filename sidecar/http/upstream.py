@@ -1,0 +1,211 @@
+"""The side that faces a server: one connection, carrying one request at a time."""
+
+import asyncio
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Protocol, cast
+
+import httptools
+
+from sidecar.http.messages import Headers, ResponseHead, has_body
+from sidecar.http.watchdog import Watchdog
+
+_MAX_HEAD_BYTES = 2**18
+
+
+class UpstreamError(Exception):
+    """The message continues "the backend ...", and holds no address."""
+
+    status = 502
+
+
+class Unreachable(UpstreamError):
+    """The request was never sent."""
+
+
+class StaleConnection(UpstreamError):
+    """A kept-alive connection closed without a byte in reply: the server had given up on it."""
+
+
+class UpstreamTimeout(UpstreamError):
+    status = 504
+
+
+class Receiver(Protocol):
+    """`on_body` may raise UpstreamError to end the response."""
+
+    def on_head(self, head: ResponseHead) -> None: ...
+    def on_body(self, data: bytes) -> None: ...
+    def on_lull(self) -> None:
+        """All that has arrived so far has been delivered, and more is to come."""
+
+
+@dataclass(frozen=True, slots=True)
+class UpstreamLimits:
+    connect_timeout_s: float
+    response_timeout_s: float
+    stall_timeout_s: float
+
+
+class UpstreamConnection(asyncio.Protocol):
+    def __init__(self, on_idle_close: Callable[["UpstreamConnection"], None]) -> None:
+        self.reusable = False
+        self._on_idle_close = on_idle_close
+        self._loop = asyncio.get_running_loop()
+        self._watchdog = Watchdog(self._loop, self._timed_out)
+        self._parser = httptools.HttpResponseParser(self)
+        self._receiver: Receiver | None = None
+        self._writable: asyncio.Future[None] | None = None
+        self._requests = 0
+        self._paused = False
+
+    def begin(self, method: bytes, receiver: Receiver, limits: UpstreamLimits) -> asyncio.Future[None]:
+        """The future ends with the response, or with an UpstreamError."""
+        self.reusable = False
+        self._requests += 1
+        self._method = method
+        self._receiver = receiver
+        self._limits = limits
+        self._head: ResponseHead | None = None
+        self._head_bytes = 0
+        self._done: asyncio.Future[None] = self._loop.create_future()
+        return self._done
+
+    def send(self, data: bytes) -> None:
+        if self._receiver and not self._transport.is_closing():
+            self._transport.write(data)
+            if self._head is None:
+                self._watchdog.set(self._limits.response_timeout_s)
+
+    async def writable(self) -> None:
+        if self._writable:
+            await self._writable
+
+    def pause(self, paused: bool) -> None:
+        """Holds the response back. A server that we do not read from cannot be blamed for silence."""
+        if paused == self._paused or not self._receiver or self._transport.is_closing():
+            return
+        self._paused = paused
+        if paused:
+            self._transport.pause_reading()
+            self._watchdog.clear()
+        else:
+            self._transport.resume_reading()
+            self._watchdog.set(
+                self._limits.stall_timeout_s if self._head else self._limits.response_timeout_s
+            )
+
+    def rest(self, timeout_s: float) -> None:
+        self._watchdog.set(timeout_s)
+
+    def abort(self) -> None:
+        """Closing is the only way to tell a server to stop working."""
+        self.reusable = False
+        self._receiver = None
+        self._transport.abort()
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+
+    def data_received(self, data: bytes) -> None:
+        if self._receiver is None:
+            self.abort()
+            return
+        try:
+            self._parser.feed_data(data)
+        except httptools.HttpParserCallbackError as error:
+            self._fail(cast(Exception, error.__context__))
+        except (httptools.HttpParserError, httptools.HttpParserUpgrade):
+            self._fail(UpstreamError("sent something that is not HTTP"))
+        if self._receiver is None:
+            return
+        if self._head is not None:
+            if not self._paused:
+                self._watchdog.set(self._limits.stall_timeout_s)
+            self._receiver.on_lull()
+        else:
+            self._head_bytes += len(data)
+            if self._head_bytes > _MAX_HEAD_BYTES:
+                self._fail(UpstreamError("sent response headers without end"))
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._watchdog.close()
+        self.resume_writing()
+        self.reusable = False
+        if self._receiver is None:
+            self._on_idle_close(self)
+        elif self._head is None:
+            stale = self._requests > 1 and not self._head_bytes
+            self._fail(
+                (StaleConnection if stale else UpstreamError)("closed the connection without answering")
+            )
+        elif exc is None and not self._head.fields.keys() & {b"content-length", b"transfer-encoding"}:
+            self._finish()  # closing is how such a body ends
+        else:
+            self._fail(UpstreamError("closed the connection in the middle of its answer"))
+
+    def pause_writing(self) -> None:
+        self._writable = self._loop.create_future()
+
+    def resume_writing(self) -> None:
+        if self._writable and not self._writable.done():
+            self._writable.set_result(None)
+        self._writable = None
+
+    def on_message_begin(self) -> None:
+        if self._receiver is None:  # a response that nobody asked for must never reach the next client
+            self.reusable = False
+        self._reason = b""
+        self._headers: Headers = []
+
+    def on_status(self, piece: bytes) -> None:
+        self._reason += piece
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        if self._head is None:
+            self._headers.append((name, value))
+
+    def on_headers_complete(self) -> None:
+        status = self._parser.get_status_code()
+        if status < 200 or self._receiver is None:
+            return
+        fields = {name.lower(): value for name, value in self._headers}
+        self._head = ResponseHead(self._headers, fields, status, self._reason)
+        self._receiver.on_head(self._head)
+        if not has_body(self._method, status):
+            self._finish()  # the parser would wait for the body that a HEAD's headers describe
+
+    def on_body(self, data: bytes) -> None:
+        if self._receiver:
+            self._receiver.on_body(data)
+
+    def on_message_complete(self) -> None:
+        if self._receiver and self._head:
+            self.pause(False)
+            self.reusable = self._parser.should_keep_alive() and not self._transport.get_write_buffer_size()
+            self._finish()
+
+    def _finish(self, error: Exception | None = None) -> None:
+        if self._receiver is None:
+            return
+        self._receiver = None
+        self._watchdog.clear()
+        self.resume_writing()
+        if self._done.done():
+            return
+        if error:
+            self._done.set_exception(error)
+        else:
+            self._done.set_result(None)
+
+    def _fail(self, error: Exception) -> None:
+        self._finish(error)
+        self.abort()
+
+    def _timed_out(self) -> None:
+        if self._receiver is None:
+            self.abort()
+        elif self._head is None:
+            self._fail(UpstreamTimeout(f"did not answer within {self._limits.response_timeout_s:g} s"))
+        else:
+            self._fail(UpstreamTimeout(f"sent nothing for {self._limits.stall_timeout_s:g} s"))

@@ -1,0 +1,40 @@
+"""A deadline that is cheap to push back, since every streamed chunk does so."""
+
+import asyncio
+import math
+from collections.abc import Callable
+
+
+class Watchdog:
+    __slots__ = ("_deadline_s", "_loop", "_on_expiry", "_timer", "_timer_s")
+
+    def __init__(self, loop: asyncio.AbstractEventLoop, on_expiry: Callable[[], None]) -> None:
+        self._loop = loop
+        self._on_expiry = on_expiry
+        self._deadline_s = self._timer_s = math.inf
+        self._timer: asyncio.TimerHandle | None = None
+
+    def set(self, timeout_s: float) -> None:
+        self._deadline_s = self._loop.time() + timeout_s
+        if self._deadline_s < self._timer_s:
+            self._arm()
+
+    def clear(self) -> None:
+        self._deadline_s = math.inf
+
+    def close(self) -> None:
+        self.clear()
+        self._arm()
+
+    def _arm(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+        self._timer_s = self._deadline_s
+        self._timer = self._loop.call_at(self._timer_s, self._check) if self._timer_s < math.inf else None
+
+    def _check(self) -> None:
+        if self._deadline_s > self._timer_s:
+            self._arm()
+        else:
+            self.close()
+            self._on_expiry()

@@ -1,0 +1,1 @@
+"""One request's life: identify, wait, dispatch, stream, settle."""

@@ -1,0 +1,66 @@
+"""Reads the body of a request that queues, within the limits on one body and on all of them."""
+
+import asyncio
+
+import orjson
+
+from sidecar.dialects import Json
+from sidecar.http.encoding import decompress
+from sidecar.http.exchange import Exchange
+from sidecar.http.messages import HttpError
+
+_RETRY_AFTER_S = 5.0
+
+
+class BodyBudget:
+    def __init__(self, max_body_bytes: int, max_total_bytes: int) -> None:
+        self.max_body_bytes = min(max_body_bytes, max_total_bytes)
+        self.max_total_bytes = max_total_bytes
+        self.held_bytes = 0
+
+    def check_size(self, body_bytes: int) -> None:
+        if body_bytes > self.max_body_bytes:
+            raise HttpError(413, f"the request body is larger than {self.max_body_bytes} bytes")
+
+    def check_room(self, more_bytes: int) -> None:
+        if self.held_bytes + more_bytes > self.max_total_bytes:
+            raise HttpError(
+                429, f"the queue is full ({self.max_total_bytes} bytes of bodies)", _RETRY_AFTER_S
+            )
+
+
+class Body:
+    """One request's share of the budget. Bytes count as they arrive, so a slow sender reserves nothing."""
+
+    __slots__ = ("_budget", "_held_bytes", "raw")
+
+    def __init__(self, budget: BodyBudget) -> None:
+        self.raw = b""  # as the client sent it, which is what the backend gets
+        self._budget = budget
+        self._held_bytes = 0
+
+    async def read(self, exchange: Exchange) -> Json:
+        """Returns the parsed body; an empty one if we cannot read it, since the backend may be able to."""
+        budget, head = self._budget, exchange.head
+        budget.check_size(declared_bytes := head.content_length or 0)
+        budget.check_room(declared_bytes)
+        pieces = []
+        while piece := await exchange.read():
+            budget.check_size(self._held_bytes + len(piece))
+            budget.check_room(len(piece))
+            self._held_bytes += len(piece)
+            budget.held_bytes += len(piece)
+            pieces.append(piece)
+        plain = self.raw = b"".join(pieces)
+        if encoding := head.fields.get(b"content-encoding"):
+            plain = await asyncio.to_thread(decompress, plain, encoding, budget.max_body_bytes)
+            budget.check_size(len(plain))
+        try:
+            parsed = orjson.loads(plain)
+        except orjson.JSONDecodeError:
+            return {}
+        return parsed if isinstance(parsed, dict) else {}
+
+    def release(self) -> None:
+        self._budget.held_bytes -= self._held_bytes
+        self._held_bytes = 0

@@ -1,0 +1,51 @@
+"""What a request leaves behind when it settles. Logs and metrics both read this, and nothing else."""
+
+from dataclasses import dataclass
+
+from policies.job import Outcome, ServiceClass
+
+
+@dataclass(slots=True, kw_only=True)
+class Record:
+    """Holds no prompt, reply or key."""
+
+    id: str
+    tenant: str
+    service_class: ServiceClass
+    model: str
+    dialect: str
+    outcome: Outcome
+    status: int | None  # None if the client left before any was sent
+    error: str | None
+    backend: str | None
+    queue_s: float
+    first_token_s: float | None  # since arrival; streams only
+    total_s: float
+    prompt_tokens: int
+    output_tokens: int
+    estimated: bool  # the backend reported no usage
+    predicted_tokens: int | None
+
+    def log_fields(self) -> dict[str, object]:
+        return {
+            "id": self.id,
+            "tenant": self.tenant,
+            "class": self.service_class,
+            "model": self.model,
+            "dialect": self.dialect,
+            "outcome": self.outcome,
+            "status": self.status,
+            "error": self.error,
+            "backend": self.backend,
+            "queue_ms": milliseconds(self.queue_s),
+            "first_token_ms": None if self.first_token_s is None else milliseconds(self.first_token_s),
+            "total_ms": milliseconds(self.total_s),
+            "prompt_tokens": self.prompt_tokens,
+            "output_tokens": self.output_tokens,
+            "estimated": self.estimated,
+            "predicted_tokens": self.predicted_tokens,
+        }
+
+
+def milliseconds(seconds: float) -> int:
+    return round(seconds * 1000)
