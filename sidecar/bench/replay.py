@@ -32,7 +32,7 @@ async def replay(
 
     A failed request is a row with an error. Raises `EndpointError` if a model is needed and none is found.
     """
-    bodies = await _with_models(endpoint, workload)
+    bodies = await with_models(endpoint, workload)
     await endpoint.client().aclose()  # the first client imports modules and loads certificates
     start_s = time.perf_counter()
 
@@ -56,14 +56,15 @@ async def warm_up(endpoint: Endpoint, workload: Sequence[Request]) -> None:
 
     Raises `EndpointError` if that fails: a wrong URL, key or model is then one message, not a table of them.
     """
-    (first,) = await _with_models(endpoint, workload[:1])
+    (first,) = await with_models(endpoint, workload[:1])
     greeting = {"model": first["model"], "prompt": "Hello", "max_tokens": 1}
     (row,) = await replay(endpoint, [Request(0.0, greeting)])
     if row.error is not None:
         raise EndpointError(row.error)
 
 
-async def _with_models(endpoint: Endpoint, workload: Sequence[Request]) -> list[Body]:
+async def with_models(endpoint: Endpoint, workload: Sequence[Request]) -> list[Body]:
+    """The bodies, each naming the endpoint's model, or else its own, or else one that is found there."""
     if endpoint.model is not None:
         return [{**request.body, "model": endpoint.model} for request in workload]
     found = None if all(request.body.get("model") for request in workload) else await find_model(endpoint)

@@ -10,6 +10,8 @@ from typing import Any
 import orjson
 
 from policies.simulation import arrivals
+from sidecar.cli.errors import BadInput
+from sidecar.datasets import printable, read_lines
 
 Body = Mapping[str, Any]
 
@@ -23,6 +25,19 @@ class Request:
 def bundled_bodies() -> list[Body]:
     prompts = resources.files(__package__).joinpath("prompts.txt").read_text(encoding="utf-8")
     return [{"prompt": prompt} for prompt in prompts.splitlines()]
+
+
+def read_bodies(path: str) -> list[Body]:
+    """The request bodies in a JSONL file. Raises `BadInput`."""
+    bodies: list[Body] = []
+    for line in read_lines([path]):
+        field, kind = ("messages", list) if "messages" in line.body else ("prompt", str)
+        if not (line.body.get(field) and isinstance(line.body[field], kind)):
+            raise line.error('expected "messages" (a list) or "prompt" (text), not empty')
+        bodies.append(line.body)
+    if not bodies:
+        raise BadInput(f"{printable(path)} holds no requests")
+    return bodies
 
 
 def plan(

@@ -1,0 +1,186 @@
+"""`headway bench`: replay a workload against endpoints, and compare the runs."""
+
+import asyncio
+import contextlib
+import math
+import os
+import re
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+import click
+import httpx
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+
+from sidecar.bench import comparison
+from sidecar.bench.apis import APIS
+from sidecar.bench.endpoint import Endpoint, EndpointError
+from sidecar.bench.replay import replay, warm_up, with_models
+from sidecar.bench.runs import Run, export_rows, load_runs, save_runs
+from sidecar.bench.workload import Request, bundled_bodies, fingerprint, plan, read_bodies
+from sidecar.cli.errors import BadInput
+from sidecar.datasets import printable
+
+_HEADER = re.compile(r"([\w!#$%&'*+.^`|~-]+):[ \t]*([ -~]*)", re.ASCII)
+_FRAMING_HEADERS = ("content-length", "transfer-encoding")
+_MAX_PORT = 65535
+_MAX_TOKENS = 10**9
+_OUTPUT_FILE = click.Path(dir_okay=False, readable=False, writable=True, path_type=Path)
+
+
+def _above_zero(_: click.Context, option: click.Parameter, value: float | None) -> float | None:
+    if value is not None and not 0 < value < math.inf:  # click's FloatRange lets NaN through
+        raise BadInput(f"{option.opts[0]} must be a number above zero, not {value}")
+    return value
+
+
+@click.command("bench", context_settings={"show_default": True})
+@click.argument("saved", metavar="[SAVED]...", nargs=-1, type=click.Path(path_type=Path))
+@click.option("--url", "urls", metavar="URL", multiple=True, help="An endpoint. Repeat to compare several.")
+@click.option("--workload", "workload_file", metavar="FILE", help="JSONL request bodies.  [default: bundled]")
+@click.option("--requests", "count", type=click.IntRange(min=1), default=40, help="How many to send.")
+@click.option(
+    "--rate", type=float, callback=_above_zero, help="Poisson arrivals a second.  [default: a burst]"
+)
+@click.option("--seed", type=int, default=0, help="Decides the requests, their order and their times.")
+@click.option("--max-tokens", type=click.IntRange(1, _MAX_TOKENS), help="One token limit for every request.")
+@click.option("--model", metavar="NAME", help="[default: each body's own, or the first that is listed]")
+@click.option("--api", type=click.Choice(list(APIS)), default="openai", help="The chat API to speak.")
+@click.option("--key", metavar="KEY", envvar="HEADWAY_BENCH_KEY", show_envvar=True, help="A bearer token.")
+@click.option("--header", "headers", metavar="'NAME: VALUE'", multiple=True, help="An extra request header.")
+@click.option(
+    "--timeout", type=float, callback=_above_zero, default=1800, help="Longest silence, in seconds."
+)
+@click.option("--save", "save_file", type=_OUTPUT_FILE, help="Keep the runs, to compare them later.")
+@click.option("--rows", "rows_file", type=_OUTPUT_FILE, help="Write a CSV row for each request.")
+@click.option("--json", "as_json", is_flag=True, help="Print JSON instead of tables.")
+def command(
+    saved: tuple[Path, ...],
+    urls: tuple[str, ...],
+    workload_file: str | None,
+    count: int,
+    rate: float | None,
+    seed: int,
+    max_tokens: int | None,
+    model: str | None,
+    api: str,
+    key: str | None,
+    headers: tuple[str, ...],
+    timeout: float,
+    save_file: Path | None,
+    rows_file: Path | None,
+    as_json: bool,
+) -> None:
+    """Replay a workload against each --url in turn, and compare the runs.
+
+    SAVED files come from --save. Their runs are listed first, and the first run is the baseline.
+    """
+    if not saved and not urls:
+        raise BadInput("nothing to do: give --url URL, or a file of saved runs")
+    extra_headers = _parse_headers(headers, key)
+    endpoints = [Endpoint(_checked_url(url), model, api, extra_headers, timeout) for url in urls]
+    inputs = [Path(workload_file)] if workload_file else []
+    _check_output(save_file, keep=inputs)
+    _check_output(rows_file, keep=[*inputs, *saved, *filter(None, [save_file])])
+
+    runs = [run for path in saved for run in load_runs(path)]
+    if len({run.workload for run in runs}) > 1:
+        raise BadInput("the saved runs are of different workloads, so they cannot be compared")
+    workload: list[Request] = []
+    if endpoints:
+        bodies = read_bodies(workload_file) if workload_file else bundled_bodies()
+        workload = plan(bodies, count, seed=seed, rate_per_s=rate, max_tokens=max_tokens)
+        if runs and runs[0].workload != fingerprint(workload):
+            raise BadInput(
+                "the saved runs are of another workload: "
+                "give the same --workload, --requests, --rate, --seed and --max-tokens"
+            )
+
+    _allow_many_connections()
+    try:
+        for endpoint in endpoints[1:]:  # find a mistake now, not after the first run
+            asyncio.run(warm_up(endpoint, workload))
+        for endpoint in endpoints:
+            runs.append(asyncio.run(_measure(endpoint, workload)))
+    except EndpointError as error:
+        raise click.ClickException(printable(f"{endpoint.name}: {error}")) from error
+    finally:
+        if runs:  # finished runs survive a later failure, or Ctrl-C
+            _report(runs, as_json, save_file, rows_file)
+    if any(all(row.error for row in run.rows) for run in runs):
+        raise click.ClickException("a run completed no request")
+
+
+async def _measure(endpoint: Endpoint, workload: Sequence[Request]) -> Run:
+    console = Console(stderr=True)
+    with Progress(
+        TextColumn("{task.description}", markup=False),
+        BarColumn(),
+        MofNCompleteColumn(),
+        TimeElapsedColumn(),
+        console=console,
+        refresh_per_second=2,  # drawing competes with timing
+    ) as progress:
+        bar = progress.add_task(printable(endpoint.name), total=len(workload), start=False)
+        models = sorted({str(body["model"]) for body in await with_models(endpoint, workload)})
+        await warm_up(endpoint, workload)
+        progress.start_task(bar)
+        rows = await replay(endpoint, workload, lambda _: progress.advance(bar))
+    return Run(endpoint.name, models, fingerprint(workload), rows)
+
+
+def _report(runs: Sequence[Run], as_json: bool, save_file: Path | None, rows_file: Path | None) -> None:
+    if as_json:
+        click.echo(comparison.as_json(runs))
+    else:
+        comparison.print_tables(runs, Console())
+    if save_file:
+        save_runs(save_file, runs)
+    if rows_file:
+        export_rows(rows_file, runs)
+
+
+def _checked_url(url: str) -> str:
+    with contextlib.suppress(httpx.InvalidURL, UnicodeError):
+        parsed = httpx.URL(url)
+        if parsed.scheme in ("http", "https") and parsed.host and 0 <= (parsed.port or 0) <= _MAX_PORT:
+            return url
+    raise BadInput(f"--url must look like http://HOST:PORT, not {printable(url.rpartition('@')[2])}")
+
+
+def _parse_headers(headers: Sequence[str], key: str | None) -> dict[str, str]:
+    """The errors quote no value, since it may be a secret."""
+    parsed = {}
+    if key := (key or "").strip():
+        if not (key.isascii() and key.isprintable()):
+            raise BadInput("--key must be printable ASCII")
+        parsed["authorization"] = f"Bearer {key}"
+    for header in headers:
+        if not (match := _HEADER.fullmatch(header.strip())):
+            raise BadInput("--header must look like 'Name: value', in printable ASCII")
+        if (name := match[1].lower()) in _FRAMING_HEADERS:
+            raise BadInput(f"--header cannot set {name}, which follows from each body")
+        parsed[name] = match[2]
+    return parsed
+
+
+def _check_output(path: Path | None, keep: Sequence[Path]) -> None:
+    """Before the runs, so that no measurement is lost to a mistyped name."""
+    if path is None:
+        return
+    if any(path.resolve() == other.resolve() for other in keep):
+        raise BadInput(f"{printable(str(path))} is named twice, and would be overwritten")
+    if not path.exists() and not (path.parent.is_dir() and os.access(path.parent, os.W_OK)):
+        raise BadInput(f"{printable(str(path))}: its folder is missing or cannot be written to")
+
+
+def _allow_many_connections() -> None:
+    """A burst holds a socket for each request, and the usual soft limit is 256 or 1,024."""
+    if sys.platform != "win32":
+        import resource
+
+        _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
+        with contextlib.suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))

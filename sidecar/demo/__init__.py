@@ -1,0 +1,1 @@
+"""A simulated LLM server, and sample traffic for `headway demo`."""

@@ -1,0 +1,53 @@
+"""Runs the engine model against the real clock."""
+
+import asyncio
+import time
+from collections.abc import AsyncGenerator
+
+from policies.simulation.engine import Engine, EngineSpec, Job
+
+_SHORTEST_SLEEP_S = 0.001  # timers are no finer than this; a faster engine yields several tokens at once
+
+
+class LiveEngine:
+    def __init__(self, spec: EngineSpec) -> None:
+        self.model = Engine(spec)
+        self._prefilled: dict[Job, asyncio.Event] = {}
+        self._timer: asyncio.TimerHandle | None = None
+
+    @property
+    def jobs(self) -> list[Job]:
+        """Those that are waiting or running, in order of arrival."""
+        return list(self._prefilled)
+
+    async def run(self, job: Job) -> AsyncGenerator[range, None]:
+        """Yield the indices of the job's new tokens, from the end of its prefill. Closing cancels the job."""
+        prefilled = self._prefilled[job] = asyncio.Event()
+        self.model.submit(job, time.monotonic())
+        self._advance()
+        try:
+            await prefilled.wait()
+            yielded = 0
+            while True:
+                now_s = time.monotonic()
+                produced = self.model.tokens_produced(job, now_s)
+                next_token_s = self.model.next_token_s(job, now_s)
+                yield range(yielded, produced)
+                if next_token_s is None:
+                    return
+                yielded = produced
+                await asyncio.sleep(max(next_token_s - time.monotonic(), _SHORTEST_SLEEP_S))
+        finally:
+            del self._prefilled[job]
+            self.model.cancel(job, time.monotonic())
+            self._advance()
+
+    def _advance(self) -> None:
+        now_s = time.monotonic()
+        for event in self.model.advance(now_s):
+            if prefilled := self._prefilled.get(event.job):
+                prefilled.set()
+        if self._timer is not None:
+            self._timer.cancel()
+        if self._prefilled and (due_s := self.model.next_event_s) is not None:
+            self._timer = asyncio.get_running_loop().call_later(due_s - now_s, self._advance)

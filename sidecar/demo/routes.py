@@ -1,0 +1,209 @@
+"""The simulated server's routes. It presents itself as Ollama, and also takes llama.cpp's /completion."""
+
+import asyncio
+import functools
+import hashlib
+import time
+from collections.abc import AsyncGenerator, Callable, Sequence
+from contextlib import aclosing
+
+import orjson
+from fastapi import FastAPI, Request, Response
+from fastapi.responses import JSONResponse, PlainTextResponse
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+from starlette.types import Receive, Scope, Send
+
+from policies.simulation.engine import Job
+from sidecar.demo import answers, replies
+from sidecar.demo.live_engine import LiveEngine
+from sidecar.demo.replies import Json, Reply
+from sidecar.dialects import read_prompt
+
+_OLLAMA_VERSION = "0.24.0"
+_CONTEXT_TOKENS = 4096
+_DETAILS = {
+    "parent_model": "",
+    "format": "gguf",
+    "family": "simulated",
+    "families": ["simulated"],
+    "parameter_size": "0",
+    "quantization_level": "none",
+}
+_REPLIES: dict[str, type[Reply]] = {
+    "/v1/chat/completions": replies.OpenAiChat,
+    "/v1/completions": replies.OpenAiCompletion,
+    "/v1/responses": replies.OpenAiResponse,
+    "/v1/messages": replies.AnthropicMessage,
+    "/api/chat": replies.OllamaChat,
+    "/api/generate": replies.OllamaGenerate,
+    "/completion": replies.LlamaCppCompletion,
+}
+
+
+def create_app(engine: LiveEngine, models: Sequence[str]) -> FastAPI:
+    routes = _Routes(engine, [_tagged(model) for model in models])
+    app = FastAPI(openapi_url=None, exception_handlers={HTTPException: _error})
+    for path, reply_type in _REPLIES.items():
+        app.add_route(path, functools.partial(routes.generate, reply_type), ["POST"])
+    app.add_route("/api/embed", routes.ollama_embed, ["POST"])
+    app.add_route("/v1/embeddings", routes.openai_embed, ["POST"])
+    app.add_route("/api/show", routes.show, ["POST"])
+    app.add_route("/api/tags", routes.tags)
+    app.add_route("/api/ps", routes.resident)
+    app.add_route("/v1/models", routes.openai_models)
+    app.add_route("/api/version", lambda _: JSONResponse({"version": _OLLAMA_VERSION}))
+    app.add_route("/", lambda _: PlainTextResponse("Ollama is running"))
+    return app
+
+
+class _Routes:
+    def __init__(self, engine: LiveEngine, models: list[str]) -> None:
+        self._engine = engine
+        self._models = models
+        self._created = int(time.time())
+        self._modified_at = replies.timestamp()
+
+    async def generate(self, reply_type: type[Reply], request: Request) -> Response:
+        body = await _read(request)
+        model = self._models[0] if reply_type is replies.LlamaCppCompletion else self._model_of(body)
+        answer = answers.answer(read_prompt(body))
+        job = Job(answer.prompt_tokens, len(answer.tokens), model, answer.conversation)
+        reply = reply_type(body, answer, job)
+        stream = body.get("stream")
+        if reply.streams_by_default if stream is None else stream:
+            return _WhileConnected(self._streamed(job, reply, answer.tokens), reply.stream_type)
+        return _WhileConnected(self._whole(job, reply.whole), "application/json")
+
+    async def ollama_embed(self, request: Request) -> Response:
+        body = await _read(request)
+        job, vectors = self._embedding(body)
+        reply = {"model": body["model"], "embeddings": vectors, "prompt_eval_count": job.prompt_tokens}
+        return _WhileConnected(self._whole(job, lambda: reply), "application/json")
+
+    async def openai_embed(self, request: Request) -> Response:
+        body = await _read(request)
+        job, vectors = self._embedding(body)
+        reply = {
+            "object": "list",
+            "data": [
+                {"object": "embedding", "embedding": vector, "index": index}
+                for index, vector in enumerate(vectors)
+            ],
+            "model": body["model"],
+            "usage": {"prompt_tokens": job.prompt_tokens, "total_tokens": job.prompt_tokens},
+        }
+        return _WhileConnected(self._whole(job, lambda: reply), "application/json")
+
+    async def show(self, request: Request) -> Response:
+        self._model_of(await _read(request))
+        return JSONResponse(
+            {
+                "modelfile": "",
+                "template": "{{ .Prompt }}",
+                "details": _DETAILS,
+                "model_info": {
+                    "general.architecture": "simulated",
+                    "simulated.context_length": _CONTEXT_TOKENS,
+                },
+                "capabilities": ["completion"],
+                "modified_at": self._modified_at,
+            }
+        )
+
+    async def tags(self, _: Request) -> Response:
+        return JSONResponse(
+            {"models": [_entry(name) | {"modified_at": self._modified_at} for name in self._models]}
+        )
+
+    async def resident(self, _: Request) -> Response:
+        model = self._engine.model
+        names = model.resident_models if model.spec.slots_per_model else self._models
+        state = {"expires_at": "2200-01-01T00:00:00Z", "size_vram": 0, "context_length": _CONTEXT_TOKENS}
+        return JSONResponse({"models": [_entry(name) | state for name in names]})
+
+    async def openai_models(self, _: Request) -> Response:
+        entry = {"object": "model", "created": self._created, "owned_by": "library"}
+        return JSONResponse({"object": "list", "data": [{"id": name} | entry for name in self._models]})
+
+    def _model_of(self, body: Json) -> str:
+        name = body.get("model")
+        if not name or not isinstance(name, str):
+            raise HTTPException(400, "model is required")
+        if _tagged(name) not in self._models:
+            raise HTTPException(404, f"model '{name}' not found")
+        return _tagged(name)
+
+    def _embedding(self, body: Json) -> tuple[Job, list[list[float]]]:
+        given = body.get("input") or []
+        texts = given if isinstance(given, list) else [given]
+        if not all(isinstance(text, str) for text in texts):
+            raise HTTPException(400, "invalid input type")
+        job = Job(sum(map(answers.count_tokens, texts)), 0, self._model_of(body))
+        return job, [answers.embedding(text) for text in texts]
+
+    async def _streamed(self, job: Job, reply: Reply, tokens: list[str]) -> AsyncGenerator[bytes, None]:
+        opening = reply.opening()
+        async with aclosing(self._engine.run(job)) as progress:
+            async for indices in progress:
+                yield opening + b"".join(reply.token(tokens[index]) for index in indices)
+                opening = b""
+        yield reply.closing()
+
+    async def _whole(self, job: Job, render: Callable[[], Json]) -> AsyncGenerator[bytes, None]:
+        async with aclosing(self._engine.run(job)) as progress:
+            async for _ in progress:
+                pass
+        yield orjson.dumps(render())
+
+
+class _WhileConnected(Response):
+    """Sends its headers with the first chunk, as Ollama does, and stops the work when the client leaves."""
+
+    def __init__(self, chunks: AsyncGenerator[bytes, None], media_type: str) -> None:
+        super().__init__()
+        self._chunks = chunks
+        self._media_type = media_type
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async with asyncio.TaskGroup() as group:
+            sending = group.create_task(self._send(send))
+            await receive()  # the body has been read, so this returns when either side is done
+            sending.cancel()
+
+    async def _send(self, send: Send) -> None:
+        async with aclosing(self._chunks) as chunks:
+            first = await anext(chunks)
+            headers = [(b"content-type", self._media_type.encode())]
+            if self._media_type == "application/json":
+                headers.append((b"content-length", b"%d" % len(first)))
+            await send({"type": "http.response.start", "status": 200, "headers": headers})
+            await send({"type": "http.response.body", "body": first, "more_body": True})
+            async for chunk in chunks:
+                await send({"type": "http.response.body", "body": chunk, "more_body": True})
+        await send({"type": "http.response.body"})
+
+
+async def _read(request: Request) -> Json:
+    try:
+        body = orjson.loads(await request.body())
+    except (orjson.JSONDecodeError, ClientDisconnect) as error:
+        raise HTTPException(400, f"invalid JSON: {error}") from error
+    if not isinstance(body, dict):
+        raise HTTPException(400, "the body must be a JSON object")
+    return body
+
+
+async def _error(request: Request, error: HTTPException) -> Response:
+    return JSONResponse(
+        replies.error_body(request.url.path, error.status_code, error.detail), error.status_code
+    )
+
+
+def _tagged(model: str) -> str:
+    return model if ":" in model else f"{model}:latest"
+
+
+def _entry(name: str) -> Json:
+    digest = hashlib.sha256(name.encode()).hexdigest()
+    return {"name": name, "model": name, "size": 0, "digest": digest, "details": _DETAILS}

@@ -1,0 +1,60 @@
+"""The simulated engine as a server on a loopback port."""
+
+import asyncio
+import socket
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Self
+
+import uvicorn
+
+from policies.simulation.engine import EngineSpec
+from sidecar.demo.live_engine import LiveEngine
+from sidecar.demo.routes import create_app
+
+MODEL = "simulated"
+_STARTUP_POLL_S = 0.005
+
+
+class SimulatedServer:
+    """`async with SimulatedServer(EngineSpec(slots=4)) as server:` serves at `server.url`.
+
+    Leaving the block drops the open connections, as a crash would.
+    """
+
+    url: str
+
+    def __init__(self, spec: EngineSpec, models: Sequence[str] = (MODEL,), port: int = 0) -> None:
+        self.engine = LiveEngine(spec)
+        self._port = port
+        app = create_app(self.engine, models)
+        self._server = _Server(
+            uvicorn.Config(
+                app, lifespan="off", ws="none", log_config=None, access_log=False, server_header=False
+            )
+        )
+
+    async def __aenter__(self) -> Self:
+        listener = socket.create_server(("127.0.0.1", self._port))
+        # Accepted sockets inherit this. Without it, a token can wait 40 ms for the last one's ACK.
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        self.url = f"http://127.0.0.1:{listener.getsockname()[1]}"
+        self._serving = asyncio.create_task(self._server.serve([listener]))
+        while not self._server.started:
+            if self._serving.done():
+                self._serving.result()
+            await asyncio.sleep(_STARTUP_POLL_S)
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        self._server.should_exit = True
+        for server in self._server.servers:
+            server.close()
+        for connection in list(self._server.server_state.connections):
+            connection.transport.abort()
+        await self._serving
+
+
+class _Server(uvicorn.Server):
+    def capture_signals(self) -> AbstractContextManager[None]:  # type: ignore[override]
+        return nullcontext()  # signals belong to the program that hosts us
