@@ -13,9 +13,15 @@ from typing import Any, NamedTuple
 
 import orjson
 
+from predictor import Prompt
+from predictor.example import Example
+from predictor.features import extract_features
 from sidecar.cli.errors import BadInput
+from sidecar.dialects import read_prompt
 
 _GZIP_FIRST_BYTE = b"\x1f"  # no JSON text starts with it, and a pipe may offer only one byte to peek at
+_CUT_SHORT_REASONS = ("length", "cancelled")
+_MOST_OUTPUT_TOKENS = 10_000_000
 
 
 class Line(NamedTuple):
@@ -37,6 +43,13 @@ class Line(NamedTuple):
             raise self.error(f'"{field}" must be a number, zero or more')
         return float(value)
 
+    def prompt(self) -> Prompt:
+        """The line as a request body of any API."""
+        prompt = read_prompt(self.body)
+        if not prompt.turns and not isinstance(self.body.get("prompt"), str):
+            raise self.error('expected "messages" (a list of turns) or "prompt" (text)')
+        return prompt
+
 
 def read_lines(paths: Iterable[str | Path]) -> Iterator[Line]:
     """Each line of each file, in order. Raises `BadInput`, which names the file and the line."""
@@ -50,6 +63,25 @@ def read_lines(paths: Iterable[str | Path]) -> Iterator[Line]:
             raise BadInput(f"{printable(file)}: damaged gzip data ({error})") from error
         except OSError as error:
             raise BadInput(f"{printable(file)}: {error.strerror or error}") from error
+
+
+def read_examples(paths: Iterable[str | Path]) -> dict[str, list[Example]]:
+    """Requests with their "output_tokens", by their "source" or else their file's name."""
+    sources: dict[str, list[Example]] = {}
+    for line in read_lines(paths):
+        prompt, tokens = line.prompt(), line.amount("output_tokens")
+        if tokens > _MOST_OUTPUT_TOKENS:
+            raise line.error(f'"output_tokens" is over {_MOST_OUTPUT_TOKENS:,}')
+        at_limit = prompt.token_limit is not None and tokens >= prompt.token_limit
+        example = Example(
+            extract_features(prompt),
+            tokens,
+            group="" if line.body.get("group") is None else str(line.body["group"]),
+            cut_short=at_limit or line.body.get("finish_reason") in _CUT_SHORT_REASONS,
+        )
+        source = line.body.get("source") or Path(line.file).name.removesuffix(".gz").removesuffix(".jsonl")
+        sources.setdefault(str(source), []).append(example)
+    return sources
 
 
 def printable(text: str) -> str:

@@ -1,0 +1,107 @@
+"""Reduces a request to what a forecast needs, reading a bounded part of it whatever its size.
+
+Any change to this file needs a new `FORMAT_VERSION`.
+"""
+
+import struct
+from typing import NamedTuple
+
+from predictor.prompt import Prompt
+from predictor.stated import find_stated_length
+from predictor.window import BYTE_CLASSES, FIELD_BYTES, build_window, count_bytes, hash_ngrams
+
+COUNT_NAMES = (
+    *BYTE_CLASSES,
+    "other_bytes",
+    "ask_chars",
+    "ask_first_line_chars",
+    "ask_last_line_chars",
+    "ask_is_tool_result",
+    "ask_is_prefill",
+    "system_chars",
+    "previous_ask_chars",
+    "last_answer_chars",
+    "mean_answer_chars",
+    "longest_answer_chars",
+    "turns",
+    "stated_tokens",
+    "stated_bound",
+    "stated_items",
+    "system_stated_tokens",
+    "token_limit",
+    "tools",
+    "json_output",
+    "thinking",
+    "stop",
+)
+NO_STOP, STOP_AT_TEXT, STOP_AT_BLANK_LINE, STOP_AT_LINE = range(4)
+
+_COUNTS = struct.Struct(f"<{len(COUNT_NAMES)}f")
+_RECENT_TURNS = 12
+_MOST_STOPS = 16
+_LONGEST_LINE_CHARS = 1000
+_MODEL_NAME_CHARS = 96
+_LARGEST_LIMIT = 1 << 24
+_ASK_END, _SYSTEM_END = FIELD_BYTES[0], FIELD_BYTES[0] + FIELD_BYTES[1]
+
+
+class Features(NamedTuple):
+    """At most a few kilobytes, hashable and picklable. As private as the prompt: n-grams reveal words."""
+
+    ngrams: bytes  # little-endian int32 buckets
+    counts: bytes  # little-endian float32, one for each of COUNT_NAMES
+    model: str
+
+
+def extract_features(prompt: Prompt) -> Features:
+    turns = prompt.turns
+    ask_role, ask = turns[-1] if turns else ("user", "")
+    system = turns[0].text if len(turns) > 1 and turns[0].role == "system" else ""
+    recent = turns[-_RECENT_TURNS - 1 : -1]
+    asks = [text for role, text in recent if role == "user"] or [""]
+    answers = [text for role, text in recent if role == "assistant"] or [""]
+    answer_chars = list(map(len, answers))
+
+    window = build_window(ask, system, asks[-1], answers[-1])
+    stated = find_stated_length(_text_of(window[:_ASK_END]))
+    last_lines = ask[-_LONGEST_LINE_CHARS:].rstrip()
+    counts = _COUNTS.pack(
+        *count_bytes(window),
+        len(ask),
+        len(ask[:_LONGEST_LINE_CHARS].partition("\n")[0]),
+        len(last_lines.rpartition("\n")[2]),
+        ask_role == "tool",
+        ask_role == "assistant",
+        len(system),
+        len(asks[-1]),
+        answer_chars[-1],
+        sum(answer_chars) / len(answers),
+        max(answer_chars),
+        len(turns) - bool(system),
+        *stated,
+        find_stated_length(_text_of(window[_ASK_END:_SYSTEM_END])).tokens if system else 0,
+        max(0, min(prompt.token_limit or 0, _LARGEST_LIMIT)),
+        prompt.tool_count,
+        prompt.json_output,
+        0 if prompt.thinking is None else 1 if prompt.thinking else -1,
+        _earliest_stop(prompt.stop[:_MOST_STOPS]),
+    )
+    ngrams = hash_ngrams(window).astype("<i4", copy=False).tobytes()
+    return Features(ngrams, counts, _model_name(prompt.model))
+
+
+def _text_of(field: bytes) -> str:
+    return field.rstrip(b"\0").decode(errors="ignore")
+
+
+def _earliest_stop(stops: tuple[str, ...]) -> int:
+    if "\n" in stops:
+        return STOP_AT_LINE
+    if "\n\n" in stops:
+        return STOP_AT_BLANK_LINE
+    return STOP_AT_TEXT if stops else NO_STOP
+
+
+def _model_name(model: str) -> str:
+    """Without its publisher, and in ASCII so that any string is a valid ONNX input."""
+    return ascii(model[-_MODEL_NAME_CHARS:].rpartition("/")[2].lower())[1:-1]
