@@ -1,9 +1,9 @@
 """The simulated engine as a server on a loopback port."""
 
 import asyncio
+import contextlib
 import socket
-from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator, Sequence
 from typing import Self
 
 import uvicorn
@@ -56,5 +56,7 @@ class SimulatedServer:
 
 
 class _Server(uvicorn.Server):
-    def capture_signals(self) -> AbstractContextManager[None]:  # type: ignore[override]
-        return nullcontext()  # signals belong to the program that hosts us
+    @contextlib.contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        """Signals belong to the program that hosts this."""
+        yield
