@@ -277,6 +277,7 @@ class Headway(Server):
         ]
 
     def _environment(self) -> dict[str, str]:
+        # Whatever it keeps between runs must not mix with the developer's own.
         return {"XDG_STATE_HOME": str(self.folder / "state")}
 
     def _ready_url(self) -> str:

@@ -10,16 +10,16 @@ def behind_headway(server):
         yield server, headway
 
 
-@pytest.fixture(scope="package")
+@pytest.fixture(scope="session")
 def ollama_pair(real_servers):
     yield from behind_headway(Ollama(max_loaded_models=3))
 
 
-@pytest.fixture(scope="package")
+@pytest.fixture(scope="session")
 def llama_pair(real_servers):
     yield from behind_headway(LlamaServer())
 
 
-@pytest.fixture(scope="package")
+@pytest.fixture(scope="session")
 def llama_embed_pair(real_servers):
     yield from behind_headway(LlamaServer(model="embed"))
