@@ -32,7 +32,11 @@ class Backend:
         limits = UpstreamLimits(timeouts.connect_s, timeouts.response_s, timeouts.stall_s)
         self.client = Client(self.origin, tls, limits)
         self.http = httpx.AsyncClient(
-            base_url=settings.url, verify=tls or False, timeout=_PROBE_TIMEOUT_S, trust_env=False
+            base_url=settings.url,
+            verify=tls or False,
+            timeout=_PROBE_TIMEOUT_S,
+            trust_env=False,
+            headers={"User-Agent": "headway"},
         )
         self._slots = None if settings.slots == "auto" else settings.slots
         self._stalled_until_s = 0.0

@@ -1,5 +1,6 @@
 """Ollama: slots belong to each loaded model, and it does not say how many there are."""
 
+import re
 from typing import Any
 
 import httpx
@@ -10,6 +11,7 @@ from sidecar.backends.engine import UNKNOWN_SLOTS, Engine
 from sidecar.dialects import Work
 
 CLOUD_LANE = "(cloud)"
+_DEFAULT_NAMESPACE = re.compile(r"^(?:[^/]+/)?library/")
 
 
 class Ollama(Engine):
@@ -68,5 +70,5 @@ class Ollama(Engine):
 
 def full_name(model: str) -> str:
     """One spelling for each model. A real name has no space, which separates it from a lane's options."""
-    name = model.lower().replace(" ", "_").removeprefix("registry.ollama.ai/").removeprefix("library/")
+    name = _DEFAULT_NAMESPACE.sub("", model.lower().replace(" ", "_"))
     return name if ":" in name.rpartition("/")[2] else f"{name}:latest"

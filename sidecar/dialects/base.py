@@ -42,6 +42,7 @@ class Ending(Enum):
     COMPLETE = auto()
     ERROR = auto()  # the backend has told the client itself
     MISSING = auto()  # it just stops
+    UNMARKED = auto()  # it just stops, which in this dialect is no sign of a fault
 
 
 class Dialect(ABC):

@@ -9,6 +9,7 @@ from sidecar.dialects.reading import Json, section
 
 RUNNER_OPTIONS = ("num_ctx", "num_batch", "num_gpu", "main_gpu", "use_mmap", "num_thread")
 _CAPPED = re.compile(rb'"done_reason": ?"length"|"done": ?false\}\s*\Z')
+_FINISHED = re.compile(rb'"done": ?true')
 _ERROR = re.compile(rb'^\{ ?"error"', re.MULTILINE)
 _ZERO_DURATION = re.compile(r"0+(?:\.0*)?[a-z]*")
 
@@ -47,9 +48,11 @@ class Ollama(Dialect):
         )
 
     def ending(self, last_frames: bytes) -> Ending:
+        if _FINISHED.search(last_frames):
+            return Ending.COMPLETE
         # Ollama ends an answer that repeats itself with neither `done` nor an error. That is its
         # own doing, not a fault, so it passes as it is; when its runner dies it says so.
-        return Ending.ERROR if _ERROR.search(last_frames) else Ending.COMPLETE
+        return Ending.ERROR if _ERROR.search(last_frames) else Ending.UNMARKED
 
     def error(self, status: int, message: str) -> Json:
         return {"error": message}

@@ -40,7 +40,8 @@ class Unknown(OpenAI):
     name = "unknown"
 
     def ending(self, last_frames: bytes) -> Ending:
-        return Ending.COMPLETE
+        ending = super().ending(last_frames)
+        return Ending.UNMARKED if ending is Ending.MISSING else ending
 
 
 def with_timings(usage: Usage, sample: bytes) -> Usage:

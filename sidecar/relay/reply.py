@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Callable
 
+from policies.job import Outcome
 from sidecar.dialects import Dialect, Ending
 from sidecar.dialects.meter import MAX_FRAME_BYTES, FrameTooLarge, Framing, Meter, framing_of
 from sidecar.http.exchange import Exchange
@@ -48,7 +49,7 @@ class Reply(Pipe):
         if self.first_frame_s is None and self.meter.frames:
             self.first_frame_s = asyncio.get_running_loop().time()
 
-    def finish(self) -> Ending:
+    def finish(self) -> Outcome:
         """The backend's response has ended in good order. Raises UpstreamError if its answer had not."""
         assert self.meter
         rest = self.meter.flush()
@@ -57,7 +58,15 @@ class Reply(Pipe):
             raise UpstreamError("ended its stream before the answer was finished")
         self.exchange.write(rest)
         self.exchange.end()
-        return ending
+        failed = ending is Ending.ERROR or (self.exchange.status or 0) >= 400
+        return Outcome.BACKEND_ERROR if failed else Outcome.COMPLETED
+
+    def outcome_on_leaving(self) -> Outcome:
+        """Clients hang up as soon as they read a stream's last frame, often before the response ends."""
+        ending = self.meter.ending() if self.meter and self.meter.streams else None
+        if ending is Ending.COMPLETE:
+            return Outcome.COMPLETED
+        return Outcome.BACKEND_ERROR if ending is Ending.ERROR else Outcome.CANCELLED
 
     def fail(self, error: HttpError) -> None:
         """Half an unstreamed body can hold no error, so it is left open, and the connection is cut."""

@@ -8,7 +8,7 @@ from policies.job import Job, Outcome, Phase
 from policies.length import default_length
 from policies.rates import Served
 from sidecar.backends.backend import Backend
-from sidecar.dialects import Dialect, Ending, Usage, Work
+from sidecar.dialects import Dialect, Usage, Work
 from sidecar.http.exchange import Exchange
 from sidecar.http.messages import Headers, HttpError
 from sidecar.http.upstream import Unreachable, UpstreamError
@@ -49,6 +49,7 @@ class QueuedRequest:
         try:
             outcome = await self._answer()
         except asyncio.CancelledError:
+            outcome = self._reply.outcome_on_leaving()
             if self._services.shutting_down:
                 outcome, error = Outcome.SHUT_DOWN, HttpError(503, "the proxy is shutting down", 1)
             raise
@@ -143,10 +144,8 @@ class QueuedRequest:
         await backend.client.request(
             head.method, head.target, upstream_headers(head, len(body)), body, self._reply
         )
-        ending = self._reply.finish()
         backend.answered()
-        failed = ending is Ending.ERROR or (self._exchange.status or 0) >= 400
-        return Outcome.BACKEND_ERROR if failed else Outcome.COMPLETED
+        return self._reply.finish()
 
     def _own_headers(self) -> Headers:
         headers = [

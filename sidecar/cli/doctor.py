@@ -1,0 +1,46 @@
+"""`headway doctor`."""
+
+import asyncio
+import dataclasses
+import json
+import sys
+from typing import Any
+
+import click
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from sidecar.cli.errors import BadInput
+from sidecar.cli.options import proxy_options, settings_from
+from sidecar.config import ConfigError
+from sidecar.doctor import Finding, Level, examine
+
+_COLOURS = {Level.OK: "green", Level.WARNING: "yellow", Level.PROBLEM: "red"}
+
+
+@click.command("doctor")
+@proxy_options
+@click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+def command(as_json: bool, **flags: Any) -> None:
+    """Report what `serve` would find with the same flags, and what to change. Exits 1 on a problem."""
+    try:
+        findings = asyncio.run(examine(settings_from(flags)))
+    except ConfigError as error:
+        raise BadInput(str(error)) from None
+    if as_json:
+        click.echo(json.dumps({"findings": [dataclasses.asdict(finding) for finding in findings]}, indent=2))
+    else:
+        Console().print(_table(findings))
+    sys.exit(any(finding.level is Level.PROBLEM for finding in findings))
+
+
+def _table(findings: list[Finding]) -> Table:
+    table = Table(box=None, show_header=False)
+    for finding in findings:
+        # A backend chooses some of this text.
+        text = Text("".join(char if char.isprintable() else "?" for char in finding.found))
+        if finding.change:
+            text.append(f"\n{finding.change}", "bold")
+        table.add_row(Text(finding.level, _COLOURS[finding.level]), finding.subject, text)
+    return table

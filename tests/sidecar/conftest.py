@@ -1,0 +1,35 @@
+import contextlib
+
+import pytest
+
+from tests.support.backend import ScriptedBackend
+from tests.support.proxy import running_proxy
+
+
+def pytest_asyncio_loop_factories(config, item):
+    """The loop that `serve` runs on."""
+    import uvloop
+
+    return {"uvloop": uvloop.new_event_loop}
+
+
+@pytest.fixture
+async def backend():
+    async with ScriptedBackend() as scripted:
+        yield scripted
+
+
+@pytest.fixture
+async def start(backend):
+    """Starts a one-slot proxy before `backend`, or before the backends given."""
+    async with contextlib.AsyncExitStack() as stack:
+
+        async def start_proxy(*backends, **settings):
+            return await stack.enter_async_context(running_proxy(*(backends or [backend]), **settings))
+
+        yield start_proxy
+
+
+@pytest.fixture
+async def proxy(start):
+    return await start()

@@ -1,0 +1,44 @@
+import asyncio
+import socket
+
+from click.testing import CliRunner
+
+from sidecar.cli import main
+from sidecar.doctor import Level, _network_listener, examine
+from tests.support.backend import ScriptedBackend
+from tests.support.proxy import settings_for
+
+
+async def findings(*backends, **settings):
+    found = await examine(settings_for(*backends, slots="auto", **settings))
+    return {finding.subject: finding for finding in found}
+
+
+async def test_it_reports_the_engine_and_its_slots(backend):
+    async with ScriptedBackend("llama.cpp") as llama:
+        found = await findings(llama, backend)
+    assert found["backend-1"].found == f"llama.cpp b1 at {llama.url}"
+    assert found["backend-1 slots"].found == "3, as it reports"
+    assert "--slots" in found["backend-2 slots"].change
+    assert "backend-1 bypass" not in found
+
+
+async def test_it_tells_a_running_headway_from_a_port_in_use(proxy, backend):
+    ours = await findings(backend, listen=proxy.headway.url.removeprefix("http://"))
+    theirs = await findings(backend, admin_listen=f"127.0.0.1:{backend.port}")
+    assert "Headway is running" in ours["listen"].found
+    assert theirs["admin-listen"].level is Level.PROBLEM
+
+
+def test_a_server_on_every_address_can_be_bypassed():
+    with socket.create_server(("0.0.0.0", 0)) as exposed:
+        assert _network_listener(exposed.getsockname()[1]) == "0.0.0.0"
+
+
+async def test_a_backend_that_is_down_exits_1_and_says_what_to_do(backend):
+    await backend.stop()
+    flags = ["--backend", backend.url, "--listen", "127.0.0.1:0", "--admin-listen", "127.0.0.1:0"]
+    result = await asyncio.to_thread(CliRunner().invoke, main, ["doctor", *flags])
+    assert result.exit_code == 1
+    assert "connection refused" in " ".join(result.output.split())
+    assert "--backend URL" in result.output

@@ -1,0 +1,115 @@
+"""The real proxy in the test's own event loop, and ways to talk to it."""
+
+import asyncio
+import contextlib
+import json
+import re
+
+import httpx
+
+from predictor import Forecast
+from sidecar.app import Headway
+from sidecar.config import Settings
+
+CHAT = "/v1/chat/completions"
+
+
+class StatedLength:
+    """Forecasts the number that the last turn begins with."""
+
+    def predict(self, prompt):
+        match = re.match(r"\d+", prompt.turns[-1].text)
+        tokens = float(match[0]) if match else 100.0
+        return Forecast(tokens * 0.8, tokens, tokens * 1.2, tokens)
+
+
+def chat(text="hi", **fields):
+    return {"model": "m", "messages": [{"role": "user", "content": text}], **fields}
+
+
+def wire(body=None, path=CHAT, headers=""):
+    data = json.dumps(body or chat()).encode()
+    return (
+        f"POST {path} HTTP/1.1\r\nHost: localhost\r\n{headers}Content-Length: {len(data)}\r\n\r\n".encode()
+        + data
+    )
+
+
+async def eventually(condition, timeout_s=10):
+    async with asyncio.timeout(timeout_s):
+        while not (result := condition()):
+            await asyncio.sleep(0.005)
+    return result
+
+
+class Proxy:
+    def __init__(self, headway, records, http):
+        self.headway = headway
+        self.records = records
+        self.http = http
+        self.scheduler = headway.services.dispatcher.scheduler
+        self._tasks = []
+        self._writers = []
+
+    def post(self, body=None, path=CHAT, **options):
+        """Sends in the background; await the result for the response."""
+        if "content" not in options:
+            options["json"] = chat() if body is None else body
+        self._tasks.append(asyncio.create_task(self.http.post(path, **options)))
+        return self._tasks[-1]
+
+    async def enqueue(self, body=None, path=CHAT, **options):
+        """Like `post`, but returns only once the request waits."""
+        before = self.scheduler.waiting_count
+        task = self.post(body, path, **options)
+        await eventually(lambda: self.scheduler.waiting_count > before)
+        return task
+
+    async def connect(self, data=b""):
+        reader, writer = await asyncio.open_connection("127.0.0.1", httpx.URL(self.headway.url).port)
+        self._writers.append(writer)
+        writer.write(data)
+        return reader, writer
+
+    async def raw(self, data):
+        """Everything that the proxy sends until it closes."""
+        reader, _ = await self.connect(data)
+        return await asyncio.wait_for(reader.read(), 10)
+
+    async def admin(self, path, method="GET", **options):
+        return await self.http.request(method, self.headway.admin_url + path, **options)
+
+    async def record(self, index=0):
+        await eventually(lambda: len(self.records) > index)
+        return self.records[index]
+
+    async def close(self):
+        for task in self._tasks:
+            task.cancel()
+        for writer in self._writers:
+            writer.transport.abort()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+
+
+def settings_for(*backends, **settings):
+    defaults = {
+        "backends": [{"url": backend.url} for backend in backends],
+        "listen": "127.0.0.1:0",
+        "admin_listen": "127.0.0.1:0",
+        "slots": 1,
+        "predictor": "tests.support.proxy:StatedLength",
+    }
+    return Settings.model_validate(defaults | settings)
+
+
+@contextlib.asynccontextmanager
+async def running_proxy(*backends, **settings):
+    records = []
+    async with Headway(settings_for(*backends, **settings), records.append) as headway:
+        limits = httpx.Limits(max_connections=None)
+        async with httpx.AsyncClient(base_url=headway.url, timeout=20, limits=limits, verify=False) as http:
+            proxy = Proxy(headway, records, http)
+            try:
+                yield proxy
+            finally:
+                await proxy.close()
