@@ -55,7 +55,7 @@ async def find_model(endpoint: Endpoint) -> str:
     try:
         async with endpoint.client() as client:
             response = await client.get(endpoint.url_of(api.models_path), timeout=_LISTING_TIMEOUT_S)
-    except httpx.HTTPError as error:
+    except (httpx.HTTPError, OSError) as error:
         raise EndpointError(describe_failure(error)) from error
     if not response.is_success:
         raise EndpointError(f"cannot list its models, so name one: {describe_refusal(response)}")
@@ -65,7 +65,7 @@ async def find_model(endpoint: Endpoint) -> str:
         raise EndpointError(f"{api.models_path} lists no chat model, so name one") from error
 
 
-def describe_failure(error: httpx.HTTPError) -> str:
+def describe_failure(error: Exception) -> str:
     if isinstance(error, httpx.TimeoutException):
         return "timed out"
     # The operating system's reason lies at the bottom of the chain; the layers above say little.

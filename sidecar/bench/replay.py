@@ -117,7 +117,7 @@ async def _send(
             else:
                 await response.aread()
                 error = describe_refusal(response)
-    except httpx.HTTPError as failure:
+    except (httpx.HTTPError, OSError) as failure:  # httpx lets some TLS errors through
         error = describe_failure(failure)
     except StreamError as failure:
         error = one_line(f"error in the stream: {failure}")

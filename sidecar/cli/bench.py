@@ -114,32 +114,32 @@ def command(
 
 
 async def _measure(endpoint: Endpoint, workload: Sequence[Request]) -> Run:
-    console = Console(stderr=True)
+    models = sorted({str(body["model"]) for body in await with_models(endpoint, workload)})
+    await warm_up(endpoint, workload)
     with Progress(
         TextColumn("{task.description}", markup=False),
         BarColumn(),
         MofNCompleteColumn(),
         TimeElapsedColumn(),
-        console=console,
+        console=Console(stderr=True),
         refresh_per_second=2,  # drawing competes with timing
     ) as progress:
-        bar = progress.add_task(printable(endpoint.name), total=len(workload), start=False)
-        models = sorted({str(body["model"]) for body in await with_models(endpoint, workload)})
-        await warm_up(endpoint, workload)
-        progress.start_task(bar)
+        bar = progress.add_task(printable(endpoint.name), total=len(workload))
         rows = await replay(endpoint, workload, lambda _: progress.advance(bar))
     return Run(endpoint.name, models, fingerprint(workload), rows)
 
 
 def _report(runs: Sequence[Run], as_json: bool, save_file: Path | None, rows_file: Path | None) -> None:
-    if as_json:
-        click.echo(comparison.as_json(runs))
-    else:
-        comparison.print_tables(runs, Console())
-    if save_file:
-        save_runs(save_file, runs)
-    if rows_file:
-        export_rows(rows_file, runs)
+    try:
+        if save_file:
+            save_runs(save_file, runs)
+        if rows_file:
+            export_rows(rows_file, runs)
+    finally:  # a full disk must not cost the report, nor a closed pipe the files
+        if as_json:
+            click.echo(comparison.as_json(runs))
+        else:
+            comparison.print_tables(runs, Console())
 
 
 def _checked_url(url: str) -> str:

@@ -5,6 +5,7 @@ from contextlib import asynccontextmanager
 
 import pytest
 
+from benchmarks.servers import LlamaServer, Ollama
 from policies.simulation.engine import EngineSpec
 from predictor import Prompt, Turn
 from sidecar.bench.endpoint import Endpoint, EndpointError
@@ -112,3 +113,13 @@ async def test_warming_up_reports_a_wrong_model():
     async with SimulatedServer(FAST) as server:
         with pytest.raises(EndpointError, match="HTTP 404: model 'nope' not found"):
             await warm_up(Endpoint(server.url, "nope"), HELLO)
+
+
+@pytest.mark.parametrize(("start", "apis"), [(Ollama, ["openai", "ollama"]), (LlamaServer, ["openai"])])
+async def test_it_reads_real_servers(real_servers, start, apis):
+    workload = [Request(0, {"prompt": "Write an essay on rivers.", "max_tokens": 6, "temperature": 0})]
+    with start() as server:
+        for api in apis:
+            (row,) = await replay(Endpoint(server.url, api=api), workload)
+            assert (row.error, row.output_tokens) == (None, 6)
+            assert row.prompt_tokens > 6 and row.ttft_s < row.latency_s

@@ -83,8 +83,10 @@ async def test_the_table_gives_ratios_and_keeps_text_inert():
     assert "[/b]" in text and r"Run 2, 1 failed: [red]\x1bfull" in text and "\x1b" not in text
 
 
-async def test_a_dead_endpoint_is_one_line_before_any_run(url, dead_url):
-    result = await bench("--url", url, "--url", dead_url)
+@pytest.mark.parametrize("comes_first", [True, False])
+async def test_a_dead_endpoint_is_one_line_before_any_run(url, dead_url, comes_first):
+    first, second = (dead_url, url) if comes_first else (url, dead_url)
+    result = await bench("--url", first, "--url", second)
     assert (result.exit_code, result.output) == (
         1,
         f"Error: {dead_url}: cannot connect: Connection refused\n",
