@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from predictor.features import Features
 
-_FULL_SOURCE_GROUPS = 1000
+_FULL_SOURCE_GROUPS = 500
 
 
 class Example(NamedTuple):
@@ -20,7 +20,7 @@ class Example(NamedTuple):
 def balance(sources: Mapping[str, Sequence[Example]]) -> list[Example]:
     """All the examples, weighted so that neither a much-repeated prompt nor a huge source dominates."""
     balanced = []
-    for examples in sources.values():
+    for examples in filter(None, sources.values()):
         sizes = Counter(example.group or example.features for example in examples)
         share = min(1.0, _FULL_SOURCE_GROUPS / len(sizes))
         repeats = Counter(example.features._replace(model="") for example in examples)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from predictor.prompt import Prompt
 from predictor.stated import find_stated_length
-from predictor.window import BYTE_CLASSES, FIELD_BYTES, build_window, count_bytes, hash_ngrams
+from predictor.window import BYTE_CLASSES, FIELD_BYTES, PADDING, build_window, count_bytes, hash_ngrams
 
 COUNT_NAMES = (
     *BYTE_CLASSES,
@@ -57,12 +57,16 @@ def extract_features(prompt: Prompt) -> Features:
     turns = prompt.turns
     ask_role, ask = turns[-1] if turns else ("user", "")
     system = turns[0].text if len(turns) > 1 and turns[0].role == "system" else ""
-    recent = turns[-_RECENT_TURNS - 1 : -1]
-    asks = [text for role, text in recent if role == "user"] or [""]
-    answers = [text for role, text in recent if role == "assistant"] or [""]
-    answer_chars = list(map(len, answers))
+    previous_ask = last_answer = ""
+    answer_chars = []
+    for role, text in turns[-_RECENT_TURNS - 1 : -1]:
+        if role == "user":
+            previous_ask = text
+        elif role == "assistant":
+            last_answer = text
+            answer_chars.append(len(text))
 
-    window = build_window(ask, system, asks[-1], answers[-1])
+    window = build_window(ask, system, previous_ask, last_answer)
     stated = find_stated_length(_text_of(window[:_ASK_END]))
     last_lines = ask[-_LONGEST_LINE_CHARS:].rstrip()
     counts = _COUNTS.pack(
@@ -73,10 +77,10 @@ def extract_features(prompt: Prompt) -> Features:
         ask_role == "tool",
         ask_role == "assistant",
         len(system),
-        len(asks[-1]),
-        answer_chars[-1],
-        sum(answer_chars) / len(answers),
-        max(answer_chars),
+        len(previous_ask),
+        len(last_answer),
+        sum(answer_chars) / (len(answer_chars) or 1),
+        max(answer_chars, default=0),
         len(turns) - bool(system),
         *stated,
         find_stated_length(_text_of(window[_ASK_END:_SYSTEM_END])).tokens if system else 0,
@@ -86,12 +90,11 @@ def extract_features(prompt: Prompt) -> Features:
         0 if prompt.thinking is None else 1 if prompt.thinking else -1,
         _earliest_stop(prompt.stop[:_MOST_STOPS]),
     )
-    ngrams = hash_ngrams(window).astype("<i4", copy=False).tobytes()
-    return Features(ngrams, counts, _model_name(prompt.model))
+    return Features(hash_ngrams(window), counts, _model_name(prompt.model))
 
 
 def _text_of(field: bytes) -> str:
-    return field.rstrip(b"\0").decode(errors="ignore")
+    return field.strip(PADDING).decode(errors="ignore")
 
 
 def _earliest_stop(stops: tuple[str, ...]) -> int:

@@ -8,15 +8,15 @@ them exactly from the tables here. Any change to this file needs a new `FORMAT_V
 import string
 
 import numpy as np
-from numpy.typing import NDArray
 
 # The last turn, the system prompt, the user's turn before the last, and the latest answer.
-FIELD_BYTES = (640, 192, 128, 64)
+FIELD_BYTES = (448, 96, 64, 32)
 WINDOW_BYTES = sum(FIELD_BYTES)
 BUCKET_BITS = 18
 BUCKETS = 1 << BUCKET_BITS
 
 _FIELD_START, _CUT = b"\x02", b"\x01"
+PADDING = b"\0" + _FIELD_START + _CUT  # all that a field holds besides its text
 
 
 def _byte_table(*groups: tuple[bytes, int], default: int | None) -> bytes:
@@ -51,18 +51,17 @@ JOINS = _byte_table(
 FOLDS = _byte_table((_BLANKS, 0), (_DIGITS, ord("0")), default=None)
 _KEEP_BYTES = np.array([(1 << 8 * count) - 1 for count in range(9)], np.uint64)
 
-# Multiply-shift hashing, modulo 2**64. A bucket is the top BUCKET_BITS bits of:
-#   word: value * WORD + salt;  stem: value * STEM + salt;  pair: the word before * PAIR + this word.
-# STEM's low half is zero, so only a value's first four bytes count.
-WORD = np.uint64(0x9E3779B97F4A7C15)
-STEM = np.uint64(0x85EBCA6B_00000000)
-PAIR = np.uint64(0xD6E8FEB86659FD93)
+# Multiply-shift hashing, modulo 2**64. With v a token's value plus its field's salt, its three buckets are
+# the top BUCKET_BITS bits of v * WORD, of v * STEM, and of v * PAIR plus the token before's v * STEM.
+# STEM's low half is zero, so a stem is a token's first four bytes.
+WORD, STEM, PAIR = 0x9E3779B97F4A7C15, 0x85EBCA6B00000000, 0xD6E8FEB86659FD93
+_MULTIPLIERS = np.array([[WORD], [STEM], [PAIR]], np.uint64)
 FIELD_SALTS = (0, 0x3C6EF372FE94F82B, 0xA54FF53A5F1D36F1, 0x510E527FADE682D1)
 _SALT_AT = np.repeat(np.array(FIELD_SALTS, np.uint64), FIELD_BYTES)
-_SHIFT = np.uint64(64 - BUCKET_BITS)
+_SHIFT = np.array(64 - BUCKET_BITS, np.uint64)
 
 BYTE_CLASSES = {
-    "padding": b"\0" + _FIELD_START + _CUT + _CONTINUATIONS,
+    "padding": PADDING + _CONTINUATIONS,
     "letters": _ASCII_LETTERS,
     "digits": _DIGITS,
     "spaces": b" \t",
@@ -90,36 +89,38 @@ def build_window(*fields: str) -> bytes:
     return b"".join([_fit(text, size) for text, size in zip(fields, FIELD_BYTES, strict=True)])
 
 
-def hash_ngrams(window: bytes) -> NDArray[np.int32]:
-    """The buckets of the window's words, stems and word pairs, in ascending order and without repeats."""
+def hash_ngrams(window: bytes) -> bytes:
+    """The buckets of the window's words, stems and pairs: little-endian int32, ascending, without repeats."""
     kinds = np.frombuffer((b"\0" + window).translate(KINDS), np.uint8)
     joins = np.frombuffer((window + _CUT).translate(JOINS), np.uint8)
     edges = np.logical_not(kinds & joins).nonzero()[0]
     starts = edges[:-1]
     eight_bytes_at = np.ndarray(WINDOW_BYTES, "<u8", window.translate(FOLDS) + bytes(7), strides=(1,))
-    values = eight_bytes_at[starts] & _KEEP_BYTES.take(edges[1:] - starts, mode="clip")
-    salts = _SALT_AT[starts]
-    words = values * WORD + salts
-    hashes = np.concatenate((words, values * STEM + salts, words[:-1] * PAIR + words[1:]))
-    buckets = (hashes >> _SHIFT).astype(np.int32)
+    values = eight_bytes_at[starts]
+    values &= _KEEP_BYTES.take(edges[1:] - starts, mode="clip")
+    values += _SALT_AT[starts]
+    hashes = _MULTIPLIERS * values
+    pairs = hashes[2, 1:]
+    pairs += hashes[1, :-1]
+    hashes >>= _SHIFT
+    buckets = hashes.astype("<i4").ravel()
     buckets.sort()
-    is_last = np.ones(len(buckets), np.bool_)
-    np.not_equal(buckets[:-1], buckets[1:], out=is_last[:-1])
-    return buckets[is_last]
+    rest = buckets[1:]
+    return buckets[:1].tobytes() + rest[rest != buckets[:-1]].tobytes()
 
 
 def count_bytes(window: bytes) -> list[int]:
     """How many bytes of the first field fall in each of BYTE_CLASSES, and then in none."""
-    classes = np.frombuffer(window.translate(CLASSES), np.uint8, FIELD_BYTES[0])
+    classes = np.frombuffer(window[: FIELD_BYTES[0]].translate(CLASSES), np.uint8)
     counts: list[int] = np.bincount(classes, minlength=len(BYTE_CLASSES) + 1).tolist()
     return counts
 
 
 def _fit(text: str, size: int) -> bytes:
-    if len(text) > 2 * size:
-        text = text[:size] + text[-size:]
+    half = size // 2
+    if len(text) > size:
+        text = text[:half] + text[-half:]
     data = _FIELD_START + text.lower().encode(errors="replace")
     if len(data) < size:
         return (data + _CUT).ljust(size, b"\0")
-    half = size // 2
     return data[: half - 1] + _CUT + data[1 - half :] + _CUT

@@ -11,7 +11,6 @@ from typing import Any
 
 import numpy as np
 import onnx
-import xgboost
 from numpy.typing import ArrayLike, DTypeLike
 from onnx import TensorProto, helper, numpy_helper
 
@@ -45,19 +44,10 @@ class _Graph:
     def columns(self, source: str, indices: Sequence[int]) -> str:
         return self.node("Gather", source, self.constant(indices, np.int64), axis=1)
 
-    def forests(self, inputs: str, forests: Sequence[xgboost.Booster], offsets: Sequence[float]) -> str:
-        """A column for each forest."""
-        attributes = {"n_targets": len(forests), "base_values": offsets, **_tree_attributes(forests)}
-        return self.node("TreeEnsembleRegressor", inputs, domain=_ML, **attributes)
-
 
 def export(stage: Stage, earlier_graph: bytes | None) -> bytes:
     graph = _Graph(earlier_graph)
-    if earlier_graph:
-        earlier = graph.proto.output[0].name
-    else:
-        earlier = graph.node("MatMul", "counts", graph.constant(np.zeros((len(COUNT_NAMES), _FIGURES))))
-    median = graph.columns(earlier, [MEDIAN])
+    earlier = graph.proto.output[0].name if earlier_graph else None
     wordiness = graph.node(
         "LabelEncoder",
         "model",
@@ -66,12 +56,14 @@ def export(stage: Stage, earlier_graph: bytes | None) -> bytes:
         values_floats=list(stage.wordiness.values()),
         default_float=UNKNOWN_WORDINESS,
     )
-    inputs = graph.node("Concat", "counts", _ngram_scores(graph, stage), median, wordiness, axis=1)
-    line = graph.node("MatMul", inputs, graph.constant(stage.slopes[:, None]))
-    shift = graph.node("Add", line, graph.forests(inputs, [stage.shift_trees], [stage.intercept]))
-    inputs = graph.node("Concat", inputs, graph.node("Add", median, shift), axis=1)
-    spreads = graph.forests(inputs, stage.figure_trees, stage.figure_offsets.tolist())
-    figures = graph.node("Sum", earlier, shift, spreads)
+    # Each node costs microseconds, so a first stage leaves out the zeros that it starts from.
+    median = [graph.columns(earlier, [MEDIAN])] if earlier else []
+    inputs = graph.node("Concat", "counts", _ngram_scores(graph, stage), wordiness, *median, axis=1)
+    slopes = np.tile((stage.slopes if earlier else stage.slopes[:-1])[:, None], _FIGURES)
+    trees = graph.node("TreeEnsembleRegressor", inputs, domain=_ML, **_tree_attributes(stage))
+    figures = graph.node("Gemm", inputs, graph.constant(slopes), trees)
+    if earlier:
+        figures = graph.node("Add", earlier, figures)
 
     whole = helper.make_graph(
         graph.proto.node,
@@ -92,26 +84,31 @@ def export(stage: Stage, earlier_graph: bytes | None) -> bytes:
 
 
 def _ngram_scores(graph: _Graph, stage: Stage) -> str:
-    rows = graph.node("Gather", graph.constant(stage.ngram_table, np.float16), "ngrams")
-    rows = graph.node("Cast", rows, to=TensorProto.FLOAT)
+    # Stored in half precision. The runtime widens it once, when it loads the graph.
+    table = graph.node("Cast", graph.constant(stage.ngram_table, np.float16), to=TensorProto.FLOAT)
+    rows = graph.node("Gather", table, "ngrams")
     sums = graph.node("ReduceSum", rows, graph.constant([1], np.int64), keepdims=0)
     norm = graph.node("Sqrt", graph.columns(sums, [len(SCORES)]))
     return graph.node("Div", graph.columns(sums, range(len(SCORES))), norm)
 
 
-def _tree_attributes(forests: Sequence[xgboost.Booster]) -> dict[str, list[Any]]:
-    attributes = defaultdict(list)
+def _tree_attributes(stage: Stage) -> dict[str, Any]:
+    """All the stage's trees as one ensemble, in which a shift tree's leaf adds to every figure."""
+    attributes: dict[str, Any] = defaultdict(list, n_targets=_FIGURES)
+    attributes["base_values"] = (stage.intercept + stage.figure_offsets).tolist()
+    forests = [(stage.shift_trees, range(_FIGURES))]
+    forests += [(trees, range(figure, figure + 1)) for figure, trees in enumerate(stage.figure_trees)]
 
     def add(prefix: str, **values: object) -> None:
         for name, value in values.items():
             attributes[f"{prefix}_{name}"].append(value)
 
     trees = [
-        (target, tree)
-        for target, forest in enumerate(forests)
+        (targets, tree)
+        for forest, targets in forests
         for tree in json.loads(forest.save_raw("json"))["learner"]["gradient_booster"]["model"]["trees"]
     ]
-    for tree_id, (target, tree) in enumerate(trees):
+    for tree_id, (targets, tree) in enumerate(trees):
         nodes = zip(
             tree["left_children"],
             tree["right_children"],
@@ -124,7 +121,8 @@ def _tree_attributes(forests: Sequence[xgboost.Booster]) -> dict[str, list[Any]]
             add("nodes", treeids=tree_id, nodeids=node_id, featureids=column, values=float(value))
             if left < 0:
                 add("nodes", modes="LEAF", truenodeids=0, falsenodeids=0)
-                add("target", treeids=tree_id, nodeids=node_id, ids=target, weights=float(value))
+                for target in targets:
+                    add("target", treeids=tree_id, nodeids=node_id, ids=target, weights=float(value))
             else:
                 add("nodes", modes="BRANCH_LT", truenodeids=left, falsenodeids=right)
     return attributes

@@ -11,6 +11,7 @@ from predictor.forecast import Forecast
 from predictor.training.arrays import Floats, Indices
 from predictor.training.assumptions import assume
 from predictor.training.censoring import fill_in
+from predictor.training.everyday import everyday_examples
 from predictor.training.export import export
 from predictor.training.ngrams import SCORES, NgramRidge
 from predictor.training.stage import INPUT_NAMES, MEDIAN, UNKNOWN_WORDINESS, Stage, join_columns
@@ -48,6 +49,8 @@ def train(
         raise TrainingError(
             f"training needs {_FEWEST_EXAMPLES} replies that ran to their end; got {finished}"
         )
+    if prior is None:
+        examples += everyday_examples()
     rows = [example.features for example in examples]
     earlier = prior.log_forecasts(rows) if prior else np.zeros((len(rows), len(Forecast._fields)), np.float32)
     stage = _fit_stage(examples, earlier, prior is not None, on_step)
@@ -78,13 +81,15 @@ def _fit_stage(
     guesses = explained + ridge.fit((lengths - explained)[:, None])[1][:, 0]
     lengths = fill_in(observed, cut_short, guesses, weights, random)
     wordiness = _wordiness(rows, lengths - guesses, weights)
+    if not has_prior:
+        wordiness[""] = UNKNOWN_WORDINESS
     row_wordiness = np.array([wordiness[row.model] for row in rows])
     table, scores = ridge.fit(_score_targets(lengths - explained - row_wordiness, lengths - row_wordiness))
 
     on_step(STEPS[2])
     if not has_prior:  # most who use a general model serve one that it has never heard of
         row_wordiness[random.random(len(rows)) < _HIDDEN_NAME_SHARE] = UNKNOWN_WORDINESS
-    inputs = join_columns(stack_counts(rows), scores, median, row_wordiness)
+    inputs = join_columns(stack_counts(rows), scores, row_wordiness, median)
     slopes = np.zeros(len(INPUT_NAMES))
     slopes[_LINE_INPUTS], intercept = _line(inputs[:, _LINE_INPUTS], lengths - median, weights)
     if not has_prior:
@@ -103,7 +108,6 @@ def _fit_stage(
 
     on_step(STEPS[3])
     shifted = on_line + held_out_shift[:, None]
-    inputs = join_columns(inputs, shifted[:, MEDIAN])
     figure_trees, offsets = fit_figures(inputs, lengths[:, None] - shifted, weights, has_prior)
     return Stage(table, wordiness, slopes, intercept, shift_trees, figure_trees, offsets)
 

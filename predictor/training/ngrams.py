@@ -17,7 +17,7 @@ from predictor.training.arrays import Floats, Indices
 SCORES = ("length_score", "short_score", "long_score")
 
 _TABLE_ROWS = PADDING_BUCKET + 1
-_PENALTY = 0.7
+_PENALTY = 0.4
 _ITERATIONS = 25
 
 

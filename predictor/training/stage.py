@@ -2,7 +2,7 @@
 
     inputs  = counts, n-gram scores, the earlier median, the model's wordiness
     shift   = a line through the inputs + trees(inputs)
-    figures = the earlier figures + shift + one small forest for each figure(inputs, the new median)
+    figures = the earlier figures + shift + one small forest for each figure(inputs)
 
 `export.py` writes the same arithmetic as ONNX, and every export is checked against `Stage.apply`.
 """
@@ -19,7 +19,7 @@ from predictor.features import COUNT_NAMES, Features
 from predictor.training.arrays import Floats
 from predictor.training.ngrams import SCORES, score_ngrams
 
-INPUT_NAMES = (*COUNT_NAMES, *SCORES, "earlier_median", "wordiness")
+INPUT_NAMES = (*COUNT_NAMES, *SCORES, "wordiness", "earlier_median")
 MEDIAN = 1  # its place among the four figures
 UNKNOWN_WORDINESS = 0.0
 
@@ -37,9 +37,8 @@ class Stage:
     def apply(self, rows: Sequence[Features], earlier: Floats) -> Floats:
         scores = score_ngrams(self.ngram_table, rows)
         wordiness = np.array([self.wordiness.get(row.model, UNKNOWN_WORDINESS) for row in rows])
-        inputs = join_columns(stack_counts(rows), scores, earlier[:, MEDIAN], wordiness)
+        inputs = join_columns(stack_counts(rows), scores, wordiness, earlier[:, MEDIAN])
         shift = inputs @ self.slopes + self.intercept + sum_trees(self.shift_trees, inputs)
-        inputs = join_columns(inputs, earlier[:, MEDIAN] + shift)
         spreads = join_columns(*(sum_trees(trees, inputs) for trees in self.figure_trees))
         figures: Floats = earlier + shift[:, None] + spreads + self.figure_offsets
         return figures

@@ -10,12 +10,13 @@ from predictor.training.stage import sum_trees
 
 _QUANTILES = (0.1, 0.5, 0.9)
 _COMMON = {"nthread": 1, "max_bin": 64, "seed": 0}
-_SHIFT = {"max_depth": 6, "eta": 0.07, "min_child_weight": 10, "lambda": 20, "colsample_bynode": 0.4}
-_MOST_SHIFT_TREES = 200
+_SHIFT = {"max_depth": 5, "eta": 0.15, "min_child_weight": 10, "lambda": 20, "colsample_bynode": 0.4}
+_MOST_SHIFT_TREES = 100
 _PATIENCE_TREES = 15
-_FIGURE = {"max_depth": 4, "eta": 0.15, "min_child_weight": 60}
-_FIGURE_TREES = 30
+_FIGURE = {"max_depth": 4, "eta": 0.3, "min_child_weight": 60}
+_FIGURE_TREES = 12
 _OFFSET_PRIOR_WEIGHT = 10.0
+_LARGEST_RATIO = 5.0  # one runaway generation must not move the mean of every request like it
 
 
 def fit_shift(
@@ -62,7 +63,7 @@ def fit_figures(
         offset = trust * _weighted_quantile(column, weights, quantile)
         fit({"objective": "reg:quantileerror", "quantile_alpha": quantile}, column, offset)
     # The gamma loss is least at the mean of the ratio itself, where a fit to its log would fall short.
-    ratios = np.exp(errors[:, -1])
+    ratios = np.minimum(np.exp(errors[:, -1]), _LARGEST_RATIO)
     fit({"objective": "reg:gamma", "max_delta_step": 1}, ratios, np.log(np.average(ratios, weights=weights)))
     return forests, np.array(offsets)
 
