@@ -50,7 +50,9 @@ def test_serve_relays_a_real_answer(ollama_pair, headway_command):
         ask = Ask(headway.url)
         (answer,) = calls.ollama_chat(ask)
         assert headway.record(ask.request_id)["output_tokens"] == answer["eval_count"]
-        assert '"level":"warning"' not in headway.log  # it fails open, so a missing part would only warn
+        # It fails open, so a missing part would show only in the log.
+        headway.stop()
+        assert {json.loads(line)["level"] for line in headway.log.splitlines()} == {"info"}
 
 
 def test_the_bundled_model_forecasts(headway_command, tmp_path):

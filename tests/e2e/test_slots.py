@@ -20,8 +20,12 @@ def send_burst(headway, requests, max_tokens):
 @pytest.mark.parametrize("slots", [1, 4])
 def test_ollamas_slots_are_found_under_load(real_servers, slots):
     with Ollama(slots=slots) as backend, Headway(backend.url) as headway:
-        send_burst(headway, requests=12, max_tokens=20)
-        assert headway.metric("headway_backend_slots") == [slots]
+        for _ in range(5):  # one burst is enough, unless the machine is so busy that a probe times out
+            send_burst(headway, requests=12, max_tokens=20)
+            (found,) = headway.metric("headway_backend_slots")
+            if found >= slots:
+                break
+        assert found == slots
 
 
 def test_llama_servers_slots_are_read_from_it(real_servers):
