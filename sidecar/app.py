@@ -22,6 +22,7 @@ from sidecar.config.plugins import policy_class
 from sidecar.dispatcher import Dispatcher
 from sidecar.forecaster import Forecaster
 from sidecar.http.client import describe_failure
+from sidecar.http.open_files import allow_many_connections
 from sidecar.http.origin import join_address, listen_on
 from sidecar.http.server import Server, ServerLimits
 from sidecar.relay.bodies import BodyBudget
@@ -44,6 +45,7 @@ class Headway:
 
     async def __aenter__(self) -> Self:
         settings, timeouts = self.settings, self.settings.timeouts
+        allow_many_connections()
         async with contextlib.AsyncExitStack() as stack:
             dispatcher = Dispatcher(Scheduler(policy_class(settings.policy)(settings.scheduler_rules())))
             stack.callback(dispatcher.close)

@@ -16,6 +16,7 @@ import orjson
 _MAX_UNWRITTEN_LINES = 50_000  # a reader that stalls loses the oldest lines, and stalls no request
 _WRITE_INTERVAL_S = 0.05
 _TERMINAL_CONTROLS = re.compile("[\x7f-\x9f\u2028-\u202e\u2066-\u2069]")  # JSON lets these through
+_LOOP_DETAILS = re.compile(r"[(\n].*", re.DOTALL)  # arguments and exceptions, which may quote a prompt
 
 
 class Log(logging.Handler):
@@ -32,7 +33,10 @@ class Log(logging.Handler):
         fields = dict(getattr(record, "fields", {}))
         if record.exc_info and record.exc_info[0]:
             fields["exception"] = _without_values(record.exc_info[0], record.exc_info[2])
-        self.write(record.levelname.lower(), record.getMessage().encode(errors="replace").decode(), fields)
+        message = record.getMessage()
+        if record.name == "asyncio":
+            message = _LOOP_DETAILS.sub("", message)
+        self.write(record.levelname.lower(), message.encode(errors="replace").decode(), fields)
 
     @contextlib.contextmanager
     def installed(self) -> Iterator["Log"]:

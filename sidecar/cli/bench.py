@@ -5,7 +5,6 @@ import contextlib
 import math
 import os
 import re
-import sys
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -22,6 +21,7 @@ from sidecar.bench.runs import Run, export_rows, load_runs, save_runs
 from sidecar.bench.workload import Request, bundled_bodies, fingerprint, plan, read_bodies
 from sidecar.cli.errors import BadInput
 from sidecar.datasets import printable
+from sidecar.http.open_files import allow_many_connections
 
 _HEADER = re.compile(r"([\w!#$%&'*+.^`|~-]+):[ \t]*([ -~]*)", re.ASCII)
 _FRAMING_HEADERS = ("content-length", "transfer-encoding")
@@ -98,7 +98,7 @@ def command(
                 "give the same --workload, --requests, --rate, --seed and --max-tokens"
             )
 
-    _allow_many_connections()
+    allow_many_connections()
     try:
         for endpoint in endpoints[1:]:  # find a mistake now, not after the first run
             asyncio.run(warm_up(endpoint, workload))
@@ -174,13 +174,3 @@ def _check_output(path: Path | None, keep: Sequence[Path]) -> None:
         raise BadInput(f"{printable(str(path))} is named twice, and would be overwritten")
     if not path.exists() and not (path.parent.is_dir() and os.access(path.parent, os.W_OK)):
         raise BadInput(f"{printable(str(path))}: its folder is missing or cannot be written to")
-
-
-def _allow_many_connections() -> None:
-    """A burst holds a socket for each request, and the usual soft limit is 256 or 1,024."""
-    if sys.platform != "win32":
-        import resource
-
-        _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
-        with contextlib.suppress(ValueError, OSError):
-            resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))

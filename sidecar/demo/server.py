@@ -1,14 +1,14 @@
 """The simulated engine as a server on a loopback port."""
 
 import asyncio
-import contextlib
 import socket
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Self
 
 import uvicorn
 
 from policies.simulation.engine import EngineSpec
+from sidecar.asgi import EmbeddedServer
 from sidecar.demo.live_engine import LiveEngine
 from sidecar.demo.routes import create_app
 
@@ -28,7 +28,7 @@ class SimulatedServer:
         self.engine = LiveEngine(spec)
         self._port = port
         app = create_app(self.engine, models)
-        self._server = _Server(
+        self._server = EmbeddedServer(
             uvicorn.Config(
                 app, lifespan="off", ws="none", log_config=None, access_log=False, server_header=False
             )
@@ -53,10 +53,3 @@ class SimulatedServer:
         for connection in list(self._server.server_state.connections):
             connection.transport.abort()
         await self._serving
-
-
-class _Server(uvicorn.Server):
-    @contextlib.contextmanager
-    def capture_signals(self) -> Iterator[None]:
-        """Signals belong to the program that hosts this."""
-        yield

@@ -53,6 +53,8 @@ class Meter:
         """Returns the bytes to pass on: every frame that is now whole, or all of a reply with no frames."""
         end = self._end
         if not end:
+            if self._size_bytes < _SAMPLE_BYTES:  # llama.cpp puts an embedding's usage first
+                self._first = (self._first + data)[:_SAMPLE_BYTES]
             self._size_bytes += len(data)
             self._body = (self._body + data)[-_SAMPLE_BYTES:]
             return data
@@ -77,7 +79,7 @@ class Meter:
         return self.dialect.ending(b"".join(self._last)) if self._end else Ending.COMPLETE
 
     def usage(self) -> Usage:
-        return self.dialect.usage(self._body or self._first + b"".join(self._last)[-_SAMPLE_BYTES:])
+        return self.dialect.usage(self._first + (self._body or b"".join(self._last)[-_SAMPLE_BYTES:]))
 
     def estimated_tokens(self, *, complete: bool) -> int:
         """For a reply that states no usage: a token for each frame, or for every four bytes."""

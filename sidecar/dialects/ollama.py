@@ -9,7 +9,7 @@ from sidecar.dialects.reading import Json, section
 
 RUNNER_OPTIONS = ("num_ctx", "num_batch", "num_gpu", "main_gpu", "use_mmap", "num_thread")
 _CAPPED = re.compile(rb'"done_reason": ?"length"|"done": ?false\}\s*\Z')
-_FINISHED = re.compile(rb'"done": ?true')
+_DONE = re.compile(rb'"done": ?(true|false)')
 _ERROR = re.compile(rb'^\{ ?"error"', re.MULTILINE)
 _ZERO_DURATION = re.compile(r"0+(?:\.0*)?[a-z]*")
 
@@ -21,7 +21,7 @@ class Ollama(Dialect):
 
     def read(self, body: Json) -> Work:
         work = super().read(body)
-        if not work.prompt.turns:  # an empty request only loads the model
+        if work.prompt.model and not work.prompt.turns:  # such a request only loads the model
             work.answers = 0
         if options := section(body, "options"):
             chosen = {
@@ -48,7 +48,7 @@ class Ollama(Dialect):
         )
 
     def ending(self, last_frames: bytes) -> Ending:
-        if _FINISHED.search(last_frames):
+        if _DONE.findall(last_frames)[-1:] == [b"true"]:  # an earlier one may be a tool's argument
             return Ending.COMPLETE
         # Ollama ends an answer that repeats itself with neither `done` nor an error. That is its
         # own doing, not a fault, so it passes as it is; when its runner dies it says so.

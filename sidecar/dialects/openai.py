@@ -6,7 +6,7 @@ from sidecar.dialects.base import Dialect, Ending, Usage, last_count, last_numbe
 from sidecar.dialects.reading import Json
 
 _CAPPED = re.compile(rb'"finish_reason": ?"length"')
-_FINISHED = re.compile(rb'^data: ?\[DONE\]|"finish_reason": ?"', re.MULTILINE)
+_FINISHED = re.compile(rb'^data: ?\[DONE\]|"finish_reason": ?"[^"]', re.MULTILINE)
 _ERROR = re.compile(rb'^(?:data: ?\{ ?"(?:error"|object": ?"error")|error:)', re.MULTILINE)
 
 

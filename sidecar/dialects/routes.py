@@ -1,5 +1,6 @@
 """Which dialect a request speaks, and whether it queues. Every POST queues unless it is listed here."""
 
+import re
 from enum import Enum, auto
 from typing import NamedTuple
 
@@ -51,6 +52,7 @@ _MANAGEMENT_POSTS = frozenset(
     }
 )
 _MANAGEMENT_PREFIXES = ("/api/blobs/", "/slots/")
+_OLLAMA_PATH = re.compile(r"/api/(?!v\d)")  # other servers put OpenAI's API under /api/v1
 
 
 def route_of(method: bytes, path: str) -> Route:
@@ -62,7 +64,7 @@ def route_of(method: bytes, path: str) -> Route:
 def dialect_of(path: str) -> Dialect:
     if route := _WORK_ROUTES.get(path):
         return route.dialect
-    if path.startswith("/api/"):
+    if _OLLAMA_PATH.match(path):
         return _OLLAMA
     return _ANTHROPIC if path.startswith("/v1/messages") else _UNKNOWN
 

@@ -73,4 +73,7 @@ def listen_on(address: str) -> socket.socket:
     """Raises OSError."""
     host, port = split_address(address)
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
-    return socket.create_server((host, port), family=family, dualstack_ipv6=host == "::")
+    listener = socket.create_server((host, port), family=family, dualstack_ipv6=host == "::")
+    # Accepted sockets inherit this. uvloop sets it itself, but asyncio's own loop does not.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener

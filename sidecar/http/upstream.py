@@ -11,6 +11,8 @@ from sidecar.http.messages import Headers, ResponseHead, has_body
 from sidecar.http.watchdog import Watchdog
 
 _MAX_HEAD_BYTES = 2**18
+# A server that closes any later had begun the work, and the request may be what crashed it.
+_STALE_WITHIN_S = 1.0
 
 
 class UpstreamError(Exception):
@@ -68,6 +70,7 @@ class UpstreamConnection(asyncio.Protocol):
         self._limits = limits
         self._head: ResponseHead | None = None
         self._head_bytes = 0
+        self._began_s = self._loop.time()
         self._done: asyncio.Future[None] = self._loop.create_future()
         return self._done
 
@@ -135,10 +138,7 @@ class UpstreamConnection(asyncio.Protocol):
         if self._receiver is None:
             self._on_idle_close(self)
         elif self._head is None:
-            stale = self._requests > 1 and not self._head_bytes
-            self._fail(
-                (StaleConnection if stale else UpstreamError)("closed the connection without answering")
-            )
+            self._fail(self._unanswered())
         elif exc is None and not self._head.fields.keys() & {b"content-length", b"transfer-encoding"}:
             self._finish()  # closing is how such a body ends
         else:
@@ -184,6 +184,11 @@ class UpstreamConnection(asyncio.Protocol):
             self.pause(False)
             self.reusable = self._parser.should_keep_alive() and not self._transport.get_write_buffer_size()
             self._finish()
+
+    def _unanswered(self) -> UpstreamError:
+        at_once = not self._head_bytes and self._loop.time() - self._began_s < _STALE_WITHIN_S
+        kind = StaleConnection if at_once and self._requests > 1 else UpstreamError
+        return kind("closed the connection without answering")
 
     def _finish(self, error: Exception | None = None) -> None:
         if self._receiver is None:

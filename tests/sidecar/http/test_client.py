@@ -1,0 +1,78 @@
+import asyncio
+import contextlib
+import socket
+
+import pytest
+
+from sidecar.app import run
+from sidecar.http import upstream
+from sidecar.http.client import Client
+from sidecar.http.origin import Origin
+from sidecar.http.upstream import UpstreamError, UpstreamLimits
+from tests.support.backend import ScriptedBackend
+
+
+class Discard:
+    def __getattr__(self, _):
+        return lambda *_: None
+
+
+def client_of(port):
+    return Client(Origin("127.0.0.1", port, False, ""), None, UpstreamLimits(30, 30, 30))
+
+
+def post(client):
+    return asyncio.create_task(client.request(b"POST", b"/", [(b"Content-Length", b"0")], b"", Discard()))
+
+
+@pytest.mark.parametrize("run_loop", [asyncio.run, run])
+@pytest.mark.parametrize("greeting", [b"", b"SSH-2.0-server\r\n"])
+def test_a_server_that_hangs_up_before_we_send_is_an_error_not_a_hang(run_loop, greeting):
+    """A port forward does this when the server behind it is down."""
+
+    async def scenario(listener):
+        request = post(client_of(listener.getsockname()[1]))
+        async with asyncio.timeout(5):
+            while not request.done():
+                with contextlib.suppress(BlockingIOError), listener.accept()[0] as accepted:
+                    accepted.send(greeting)
+                await asyncio.sleep(0)
+        assert isinstance(request.exception(), UpstreamError)
+
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        listener.setblocking(False)
+        run_loop(scenario(listener))
+
+
+@pytest.fixture
+async def kept_alive():
+    async with ScriptedBackend() as backend:
+        client = client_of(backend.port)
+        first = post(client)
+        (await backend.next_call()).reply()
+        await first
+        yield backend, client
+        client.close()
+
+
+async def test_a_request_that_meets_a_closing_connection_is_sent_again(kept_alive, monkeypatch):
+    monkeypatch.setattr(upstream, "_STALE_WITHIN_S", 60)
+    backend, client = kept_alive
+    request = post(client)
+    (await backend.next_call()).die()
+    again = await backend.next_call()
+    again.reply()
+    await request
+    assert again.connection == 2
+
+
+async def test_a_request_that_the_server_worked_on_is_not_sent_again(kept_alive, monkeypatch):
+    monkeypatch.setattr(upstream, "_STALE_WITHIN_S", 0.01, raising=False)
+    backend, client = kept_alive
+    request = post(client)
+    call = await backend.next_call()
+    await asyncio.sleep(0.05)
+    call.die()
+    with pytest.raises(UpstreamError, match="without answering"):
+        await asyncio.wait_for(request, 5)
+    assert backend.calls.empty()
