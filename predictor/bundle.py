@@ -1,94 +1,97 @@
-"""Serves a trained model: one ONNX graph from features to the four figures of a forecast."""
+"""Serves a trained model: lookup tables, then one ONNX graph that gives the four figures of a forecast."""
 
 import math
 import os
+import threading
 from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
-from predictor.features import COUNT_NAMES, Features, extract_features
+from predictor.features import Features, extract_features
 from predictor.forecast import Forecast
-from predictor.manifest import BundleError, read_graph, write_graph
+from predictor.lookups import INPUT_NAMES, Lookup, pack_lookups, unpack_lookups
+from predictor.manifest import GRAPH, LOOKUPS, BundleError, read_files, write_files
 from predictor.prompt import Prompt
-from predictor.window import BUCKETS
 
 # The graph's output is log(tokens + LOG_OFFSET_TOKENS). The offset keeps the difference between
 # 2 and 6 tokens, which no queue notices, from weighing as much as that between 200 and 600.
 LOG_OFFSET_TOKENS = 16.0
-PADDING_BUCKET = BUCKETS  # weighs nothing; fills the short rows of a batch
+FIGURES = len(Forecast._fields)
 
-_LARGEST_LOG = math.log(1e6)
-_BATCH_ROWS = 256
+_LEAST_LOG, _MOST_LOG = math.log(1 + LOG_OFFSET_TOKENS), math.log(1e6)
 
 
 class Bundle:
-    """A `Predictor`. Immutable, and safe to share between threads."""
+    """A `Predictor`. The graph has one input for each stage's lookup. Safe to share between threads."""
 
-    def __init__(self, graph: bytes) -> None:
+    def __init__(self, graph: bytes, lookups: tuple[Lookup, ...]) -> None:
         os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # read when onnxruntime is first imported
         import onnxruntime
 
+        self.graph, self.lookups = graph, lookups
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = options.inter_op_num_threads = 1
         options.log_severity_level = 4  # its failures are raised, and need not be printed too
-        self.graph = graph
-        try:
-            self._session = onnxruntime.InferenceSession(graph, options, ["CPUExecutionProvider"])
-            self.predict(Prompt())
-        except Exception as error:  # onnxruntime's errors share no narrower base
-            cause = " ".join(str(error).split())
-            raise BundleError(f"onnxruntime cannot run the model: {cause:.200}") from error
+        self._session = onnxruntime.InferenceSession(graph, options, ["CPUExecutionProvider"])
+        self._input_names = [stage_input.name for stage_input in self._session.get_inputs()]
+
+        # A single forecast runs in buffers that are bound once, which halves onnxruntime's overhead.
+        self._buffers_lock = threading.Lock()
+        inputs = np.zeros((len(lookups), 1, len(INPUT_NAMES)), np.float32)
+        self._input_bytes = [row.data.cast("B") for row in inputs]
+        self._output = np.zeros(FIGURES, np.float32)
+        self._binding = self._session.io_binding()
+        for name, row in zip(self._input_names, inputs, strict=True):
+            self._binding.bind_input(name, "cpu", 0, np.float32, row.shape, row.ctypes.data)
+        output_name = self._session.get_outputs()[0].name
+        self._binding.bind_output(output_name, "cpu", 0, np.float32, (1, FIGURES), self._output.ctypes.data)
 
     @classmethod
     def load(cls, directory: Path) -> "Bundle":
-        return cls(read_graph(directory))
+        """Raises `BundleError` unless the bundle is whole and gives a forecast."""
+        files = read_files(directory)
+        try:
+            bundle = cls(files[GRAPH], unpack_lookups(files[LOOKUPS]))
+            bundle.predict(Prompt())
+        except Exception as error:  # onnxruntime's errors share no narrower base
+            cause = " ".join(str(error).split())
+            raise BundleError(f"cannot run the model in {directory}: {cause:.200}") from error
+        return bundle
 
     def save(self, directory: Path) -> None:
-        write_graph(directory, self.graph)
+        write_files(directory, {GRAPH: self.graph, LOOKUPS: pack_lookups(self.lookups)})
 
     def predict(self, prompt: Prompt) -> Forecast:
         return self.forecast(extract_features(prompt))
 
     def forecast(self, features: Features) -> Forecast:
-        ngrams = np.frombuffer(features.ngrams, "<i4")[None]
-        counts = np.frombuffer(features.counts, "<f4")[None]
-        return _to_forecast(self._run(ngrams, counts, [features.model]).tolist()[0])
+        with self._buffers_lock:
+            for stage, lookup in enumerate(self.lookups):
+                self._input_bytes[stage][:] = lookup.inputs(features)
+            self._session.run_with_iobinding(self._binding)
+            return _to_forecast(*self._output.tolist())
 
     def forecast_many(self, rows: Sequence[Features]) -> list[Forecast]:
-        return [_to_forecast(figures) for figures in self.log_forecasts(rows).tolist()]
+        return [_to_forecast(*figures) for figures in self.log_forecasts(rows).tolist()]
 
     def log_forecasts(self, rows: Sequence[Features]) -> NDArray[np.float32]:
         """The graph's own output, a row for each request."""
-        figures = np.empty((len(rows), len(Forecast._fields)), np.float32)
-        for start in range(0, len(rows), _BATCH_ROWS):
-            batch = rows[start : start + _BATCH_ROWS]
-            models = [row.model for row in batch]
-            figures[start : start + _BATCH_ROWS] = self._run(_pad_ngrams(batch), stack_counts(batch), models)
-        return figures
-
-    def _run(
-        self, ngrams: NDArray[np.int32], counts: NDArray[np.float32], models: list[str]
-    ) -> NDArray[np.float32]:
-        inputs = {"ngrams": ngrams, "counts": counts, "model": np.array([models], object).T}
+        if not rows:
+            return np.empty((0, FIGURES), np.float32)
+        inputs = {
+            name: np.frombuffer(b"".join(map(lookup.inputs, rows)), "<f4").reshape(len(rows), -1)
+            for name, lookup in zip(self._input_names, self.lookups, strict=True)
+        }
         figures: NDArray[np.float32] = self._session.run(None, inputs)[0]
         return figures
 
 
-def stack_counts(rows: Sequence[Features]) -> NDArray[np.float32]:
-    return np.frombuffer(b"".join(row.counts for row in rows), "<f4").reshape(-1, len(COUNT_NAMES))
-
-
-def _pad_ngrams(rows: Sequence[Features]) -> NDArray[np.int32]:
-    ngrams = [np.frombuffer(row.ngrams, "<i4") for row in rows]
-    padded = np.full((len(rows), max(map(len, ngrams))), PADDING_BUCKET, np.int32)
-    for row, buckets in zip(padded, ngrams, strict=True):
-        row[: len(buckets)] = buckets
-    return padded
-
-
-def _to_forecast(log_figures: list[float]) -> Forecast:
-    *quantiles, mean = [max(math.exp(min(x, _LARGEST_LOG)) - LOG_OFFSET_TOKENS, 1.0) for x in log_figures]
-    p10, p50, p90 = sorted(quantiles)  # fitted one by one, they can cross
-    return Forecast(p10, p50, p90, max(mean, p10))
+def _to_forecast(p10: float, p50: float, p90: float, mean: float) -> Forecast:
+    # Fitted one by one, the figures can cross or leave the range. Both are rare, so test before mending.
+    if not (_LEAST_LOG < p10 <= p50 <= p90 < _MOST_LOG and p10 <= mean < _MOST_LOG):
+        p10, p50, p90 = sorted(min(max(figure, _LEAST_LOG), _MOST_LOG) for figure in (p10, p50, p90))
+        mean = min(max(mean, p10), _MOST_LOG)
+    exp, offset = math.exp, LOG_OFFSET_TOKENS
+    return Forecast(exp(p10) - offset, exp(p50) - offset, exp(p90) - offset, exp(mean) - offset)

@@ -1,12 +1,13 @@
 """A request together with the length of its answer: what training and scoring read."""
 
+import statistics
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from predictor.features import Features
 
-_FULL_SOURCE_GROUPS = 500
+_LEAST_GROUP_CAP = 500  # a source counts as no more groups than this or the median source, whichever is more
 
 
 class Example(NamedTuple):
@@ -19,13 +20,17 @@ class Example(NamedTuple):
 
 def balance(sources: Mapping[str, Sequence[Example]]) -> list[Example]:
     """All the examples, weighted so that neither a much-repeated prompt nor a huge source dominates."""
+    group_sizes = {
+        name: Counter(example.group or example.features for example in examples)
+        for name, examples in sources.items()
+        if examples
+    }
+    most_groups = max(_LEAST_GROUP_CAP, statistics.median_high([0, *map(len, group_sizes.values())]))
     balanced = []
-    for examples in filter(None, sources.values()):
-        sizes = Counter(example.group or example.features for example in examples)
-        share = min(1.0, _FULL_SOURCE_GROUPS / len(sizes))
-        repeats = Counter(example.features._replace(model="") for example in examples)
-        for example in examples:
-            size = sizes[example.group or example.features]
-            weight = share / (size * repeats[example.features._replace(model="")]) ** 0.5
-            balanced.append(example._replace(weight=example.weight * weight))
+    for name, sizes in group_sizes.items():
+        share = min(1.0, most_groups / len(sizes))
+        repeats = Counter(example.features._replace(model="") for example in sources[name])
+        for example in sources[name]:
+            related = sizes[example.group or example.features] * repeats[example.features._replace(model="")]
+            balanced.append(example._replace(weight=example.weight * share / related**0.5))
     return balanced

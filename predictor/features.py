@@ -50,7 +50,7 @@ class Features(NamedTuple):
 
     ngrams: bytes  # little-endian int32 buckets
     counts: bytes  # little-endian float32, one for each of COUNT_NAMES
-    model: str
+    model: str  # in lower case, without its publisher
 
 
 def extract_features(prompt: Prompt) -> Features:
@@ -90,7 +90,8 @@ def extract_features(prompt: Prompt) -> Features:
         0 if prompt.thinking is None else 1 if prompt.thinking else -1,
         _earliest_stop(prompt.stop[:_MOST_STOPS]),
     )
-    return Features(hash_ngrams(window), counts, _model_name(prompt.model))
+    model = prompt.model[-_MODEL_NAME_CHARS:].rpartition("/")[2].lower()
+    return Features(hash_ngrams(window), counts, model)
 
 
 def _text_of(field: bytes) -> str:
@@ -103,8 +104,3 @@ def _earliest_stop(stops: tuple[str, ...]) -> int:
     if "\n\n" in stops:
         return STOP_AT_BLANK_LINE
     return STOP_AT_TEXT if stops else NO_STOP
-
-
-def _model_name(model: str) -> str:
-    """Without its publisher, and in ASCII so that any string is a valid ONNX input."""
-    return ascii(model[-_MODEL_NAME_CHARS:].rpartition("/")[2].lower())[1:-1]

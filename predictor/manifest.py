@@ -1,14 +1,16 @@
-"""A bundle on disk: `manifest.json` and the ONNX file that it names."""
+"""A bundle on disk: `manifest.json`, and the files whose checksums it lists."""
 
 import hashlib
 import json
 import os
 import re
 import tempfile
+from collections.abc import Mapping
 from pathlib import Path
 
-FORMAT_VERSION = 1  # covers the features, the graph's inputs and outputs, and the manifest
+FORMAT_VERSION = 1  # covers the features, the manifest and each file's layout
 BUNDLED_DIRECTORY = Path(__file__).parent / "bundled"
+GRAPH, LOOKUPS = "trees.onnx", "lookups.npz"
 
 _MANIFEST = "manifest.json"
 _SHA256 = re.compile("[0-9a-f]{64}")
@@ -18,18 +20,19 @@ class BundleError(Exception):
     """A bundle cannot be read or written. The message is one line."""
 
 
-def read_graph(directory: Path) -> bytes:
-    """The serialised ONNX graph, once its version and checksum have been checked."""
-    digest = _read_digest(directory)
-    path = _graph_path(directory, digest)
-    graph = _read(path)
-    if hashlib.sha256(graph).hexdigest() != digest:
-        raise BundleError(f"{path} is damaged: its checksum differs from the manifest's")
-    return graph
+def read_files(directory: Path) -> dict[str, bytes]:
+    """GRAPH and LOOKUPS, once the version and their checksums have been checked."""
+    files = {}
+    for name, digest in _read_digests(directory).items():
+        path = _path(directory, name, digest)
+        files[name] = _read(path)
+        if hashlib.sha256(files[name]).hexdigest() != digest:
+            raise BundleError(f"{path} is damaged: its checksum differs from the manifest's")
+    return files
 
 
 def prepare_directory(directory: Path) -> None:
-    """Makes it, and refuses one whose manifest.json belongs to something else. Call it before long work."""
+    """Makes it, and refuses one that cannot take a bundle. Call it before long work."""
     manifest = directory / _MANIFEST
     try:
         directory.mkdir(parents=True, exist_ok=True)
@@ -40,40 +43,46 @@ def prepare_directory(directory: Path) -> None:
         raise BundleError(f"cannot write a model to {directory}: {error.strerror}") from error
 
 
-def write_graph(directory: Path, graph: bytes) -> None:
-    """Replaces the directory's bundle atomically: a crash or a full disk leaves the old one whole."""
-    digest = hashlib.sha256(graph).hexdigest()
-    manifest = json.dumps({"format_version": FORMAT_VERSION, "sha256": digest}, indent=2) + "\n"
+def write_files(directory: Path, files: Mapping[str, bytes]) -> None:
+    """Replaces the directory's bundle atomically: a crash or a full disk leaves the old one whole.
+
+    Files are named by their checksums, so the new ones stand beside the old until the manifest changes.
+    """
+    digests = {name: hashlib.sha256(content).hexdigest() for name, content in files.items()}
+    manifest = json.dumps({"format_version": FORMAT_VERSION, "sha256": digests}, indent=2) + "\n"
     try:
-        old_digest = _read_digest(directory)
+        old_digests = _read_digests(directory)
     except BundleError:
-        old_digest = digest
+        old_digests = {}
     try:
         directory.mkdir(parents=True, exist_ok=True)
-        _replace(_graph_path(directory, digest), graph)
+        for name, content in files.items():
+            _replace(_path(directory, name, digests[name]), content)
         _replace(directory / _MANIFEST, manifest.encode())
-        if old_digest != digest:
-            _graph_path(directory, old_digest).unlink(missing_ok=True)
+        for name, digest in old_digests.items() - digests.items():
+            _path(directory, name, digest).unlink(missing_ok=True)
     except OSError as error:
         raise BundleError(f"cannot write a model to {directory}: {error.strerror}") from error
 
 
-def _graph_path(directory: Path, digest: str) -> Path:
-    return directory / f"model-{digest[:12]}.onnx"
+def _path(directory: Path, name: str, digest: str) -> Path:
+    return directory / f"{digest[:12]}-{name}"
 
 
-def _read_digest(directory: Path) -> str:
+def _read_digests(directory: Path) -> dict[str, str]:
     path = directory / _MANIFEST
     try:
         manifest = json.loads(_read(path))
-        version, digest = manifest["format_version"], manifest.get("sha256")
+        if (version := manifest["format_version"]) != FORMAT_VERSION:
+            raise BundleError(
+                f"{path} has format version {version!r:.20}; this Headway reads {FORMAT_VERSION}"
+            )
+        digests = {name: manifest["sha256"][name] for name in (GRAPH, LOOKUPS)}
+        if not all(map(_SHA256.fullmatch, digests.values())):
+            raise ValueError("not a checksum")
     except (ValueError, KeyError, TypeError, RecursionError) as error:
-        raise BundleError(f"{path} is not a Headway model manifest") from error
-    if version != FORMAT_VERSION:
-        raise BundleError(f"{path} has format version {version!r:.20}; this Headway reads {FORMAT_VERSION}")
-    if not isinstance(digest, str) or not _SHA256.fullmatch(digest):
-        raise BundleError(f"{path} is damaged: it has no valid sha256")
-    return digest
+        raise BundleError(f"{path} is damaged, or is not a Headway model manifest") from error
+    return digests
 
 
 def _read(path: Path) -> bytes:

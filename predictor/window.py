@@ -14,6 +14,7 @@ FIELD_BYTES = (448, 96, 64, 32)
 WINDOW_BYTES = sum(FIELD_BYTES)
 BUCKET_BITS = 18
 BUCKETS = 1 << BUCKET_BITS
+MOST_NGRAMS = 3 * WINDOW_BYTES
 
 _FIELD_START, _CUT = b"\x02", b"\x01"
 PADDING = b"\0" + _FIELD_START + _CUT  # all that a field holds besides its text

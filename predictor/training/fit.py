@@ -4,24 +4,24 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from predictor.bundle import LOG_OFFSET_TOKENS, Bundle, stack_counts
+from predictor.bundle import FIGURES, LOG_OFFSET_TOKENS, Bundle
 from predictor.example import Example
 from predictor.features import Features
-from predictor.forecast import Forecast
+from predictor.lookups import INPUT_NAMES, SCORES, UNKNOWN_WORDINESS, Lookup
 from predictor.training.arrays import Floats, Indices
 from predictor.training.assumptions import assume
 from predictor.training.censoring import fill_in
 from predictor.training.everyday import everyday_examples
 from predictor.training.export import export
-from predictor.training.ngrams import SCORES, NgramRidge
-from predictor.training.stage import INPUT_NAMES, MEDIAN, UNKNOWN_WORDINESS, Stage, join_columns
+from predictor.training.ngrams import NgramRidge
+from predictor.training.stage import MEDIAN, Stage, join_columns, stack_counts
 from predictor.training.trees import fit_figures, fit_shift
 
 STEPS = ("Indexing n-grams", "Weighing n-grams", "Growing trees", "Fitting quantiles", "Exporting")
 
 _FEWEST_EXAMPLES = 10
 _FOLDS = 5
-_LINE_INPUTS = [INPUT_NAMES.index(name) for name in (*SCORES, "earlier_median", "wordiness")]
+_LINE_INPUTS = slice(INPUT_NAMES.index(SCORES[0]), None)  # all but the counts
 _LINE_PENALTY = 2.0
 _WORDINESS_PRIOR_WEIGHT = 5.0
 _HIDDEN_NAME_SHARE = 0.5
@@ -52,11 +52,11 @@ def train(
     if prior is None:
         examples += everyday_examples()
     rows = [example.features for example in examples]
-    earlier = prior.log_forecasts(rows) if prior else np.zeros((len(rows), len(Forecast._fields)), np.float32)
+    earlier = prior.log_forecasts(rows) if prior else np.zeros((len(rows), FIGURES), np.float32)
     stage = _fit_stage(examples, earlier, prior is not None, on_step)
 
     on_step(STEPS[4])
-    bundle = Bundle(export(stage, prior.graph if prior else None))
+    bundle = export(stage, prior)
     every = max(1, len(rows) // _CHECKED_ROWS)
     _check_export(bundle, stage, rows[::every], earlier[::every])
     return bundle
@@ -81,16 +81,15 @@ def _fit_stage(
     guesses = explained + ridge.fit((lengths - explained)[:, None])[1][:, 0]
     lengths = fill_in(observed, cut_short, guesses, weights, random)
     wordiness = _wordiness(rows, lengths - guesses, weights)
-    if not has_prior:
-        wordiness[""] = UNKNOWN_WORDINESS
-    row_wordiness = np.array([wordiness[row.model] for row in rows])
+    row_wordiness = np.array([wordiness.get(row.model, UNKNOWN_WORDINESS) for row in rows])
     table, scores = ridge.fit(_score_targets(lengths - explained - row_wordiness, lengths - row_wordiness))
 
     on_step(STEPS[2])
+    known = np.array([row.model in wordiness for row in rows], float)
     if not has_prior:  # most who use a general model serve one that it has never heard of
-        row_wordiness[random.random(len(rows)) < _HIDDEN_NAME_SHARE] = UNKNOWN_WORDINESS
-    inputs = join_columns(stack_counts(rows), scores, row_wordiness, median)
-    slopes = np.zeros(len(INPUT_NAMES))
+        known[random.random(len(rows)) < _HIDDEN_NAME_SHARE] = 0
+    inputs = join_columns(stack_counts(rows), scores, known * row_wordiness, known, median)
+    slopes = np.zeros(inputs.shape[1])
     slopes[_LINE_INPUTS], intercept = _line(inputs[:, _LINE_INPUTS], lengths - median, weights)
     if not has_prior:
         made_inputs, made_tokens, made_from = assume(
@@ -109,7 +108,7 @@ def _fit_stage(
     on_step(STEPS[3])
     shifted = on_line + held_out_shift[:, None]
     figure_trees, offsets = fit_figures(inputs, lengths[:, None] - shifted, weights, has_prior)
-    return Stage(table, wordiness, slopes, intercept, shift_trees, figure_trees, offsets)
+    return Stage(Lookup(table, wordiness), slopes, intercept, shift_trees, figure_trees, offsets)
 
 
 def _assign_folds(examples: Sequence[Example], random: np.random.Generator) -> Indices:
@@ -137,7 +136,7 @@ def _wordiness(rows: Sequence[Features], errors: Floats, weights: Floats) -> dic
     names, name_of = np.unique([row.model for row in rows], return_inverse=True)
     errors = errors - np.average(errors, weights=weights)
     means = np.bincount(name_of, errors * weights) / (np.bincount(name_of, weights) + _WORDINESS_PRIOR_WEIGHT)
-    return dict(zip(names.tolist(), means.tolist(), strict=True))
+    return {name: mean for name, mean in zip(names.tolist(), means.tolist(), strict=True) if name}
 
 
 def _line(inputs: Floats, targets: Floats, weights: Floats) -> tuple[Floats, float]:

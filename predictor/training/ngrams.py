@@ -1,8 +1,4 @@
-"""Ridge regression on hashed n-grams, boiled down to a table with a row for each bucket.
-
-A row holds the bucket's weight for each of SCORES, and last its rarity (inverse document frequency).
-A request's scores are its rows' summed weights over the root of their summed rarities.
-"""
+"""Ridge regression on hashed n-grams, boiled down to a `Lookup`'s table."""
 
 from collections.abc import Sequence
 
@@ -10,13 +6,10 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import sparse
 
-from predictor.bundle import PADDING_BUCKET
 from predictor.features import Features
 from predictor.training.arrays import Floats, Indices
+from predictor.window import BUCKETS
 
-SCORES = ("length_score", "short_score", "long_score")
-
-_TABLE_ROWS = PADDING_BUCKET + 1
 _PENALTY = 0.4
 _ITERATIONS = 25
 
@@ -40,7 +33,7 @@ class NgramRidge:
         by_bucket = sparse.diags_array(self._rarity[self._seen] ** 0.5)
         self._matrix = (by_text @ presence[:, self._seen] @ by_bucket).astype(np.float32).tocsr()
 
-    def fit(self, targets: Floats) -> tuple[NDArray[np.float16], Floats]:
+    def fit(self, targets: Floats) -> tuple[NDArray[np.float32], Floats]:
         """The table, and each row's scores from the fit that did not see its fold."""
         targets = targets - np.average(targets, axis=0, weights=self._weights)
         count = targets.shape[1]
@@ -49,11 +42,11 @@ class NgramRidge:
         sums = np.column_stack([np.bincount(self._text_of, mask * y) for mask in masks for y in targets.T])
         solution = self._solve(weights.astype(np.float32), sums.astype(np.float32))
 
-        table = np.zeros((_TABLE_ROWS, count + 1), np.float16)
+        table = np.zeros((BUCKETS, count + 1), np.float16)
         table[self._seen, :-1] = solution[:, -count:] * self._rarity[self._seen, None] ** 0.5
-        table[:PADDING_BUCKET, -1] = self._rarity[:PADDING_BUCKET]
+        table[:, -1] = self._rarity
         scores = (self._matrix @ solution).reshape(-1, self._fits, count)
-        return table, scores[self._text_of, self._folds]
+        return table.astype(np.float32), scores[self._text_of, self._folds]
 
     def _solve(self, weights: Floats, sums: Floats) -> Floats:
         def dot(left: Floats, right: Floats) -> Floats:
@@ -73,8 +66,8 @@ class NgramRidge:
         return solution
 
 
-def score_ngrams(table: NDArray[np.float16], rows: Sequence[Features]) -> Floats:
-    sums = _presence([row.ngrams for row in rows]) @ table.astype(np.float32)
+def score_ngrams(table: NDArray[np.float32], rows: Sequence[Features]) -> Floats:
+    sums = _presence([row.ngrams for row in rows]) @ table
     scores: Floats = sums[:, :-1] / np.sqrt(sums[:, -1:])
     return scores
 
@@ -83,4 +76,4 @@ def _presence(texts: Sequence[bytes]) -> "sparse.csr_array[np.float32]":
     buckets = np.frombuffer(b"".join(texts), "<i4")
     ends = np.cumsum([0, *map(len, texts)]) // buckets.itemsize
     ones = np.ones(len(buckets), np.float32)
-    return sparse.csr_array((ones, buckets, ends.astype(np.int32)), shape=(len(texts), _TABLE_ROWS))
+    return sparse.csr_array((ones, buckets, ends.astype(np.int32)), shape=(len(texts), BUCKETS))

@@ -1,6 +1,6 @@
 """A stage: one correction to a forecast, in log tokens. A bundle is a chain of them that starts from zero.
 
-    inputs  = counts, n-gram scores, the earlier median, the model's wordiness
+    inputs  = counts, n-gram scores, the model's wordiness, the earlier median
     shift   = a line through the inputs + trees(inputs)
     figures = the earlier figures + shift + one small forest for each figure(inputs)
 
@@ -12,22 +12,18 @@ from dataclasses import dataclass
 
 import numpy as np
 import xgboost
-from numpy.typing import NDArray
 
-from predictor.bundle import stack_counts
 from predictor.features import COUNT_NAMES, Features
+from predictor.lookups import UNKNOWN_WORDINESS, Lookup
 from predictor.training.arrays import Floats
-from predictor.training.ngrams import SCORES, score_ngrams
+from predictor.training.ngrams import score_ngrams
 
-INPUT_NAMES = (*COUNT_NAMES, *SCORES, "wordiness", "earlier_median")
 MEDIAN = 1  # its place among the four figures
-UNKNOWN_WORDINESS = 0.0
 
 
 @dataclass(frozen=True)
 class Stage:
-    ngram_table: NDArray[np.float16]
-    wordiness: dict[str, float]
+    lookup: Lookup
     slopes: Floats
     intercept: float
     shift_trees: xgboost.Booster
@@ -35,13 +31,18 @@ class Stage:
     figure_offsets: Floats
 
     def apply(self, rows: Sequence[Features], earlier: Floats) -> Floats:
-        scores = score_ngrams(self.ngram_table, rows)
-        wordiness = np.array([self.wordiness.get(row.model, UNKNOWN_WORDINESS) for row in rows])
-        inputs = join_columns(stack_counts(rows), scores, wordiness, earlier[:, MEDIAN])
+        scores = score_ngrams(self.lookup.ngrams, rows)
+        wordiness = np.array([self.lookup.wordiness.get(row.model, UNKNOWN_WORDINESS) for row in rows])
+        known = np.array([row.model in self.lookup.wordiness for row in rows], float)
+        inputs = join_columns(stack_counts(rows), scores, wordiness, known, earlier[:, MEDIAN])
         shift = inputs @ self.slopes + self.intercept + sum_trees(self.shift_trees, inputs)
         spreads = join_columns(*(sum_trees(trees, inputs) for trees in self.figure_trees))
         figures: Floats = earlier + shift[:, None] + spreads + self.figure_offsets
         return figures
+
+
+def stack_counts(rows: Sequence[Features]) -> Floats:
+    return np.frombuffer(b"".join(row.counts for row in rows), "<f4").reshape(-1, len(COUNT_NAMES))
 
 
 def join_columns(*columns: Floats) -> Floats:

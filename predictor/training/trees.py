@@ -11,7 +11,7 @@ from predictor.training.stage import sum_trees
 _QUANTILES = (0.1, 0.5, 0.9)
 _COMMON = {"nthread": 1, "max_bin": 64, "seed": 0}
 _SHIFT = {"max_depth": 5, "eta": 0.15, "min_child_weight": 10, "lambda": 20, "colsample_bynode": 0.4}
-_MOST_SHIFT_TREES = 100
+_MOST_SHIFT_TREES = 70
 _PATIENCE_TREES = 15
 _FIGURE = {"max_depth": 4, "eta": 0.3, "min_child_weight": 60}
 _FIGURE_TREES = 12
