@@ -1,13 +1,12 @@
 """Bursts of real prompts on real Ollama: directly, and through Headway with default flags.
 
 Both sides do the same work. Each run has a new Ollama (and a new Headway), so neither finds a prompt
-cached or has seen the traffic before; the model is loaded first; sampling is greedy; and the side
-that goes first alternates.
+cached or has seen the traffic before; the model is loaded first; and sampling is greedy. The two sides
+run at the same time, each engine on one thread, so they meet the same noise. That takes two cores.
 
 The draw is uniform over the conversations in the five files of real people's prompts, with none
 repeated. Its only filter is on the prompt's size: one core reads some 200 tokens a second, so a
-single long conversation would take as long as the rest of its burst. The token limit is as
-high as lets the whole benchmark end in about 22 minutes, at 50 tokens a second.
+single long conversation would take as long as the rest of its burst.
 """
 
 import asyncio
@@ -17,6 +16,7 @@ import random
 import statistics
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -33,6 +33,7 @@ from sidecar.datasets import read_lines
 FORMAT_VERSION = 1
 REAL_PROMPT_FILES = ("arena_hard", "arena_llama", "oasst", "ru_arena", "wildchat")
 MODEL = "smol"
+SIDES = ("direct", "headway")
 
 MAX_SHORT_LATENCY_RATIO = 0.40
 MAX_BURST_TIME_RATIO = 1.05
@@ -192,7 +193,7 @@ def run_as_json(run: Run) -> dict[str, Any]:
 @click.option(
     "--requests", type=click.IntRange(min=1), help="Default: 40 a burst for latency; 24 for throughput."
 )
-@click.option("--max-tokens", type=click.IntRange(min=1), default=256, help="Every request's limit.")
+@click.option("--max-tokens", type=click.IntRange(min=1), default=512, help="Every request's limit.")
 @click.option("--max-prompt-bytes", type=click.IntRange(min=1), default=2000)
 @click.option("--seed", default=0)
 def main(
@@ -234,13 +235,14 @@ def main(
         for burst in part.bursts:
             click.echo(f"Burst {burst}, {part.slots}-slot Ollama")
             drawn = prompts[(burst - 1) * part.requests : burst * part.requests]
-            runs = {}
-            for side in ("direct", "headway") if burst % 2 else ("headway", "direct"):
-                runs[side] = run = run_burst(part.slots, burst, side, drawn, max_tokens)
+            with ThreadPoolExecutor() as pool:
+                sides = [pool.submit(run_burst, part.slots, burst, side, drawn, max_tokens) for side in SIDES]
+            runs = [side.result() for side in sides]
+            for run in runs:
                 click.echo(describe_run(run))
                 saved.append(run_as_json(run))
-                save()
-            pairs.append(Pair(**runs))
+            save()
+            pairs.append(Pair(*runs))
             click.echo("\n".join(f"  {line}" for line in compare(pairs[-1:])))
         if len(pairs) > 1:
             click.echo(f"All {len(pairs)} bursts, {part.slots}-slot Ollama")

@@ -50,10 +50,13 @@ class Backend:
     async def check(self) -> None:
         """Probes the server and sets `problem`."""
         try:
-            if not self.detected:
-                self.engine = await self._detect()
-                self.detected = True
-            await self.engine.refresh()
+            try:
+                await self._probe()
+            except (
+                httpx.RemoteProtocolError,
+                httpx.ReadError,
+            ):  # it may only have dropped an idle connection
+                await self._probe()
         except Unhealthy as error:
             self.failed(str(error))
         except httpx.TimeoutException:
@@ -80,6 +83,12 @@ class Backend:
     async def close(self) -> None:
         self.client.close()
         await self.http.aclose()
+
+    async def _probe(self) -> None:
+        if not self.detected:
+            self.engine = await self._detect()
+            self.detected = True
+        await self.engine.refresh()
 
     async def _detect(self) -> Engine:
         for kind in _ENGINES:

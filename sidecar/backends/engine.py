@@ -46,7 +46,7 @@ class Engine:
     async def get(self, path: str) -> dict[str, Any]:
         """The JSON object at `path`, or an empty one: a server that refuses us is still up."""
         response = await self.http.get(path)
-        if response.status_code in (502, 503, 504):
+        if response.is_server_error and response.status_code != httpx.codes.NOT_IMPLEMENTED:
             raise Unhealthy(f"answers {response.status_code}")
         try:
             body = response.json() if response.is_success else None

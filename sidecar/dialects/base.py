@@ -73,7 +73,7 @@ class Dialect(ABC):
     def error(self, status: int, message: str) -> Json: ...
 
     def error_frame(self, status: int, message: str) -> bytes:
-        """An error for a stream that has already begun."""
+        """An error for an SSE stream that has already begun."""
         return sse_frame(self.error(status, message))
 
 

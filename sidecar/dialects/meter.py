@@ -6,6 +6,8 @@ Nothing is decoded on the way. Memory is bounded, and so is the work for each by
 from collections import deque
 from enum import Enum
 
+import orjson
+
 from sidecar.dialects.base import Dialect, Ending, Usage
 
 MAX_FRAME_BYTES = 16 * 2**20
@@ -74,6 +76,11 @@ class Meter:
         self._partial.clear()
         self._last.append(rest)
         return rest
+
+    def error_frame(self, status: int, message: str) -> bytes:
+        if self._end == Framing.NDJSON.value:
+            return orjson.dumps(self.dialect.error(status, message)) + self._end
+        return self.dialect.error_frame(status, message)
 
     def ending(self) -> Ending:
         return self.dialect.ending(b"".join(self._last)) if self._end else Ending.COMPLETE

@@ -56,6 +56,3 @@ class Ollama(Dialect):
 
     def error(self, status: int, message: str) -> Json:
         return {"error": message}
-
-    def error_frame(self, status: int, message: str) -> bytes:
-        return orjson.dumps(self.error(status, message)) + b"\n"

@@ -1,6 +1,7 @@
 """Reads the body of a request that queues, within the limits on one body and on all of them."""
 
 import asyncio
+import re
 
 import orjson
 
@@ -10,6 +11,7 @@ from sidecar.http.exchange import Exchange
 from sidecar.http.messages import HttpError
 
 _RETRY_AFTER_S = 5.0
+_SURROGATE_ESCAPE = re.compile(r"\\u[dD][89a-fA-F][0-9a-fA-F]{2}")
 
 
 class BodyBudget:
@@ -55,12 +57,20 @@ class Body:
         if encoding := head.fields.get(b"content-encoding"):
             plain = await asyncio.to_thread(decompress, plain, encoding, budget.max_body_bytes)
             budget.check_size(len(plain))
-        try:
-            parsed = orjson.loads(plain)
-        except orjson.JSONDecodeError:
-            return {}
-        return parsed if isinstance(parsed, dict) else {}
+        return _parse(plain)
 
     def release(self) -> None:
         self._budget.held_bytes -= self._held_bytes
         self._held_bytes = 0
+
+
+def _parse(body: bytes) -> Json:
+    try:
+        parsed = orjson.loads(body)
+    except orjson.JSONDecodeError:
+        # Engines accept invalid UTF-8 and half an emoji, so we must still find the model that is meant.
+        try:
+            parsed = orjson.loads(_SURROGATE_ESCAPE.sub(r"\\ufffd", body.decode(errors="replace")))
+        except orjson.JSONDecodeError:
+            return {}
+    return parsed if isinstance(parsed, dict) else {}

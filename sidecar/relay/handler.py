@@ -9,7 +9,7 @@ from sidecar.dialects import Purpose, route_of
 from sidecar.http.exchange import Exchange
 from sidecar.http.hosts import HostGuard
 from sidecar.http.messages import HttpError
-from sidecar.http.upstream import UpstreamError
+from sidecar.http.upstream import Unreachable, UpstreamError
 from sidecar.relay.errors import send_error
 from sidecar.relay.passthrough import pass_through
 from sidecar.relay.request import QueuedRequest
@@ -37,7 +37,8 @@ class Relay:
         try:
             return await pass_through(exchange, backend)
         except UpstreamError as error:
-            self._services.fleet.report_failure(backend, error)
+            if isinstance(error, Unreachable):  # a quiet download says nothing of the models' health
+                self._services.fleet.report_failure(backend, error)
             raise HttpError(error.status, f"{backend.name} {error}") from None
 
     def refuse(self, exchange: Exchange, error: HttpError) -> None:

@@ -73,5 +73,5 @@ class Reply(Pipe):
         if self.exchange.status is None:
             send_error(self.exchange, error, self._own_headers())
         elif self.meter and self.meter.streams and not self.exchange.ended:
-            self.exchange.write(self._dialect.error_frame(error.status, signed(error.message)))
+            self.exchange.write(self.meter.error_frame(error.status, signed(error.message)))
             self.exchange.end()

@@ -65,6 +65,7 @@ class ScriptedBackend:
 
     def __init__(self, kind="openai", tls=None):
         self.probes = dict(PROBES[kind])
+        self.probe_status = 200
         self.handler = None
         self.calls = asyncio.Queue()
         self.port = 0
@@ -116,7 +117,7 @@ class ScriptedBackend:
 
     def _route(self, call):
         if call.method == "GET" and (call.header("user-agent") or "").startswith("headway"):
-            call.reply(self.probes.get(call.target), 200 if call.target in self.probes else 404)
+            call.reply(self.probes.get(call.target), self.probe_status if call.target in self.probes else 404)
         elif self.handler:
             task = asyncio.create_task(self.handler(call))
             self._tasks.add(task)

@@ -60,3 +60,20 @@ async def test_ollamas_slots_are_per_model_and_cloud_models_use_none(start):
             proxy.post(chat(model=model))
             assert (await backend.next_call()).json["model"] == model
         await proxy.enqueue(chat(model="A:latest"))
+
+
+async def test_half_an_emoji_does_not_hide_the_model(start):
+    async with ScriptedBackend("ollama") as backend:
+        proxy = await start(backend)
+        proxy.post()
+        await backend.next_call()
+        await proxy.enqueue(content=b'{"model":"m","prompt":"\\ud83d \xff"}')
+
+
+async def test_a_server_error_during_detection_decides_nothing(start):
+    async with ScriptedBackend("ollama") as backend:
+        backend.probe_status = 500
+        proxy = await start(backend, slots="auto")
+        backend.probe_status = 200
+        await eventually(lambda: proxy.headway.services.fleet.ready)
+        assert proxy.headway.services.fleet.backends["backend-1"].engine.kind == "ollama"

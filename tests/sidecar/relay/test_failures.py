@@ -16,6 +16,7 @@ DIALECTS = [
     ("/v1/responses", SSE, b"event: a\ndata: {}\n\n", lambda body: body["error"]["message"]),
     ("/v1/messages", SSE, b"event: a\ndata: {}\n\n", lambda body: body["error"]["message"]),
     ("/completion", SSE, b'data: {"stop":false}\n\n', lambda body: body["error"]["message"]),
+    ("/unknown", NDJSON, b'{"done":false}\n', lambda body: body["error"]["message"]),
     ("/api/chat", NDJSON, b'{"done":false}\n', lambda body: body["error"]),
 ]
 each_dialect = pytest.mark.parametrize(
