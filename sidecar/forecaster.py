@@ -2,6 +2,7 @@
 
 import logging
 import math
+from dataclasses import dataclass
 
 from policies.length import Length
 from predictor import BundleError, Predictor, Prompt, load_predictor
@@ -11,19 +12,26 @@ from sidecar.config.plugins import import_class
 log = logging.getLogger("headway")
 
 
+@dataclass(slots=True)
+class Estimate:
+    """What was expected of one answer."""
+
+    length: Length
+
+
 class Forecaster:
     def __init__(self, settings: Settings) -> None:
         self.failures = 0
         self._predictor = _custom(settings.predictor) if settings.predictor else _bundled(settings)
 
-    def length(self, prompt: Prompt) -> Length | None:
+    def estimate(self, prompt: Prompt, tenant: str) -> Estimate | None:
         if self._predictor is None:
             return None
         try:
             forecast = self._predictor.predict(prompt)
             if not all(0 <= tokens < math.inf for tokens in forecast):
                 raise ValueError("a forecast must be finite and not negative")
-            return Length(*forecast, limit=prompt.token_limit)
+            return Estimate(Length(*forecast, limit=prompt.token_limit))
         except Exception as error:
             if not self.failures:  # the exception's text could quote the prompt
                 log.error(f"the predictor raised {type(error).__name__}; such requests get a default size")

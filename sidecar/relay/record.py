@@ -1,14 +1,13 @@
-"""What a request leaves behind when it settles. Logs and metrics both read this, and nothing else."""
+"""What a request leaves behind when it settles. Logs, metrics and learning read this, and nothing else."""
 
 from dataclasses import dataclass
 
 from policies.job import Outcome, ServiceClass
+from sidecar.forecaster import Estimate
 
 
 @dataclass(slots=True, kw_only=True)
 class Record:
-    """Holds no prompt, reply or key."""
-
     id: str
     tenant: str
     service_class: ServiceClass
@@ -24,7 +23,10 @@ class Record:
     prompt_tokens: int
     output_tokens: int
     estimated: bool  # the backend reported no usage
+    capped: bool  # the answer hit a token limit
+    answers: int  # 0 for an embedding; `output_tokens` counts them all
     predicted_tokens: int | None
+    estimate: Estimate | None  # for learning only: it is as private as the prompt
 
     def log_fields(self) -> dict[str, object]:
         return {
@@ -43,6 +45,7 @@ class Record:
             "prompt_tokens": self.prompt_tokens,
             "output_tokens": self.output_tokens,
             "estimated": self.estimated,
+            "capped": self.capped,
             "predicted_tokens": self.predicted_tokens,
         }
 

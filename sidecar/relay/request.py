@@ -9,6 +9,7 @@ from policies.length import default_length
 from policies.rates import Served
 from sidecar.backends.backend import Backend
 from sidecar.dialects import Dialect, Usage, Work
+from sidecar.forecaster import Estimate
 from sidecar.http.exchange import Exchange
 from sidecar.http.messages import Headers, HttpError
 from sidecar.http.upstream import Unreachable, UpstreamError
@@ -43,6 +44,7 @@ class QueuedRequest:
         self._decision: asyncio.Future[Decision] = self._loop.create_future()
         self._backend: Backend | None = None
         self._queue_s: float | None = None
+        self._estimate: Estimate | None = None
 
     async def run(self) -> None:
         outcome, error = Outcome.CANCELLED, None
@@ -121,8 +123,9 @@ class QueuedRequest:
 
     def _forecast(self, work: Work) -> None:
         job = self._job
-        if length := self._services.forecaster.length(work.prompt):
-            job.length, job.predicted_tokens = length, round(length.median)
+        self._estimate = estimate = self._services.forecaster.estimate(work.prompt, job.tenant)
+        if estimate:
+            job.length, job.predicted_tokens = estimate.length, round(estimate.length.median)
             if job.phase is Phase.RUNNING:
                 self._services.dispatcher.scheduler.resize(job)
 
@@ -196,7 +199,10 @@ class QueuedRequest:
             prompt_tokens=(prompt_tokens or job.prompt_tokens) if worked else 0,
             output_tokens=output_tokens or 0,
             estimated=estimated,
-            predicted_tokens=self._job.predicted_tokens,
+            capped=usage.capped or (job.length is not None and (output_tokens or 0) >= job.length.limit),
+            answers=job.answers,
+            predicted_tokens=job.predicted_tokens,
+            estimate=self._estimate,
         )
 
     def _served(self, record: Record, usage: Usage) -> Served:
