@@ -6,15 +6,16 @@ from collections.abc import Hashable, Iterator
 from typing import Generic, TypeVar
 
 Item = TypeVar("Item", bound=Hashable)
+Key = TypeVar("Key", float, tuple[float, int])
 
 
-class Heap(Generic[Item]):
+class Heap(Generic[Key, Item]):
     """Smallest key first, and equal keys in the order pushed. Every operation is amortised O(log n)."""
 
     __slots__ = ("_entries", "_live", "_tickets")
 
     def __init__(self) -> None:
-        self._entries: list[tuple[float, int, Item]] = []
+        self._entries: list[tuple[Key, int, Item]] = []
         self._live: dict[Item, int] = {}
         self._tickets = itertools.count()
 
@@ -28,7 +29,7 @@ class Heap(Generic[Item]):
         """In no particular order."""
         return iter(self._live)
 
-    def push(self, item: Item, key: float) -> None:
+    def push(self, item: Item, key: Key) -> None:
         """Moves the item if it is already here."""
         self._live[item] = ticket = next(self._tickets)
         heapq.heappush(self._entries, (key, ticket, item))
@@ -38,7 +39,7 @@ class Heap(Generic[Item]):
         if self._live.pop(item, None) is not None:
             self._compact()
 
-    def first(self) -> tuple[float, Item] | None:
+    def first(self) -> tuple[Key, Item] | None:
         entries = self._entries
         while entries:
             key, ticket, item = entries[0]
@@ -46,6 +47,17 @@ class Heap(Generic[Item]):
                 return key, item
             heapq.heappop(entries)
         return None
+
+    def before(self, key: Key) -> Iterator[Item]:
+        """The items with a smaller key, in no particular order, visiting no others."""
+        entries, unvisited = self._entries, [0]
+        while unvisited:
+            index = unvisited.pop()
+            if index < len(entries) and entries[index][0] < key:
+                _, ticket, item = entries[index]
+                if self._live.get(item) == ticket:
+                    yield item
+                unvisited += (2 * index + 1, 2 * index + 2)
 
     def _compact(self) -> None:
         live = self._live

@@ -1,10 +1,12 @@
 """A request as the scheduler sees it, and the closed lists of its phases and endings."""
 
+import math
+from collections.abc import Hashable
 from dataclasses import dataclass
 from enum import StrEnum, auto
 from typing import Protocol
 
-from policies.length import Length
+from policies.length import UNFORECAST, Length
 
 
 class ServiceClass(StrEnum):
@@ -13,6 +15,9 @@ class ServiceClass(StrEnum):
     INTERACTIVE = auto()
     STANDARD = auto()
     BATCH = auto()
+
+
+CLASS_RANK = {service_class: rank for rank, service_class in enumerate(ServiceClass)}
 
 
 class Phase(StrEnum):
@@ -29,9 +34,23 @@ class Outcome(StrEnum):
     CANCELLED = auto()  # the client left
     INVALID = auto()  # malformed or too large
     QUEUE_FULL = auto()
+    UNAUTHORIZED = auto()
+    RATE_LIMITED = auto()
     WAITED_TOO_LONG = auto()
+    DEADLINE_MISSED = auto()
     SHUT_DOWN = auto()
     INTERNAL_ERROR = auto()
+
+
+@dataclass(frozen=True, slots=True)
+class Terms:
+    """What a tenant is entitled to."""
+
+    weight: float = 1.0
+    max_running: float = math.inf
+    max_queue_share: float = 1.0
+    requests_per_minute: float = math.inf
+    tokens_per_minute: float = math.inf
 
 
 class Progress(Protocol):
@@ -46,21 +65,31 @@ class Job:
     id: str
     arrival_s: float
     tenant: str = "default"
+    terms: Terms = Terms()
     service_class: ServiceClass = ServiceClass.STANDARD
     model: str = ""
-    lane: str = ""  # jobs in one lane wait for the same slots
+    lane: str = ""  # jobs in one lane wait for the same slots: a model, then a space and any variant of it
+    session: Hashable | None = None  # each job of a session extends the prompt of the one before
+    deadline_s: float | None = None  # on the same clock as `arrival_s`
+    body_bytes: int = 0
     prompt_tokens: int = 0
     answers: int = 1  # 0 for an embedding
-    length: Length | None = None
+    length: Length = UNFORECAST
     predicted_tokens: int | None = None  # the forecast median, for people; None if `length` is a stand-in
     progress: Progress | None = None
 
     # Written by the scheduler alone.
     phase: Phase = Phase.NEW
     size_s: float = 0.0  # expected backend time, fixed at enqueue
-    key: float = 0.0  # the policy's; smaller goes first
+    cached_tokens: int = 0  # of the prompt, as far as we can tell
+    order: tuple[float, int] = (0.0, 0)  # the policy's key, then a count of arrivals; smaller goes first
+    charged_s: float = 0.0  # to its tenant and class, for the running attempt
     started_s: float | None = None  # of the latest attempt
     claims: tuple[str, ...] = ()  # the backends on which the running attempt holds a slot
+
+    @property
+    def expected_tokens(self) -> float:
+        return self.length.mean * self.answers
 
     def produced_tokens(self, now_s: float) -> float:
         return self.progress.produced_tokens(now_s) if self.progress else 0.0

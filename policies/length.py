@@ -10,13 +10,14 @@ _NEGLIGIBLE = 1e-9
 class Length:
     """A distribution over output tokens, with a tail past p90, cut off at the request's own limit."""
 
-    __slots__ = ("_log_median", "_sigma_above", "_sigma_below", "limit", "mean", "median")
+    __slots__ = ("_log_median", "_sigma_above", "_sigma_below", "limit", "low", "mean", "median")
 
     def __init__(self, p10: float, p50: float, p90: float, mean: float, limit: float | None = None) -> None:
         self.limit = math.inf if limit is None else limit
         self._log_median = math.log(max(p50, 1.0))
         self._sigma_below = _sigma(self._log_median - math.log(max(p10, 1.0)))
         self._sigma_above = _sigma(math.log(max(p90, 1.0)) - self._log_median)
+        self.low = min(p10, self.limit)
         self.median = min(p50, self.limit)
         self.mean = mean if limit is None else min(mean, self._tokens_past(0) - self._tokens_past(limit))
 
@@ -59,3 +60,6 @@ def _sigma(log_distance: float) -> float:
 
 def _upper_tail(z: float) -> float:
     return 0.5 * math.erfc(z / math.sqrt(2))
+
+
+UNFORECAST = default_length()

@@ -2,7 +2,8 @@
 
 from abc import ABC, abstractmethod
 
-from policies.job import Job
+from policies import classes
+from policies.job import CLASS_RANK, Job
 from policies.rules import Rules
 
 
@@ -10,6 +11,10 @@ class Policy(ABC):
     """Subclass this and name it as `--policy module:Class`."""
 
     uses_size = True  # False saves the cost of forecasting
+    shares_by_tenant = False  # a tenant that has had more than its share waits for the others
+    keeps_warm = True  # may pass a job over, for a while, to keep a model loaded or a prompt cached
+    refuses_early = False  # turns a job away as soon as its deadline is out of reach
+    class_order: type[classes.ClassOrder] = classes.ClassOrder
 
     def __init__(self, rules: Rules) -> None:
         self.rules = rules
@@ -18,11 +23,18 @@ class Policy(ABC):
     def key(self, job: Job) -> float:
         """Smaller goes first; ties go by arrival."""
 
+    def outranks(self, job: Job, other: Job) -> bool:
+        return (
+            self.class_order.has_precedence
+            and CLASS_RANK[job.service_class] < CLASS_RANK[other.service_class]
+        )
+
 
 class Fifo(Policy):
     """What the backend does by itself. Short requests wait behind long ones."""
 
     uses_size = False
+    keeps_warm = False
 
     def key(self, job: Job) -> float:
         return job.arrival_s
@@ -42,4 +54,41 @@ class Aging(Policy):
         return job.arrival_s + self.rules.stretch * job.size_s
 
 
-POLICIES: dict[str, type[Policy]] = {"fifo": Fifo, "sjf": ShortestFirst, "aging": Aging, "fair": Aging}
+class Priority(Aging):
+    """Strictly by class. A lower class starves for as long as a higher one waits."""
+
+    class_order = classes.Strict
+
+
+class Weighted(Aging):
+    """Classes share the time by weight, so even an interactive request may wait for batch work."""
+
+    class_order = classes.Weighted
+
+
+class Fair(Aging):
+    """By class, with a floor for the lower ones; then tenants within their share; then by aged size."""
+
+    shares_by_tenant = True
+    class_order = classes.Floors
+
+
+class Deadline(Policy):
+    """Least slack first. Whoever names the tightest deadline wins, and long jobs start before short ones."""
+
+    refuses_early = True
+
+    def key(self, job: Job) -> float:
+        due_s = job.arrival_s + self.rules.classes[job.service_class].deadline_s
+        return (due_s if job.deadline_s is None else job.deadline_s) - job.size_s
+
+
+POLICIES: dict[str, type[Policy]] = {
+    "fifo": Fifo,
+    "sjf": ShortestFirst,
+    "aging": Aging,
+    "priority": Priority,
+    "weighted": Weighted,
+    "deadline": Deadline,
+    "fair": Fair,
+}

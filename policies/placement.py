@@ -1,9 +1,11 @@
-"""Where a job can run: each backend's slots, and who holds them."""
+"""Where a job can run: each backend's slots, who holds them, and what it has warm."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
+from policies.caches import PromptCaches
 from policies.job import Job
+from policies.residency import Residency, model_of
 
 
 @dataclass(frozen=True, slots=True)
@@ -11,8 +13,11 @@ class Capacity:
     """What the driver knows of one backend."""
 
     slots: int
-    per_lane: bool = False  # each lane has slots of its own, as each model has on Ollama
+    per_lane: bool = (
+        False  # as on Ollama: each model is loaded on demand, with slots that each cache one prompt
+    )
     lane_slots: Mapping[str, int] = field(default_factory=dict)  # lanes that differ from `slots`
+    installed: frozenset[str] = frozenset()  # the models that it can load
     healthy: bool = True
 
 
@@ -24,12 +29,15 @@ class Host:
         self.capacity = capacity
         self.running: dict[str, dict[Job, None]] = {}  # by lane
         self.running_count = 0
+        self.residency = Residency()
+        self.caches = PromptCaches()
 
     def slots(self, lane: str) -> int:
         return self.capacity.lane_slots.get(lane, self.capacity.slots)
 
-    def used(self, lane: str) -> int:
-        return len(self.running.get(lane, ())) if self.capacity.per_lane else self.running_count
+    def free_slots(self, lane: str) -> int:
+        used = len(self.running.get(lane, ())) if self.capacity.per_lane else self.running_count
+        return self.slots(lane) - used
 
     def rivals(self, lane: str) -> Iterator[Job]:
         """The running jobs that hold slots which this lane could use."""
@@ -37,38 +45,53 @@ class Host:
             if other == lane or not self.capacity.per_lane:
                 yield from jobs
 
-    def claim(self, job: Job) -> None:
+    def claim(self, job: Job, now_s: float) -> None:
         self.running.setdefault(job.lane, {})[job] = None
         self.running_count += 1
+        self.residency.started(job, now_s)
+        self.caches.started(job, self.free_slots(job.lane))
 
-    def release(self, job: Job) -> None:
+    def release(self, job: Job, now_s: float) -> None:
         del self.running[job.lane][job]
         self.running_count -= 1
         if not self.running[job.lane]:
             del self.running[job.lane]
+        self.residency.ended(job, now_s, lane_idle=job.lane not in self.running)
+
+    def observe(self, resident: frozenset[str], now_s: float) -> None:
+        self.residency.observe(self.capacity.installed, resident, self.running, now_s)
+        self.caches.unloaded_all_but(self.residency.loaded)
 
 
 class Placement:
     def __init__(self) -> None:
         self.hosts: dict[str, Host] = {}
-        self.usable: list[Host] = []
+        self._usable: list[Host] = []
 
     def set_capacity(self, name: str, capacity: Capacity) -> None:
-        self.hosts.setdefault(name, Host(name, capacity)).capacity = capacity
+        host = self.hosts.setdefault(name, Host(name, capacity))
+        host.capacity, host.caches.in_slots = capacity, capacity.per_lane
         # With none healthy we still try: the client gets the real cause, and recovery shows at once.
         everyone = list(self.hosts.values())
-        self.usable = [host for host in everyone if host.capacity.healthy] or everyone
+        self._usable = [host for host in everyone if host.capacity.healthy] or everyone
 
-    def free_host(self, lane: str) -> Host | None:
-        """The least busy backend with a slot for this lane."""
-        best, least_load = None, 1.0
-        for host in self.usable:
-            if (load := host.used(lane) / host.slots(lane)) < least_load:
-                best, least_load = host, load
-        return best
+    def serving(self, lane: str) -> list[Host]:
+        """The backends that have the lane's model; all of them if none is known to."""
+        if len(self._usable) == 1:
+            return self._usable
+        return [host for host in self._usable if model_of(lane) in host.capacity.installed] or self._usable
 
-    def slots(self, lane: str) -> int:
-        return sum(host.slots(lane) for host in self.usable)
+    def free_hosts(self, lane: str) -> list[Host]:
+        """Those with a free slot: the ones that need no load first, then the least busy."""
+        hosts = [host for host in self.serving(lane) if host.free_slots(lane) > 0]
+        if len(hosts) > 1:
+            hosts.sort(
+                key=lambda host: (
+                    not host.residency.is_ready(lane),
+                    -host.free_slots(lane) / host.slots(lane),
+                )
+            )
+        return hosts
 
     def running(self) -> Iterator[Job]:
         for host in self.hosts.values():

@@ -2,10 +2,12 @@
 
 from dataclasses import dataclass
 
-_MAX_LANES = 256
+from policies.bounded import Recent
+
 _DECAY = 0.97  # for each request
 # Until a lane has been seen at work. The first real request outweighs this.
 _PRIOR_PREFILL_S_PER_TOKEN, _PRIOR_DECODE_S_PER_TOKEN, _PRIOR_TOKENS = 1 / 1000, 1 / 40, 2.0
+_PRIOR_LOAD_S, _PRIOR_TYPICAL_S = 2.0, 5.0
 
 
 @dataclass(slots=True)
@@ -16,23 +18,40 @@ class Served:
     output_tokens: float
     prefill_s: float | None = None
     decode_s: float | None = None
+    load_s: float | None = None
+    whole: bool = True  # the answer ran to its end, so its timings are worth learning from
 
 
 class Speed:
     """A decaying least-squares fit of seconds = prefill x prompt tokens + decode x output tokens."""
 
-    __slots__ = ("_oo", "_os", "_po", "_pp", "_ps", "decode_s_per_token", "prefill_s_per_token")
+    __slots__ = (
+        "_oo",
+        "_os",
+        "_po",
+        "_pp",
+        "_ps",
+        "_requests",
+        "decode_s_per_token",
+        "load_s",
+        "prefill_s_per_token",
+        "typical_s",
+    )
 
     def __init__(self) -> None:
         self.prefill_s_per_token = _PRIOR_PREFILL_S_PER_TOKEN
         self.decode_s_per_token = _PRIOR_DECODE_S_PER_TOKEN
+        self.load_s = _PRIOR_LOAD_S
+        self.typical_s = _PRIOR_TYPICAL_S  # a request's backend time, on average
         # Sums of products of prompt tokens (p), output tokens (o) and seconds (s).
-        self._pp = self._po = self._oo = self._ps = self._os = 0.0
+        self._pp = self._po = self._oo = self._ps = self._os = self._requests = 0.0
 
     def seconds(self, prompt_tokens: float, output_tokens: float) -> float:
         return prompt_tokens * self.prefill_s_per_token + output_tokens * self.decode_s_per_token
 
     def learn(self, served: Served, total_s: float) -> None:
+        self._requests = self._requests * _DECAY + 1
+        self.typical_s += (total_s - self.typical_s) / self._requests
         self._pp, self._po, self._oo = self._pp * _DECAY, self._po * _DECAY, self._oo * _DECAY
         self._ps, self._os = self._ps * _DECAY, self._os * _DECAY
         if served.decode_s is None:
@@ -66,15 +85,26 @@ class Speed:
 
 class Rates:
     def __init__(self) -> None:
-        self._speeds: dict[str, Speed] = {}
+        self._speeds: Recent[str, Speed] = Recent()
         self._latest = Speed()
 
     def of(self, lane: str) -> Speed:
         """A lane never seen is taken to be like the one last seen."""
         return self._speeds.get(lane, self._latest)
 
-    def learn(self, lane: str, served: Served, total_s: float) -> None:
-        self._latest = self._speeds[lane] = self._speeds.pop(lane, Speed())
-        self._latest.learn(served, total_s)
-        if len(self._speeds) > _MAX_LANES:
-            del self._speeds[next(iter(self._speeds))]
+    def learn(
+        self, lane: str, served: Served, total_s: float, *, loaded: bool = False, cached: bool = False
+    ) -> None:
+        """`loaded`: the attempt had to load its model. `cached`: much of its prompt was not evaluated."""
+        speed = self._latest = self._speeds[lane] = self._speeds.get(lane) or Speed()
+        if loaded:
+            working_s = speed.seconds(served.prompt_tokens, served.output_tokens)
+            if served.decode_s is not None:
+                working_s = speed.seconds(served.prompt_tokens, 0) + served.decode_s
+            speed.load_s = (speed.load_s + (served.load_s or max(total_s - working_s, 0.0))) / 2
+        # Only an engine's own timings keep the load apart from the prefill.
+        if cached or (loaded and served.load_s is None):
+            if served.decode_s is None:
+                return
+            served = Served(0, served.output_tokens, decode_s=served.decode_s)
+        speed.learn(served, total_s)

@@ -9,13 +9,23 @@ from policies.job import ServiceClass
 
 @dataclass(frozen=True, slots=True)
 class ClassRules:
-    max_wait_s: float = math.inf
+    max_wait_s: float
+    weight: float  # under `weighted`
+    floor: float  # under `fair`: the share of backend time that higher classes cannot take from it
+    deadline_s: float  # under `deadline`, for a request that names none
 
 
-@dataclass(frozen=True, slots=True)
+DEFAULT_CLASSES: Mapping[ServiceClass, ClassRules] = {
+    ServiceClass.INTERACTIVE: ClassRules(max_wait_s=600.0, weight=50.0, floor=0.0, deadline_s=30.0),
+    ServiceClass.STANDARD: ClassRules(max_wait_s=600.0, weight=30.0, floor=0.1, deadline_s=120.0),
+    ServiceClass.BATCH: ClassRules(max_wait_s=math.inf, weight=20.0, floor=0.05, deadline_s=3600.0),
+}
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
 class Rules:
     stretch: float = 10.0
     max_requests: int = 10_000
-    classes: Mapping[ServiceClass, ClassRules] = field(
-        default_factory=lambda: dict.fromkeys(ServiceClass, ClassRules())
-    )
+    max_bytes: int = 2**30
+    max_warm_wait_s: float = 60.0  # how long others may wait for the sake of a loaded model or cached prompt
+    classes: Mapping[ServiceClass, ClassRules] = field(default_factory=lambda: DEFAULT_CLASSES)

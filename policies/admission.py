@@ -1,0 +1,138 @@
+"""Who may join the queue, and who must leave a full one: the flooder, not the newcomer."""
+
+import math
+from dataclasses import dataclass, field
+
+from policies.heap import Heap
+from policies.job import Job, ServiceClass
+from policies.rules import Rules
+
+_MINUTE_S = 60.0
+
+
+@dataclass(slots=True, eq=False)
+class _Flow:
+    """One tenant's waiting jobs of one class, oldest first."""
+
+    jobs: dict[Job, None] = field(default_factory=dict)
+    body_bytes: int = 0
+
+
+class Occupancy:
+    """How much of the queue each tenant holds."""
+
+    def __init__(self, rules: Rules) -> None:
+        self.rules = rules
+        self.count = 0
+        self._flows: dict[tuple[str, ServiceClass], _Flow] = {}
+        self._largest: Heap[float, _Flow] = Heap()
+
+    def add(self, job: Job) -> None:
+        key = job.tenant, job.service_class
+        flow = self._flows.get(key) or self._flows.setdefault(key, _Flow())
+        flow.jobs[job] = None
+        flow.body_bytes += job.body_bytes
+        self.count += 1
+        self._largest.push(flow, -self._share(len(flow.jobs), flow.body_bytes) / job.terms.weight)
+
+    def remove(self, job: Job) -> None:
+        flow = self._flows[job.tenant, job.service_class]
+        del flow.jobs[job]
+        flow.body_bytes -= job.body_bytes
+        self.count -= 1
+        if flow.jobs:
+            self._largest.push(flow, -self._share(len(flow.jobs), flow.body_bytes) / job.terms.weight)
+        else:
+            self._largest.discard(flow)
+            del self._flows[job.tenant, job.service_class]
+
+    def over_share(self, newcomer: Job) -> bool:
+        """Whether it would take its tenant past the tenant's own limit. One job always fits."""
+        if newcomer.terms.max_queue_share >= 1:
+            return False
+        count, body_bytes = self._held_with(newcomer, *ServiceClass)
+        return count > 1 and self._share(count, body_bytes) > newcomer.terms.max_queue_share
+
+    def victim_for(self, newcomer: Job) -> Job | None:
+        """The newest job of whoever holds most for their weight, if that is more than the newcomer would."""
+        largest = self._largest.first()
+        share = self._share(*self._held_with(newcomer, newcomer.service_class)) / newcomer.terms.weight
+        if largest is None or -largest[0] <= share:
+            return None
+        # A job that has begun its answer can no longer be refused.
+        return next((job for job in reversed(largest[1].jobs) if job.started_s is None), None)
+
+    def _held_with(self, newcomer: Job, *classes: ServiceClass) -> tuple[int, int]:
+        count, body_bytes = 1, newcomer.body_bytes
+        for service_class in classes:
+            if flow := self._flows.get((newcomer.tenant, service_class)):
+                count, body_bytes = count + len(flow.jobs), body_bytes + flow.body_bytes
+        return count, body_bytes
+
+    def _share(self, count: int, body_bytes: int) -> float:
+        return max(count / self.rules.max_requests, body_bytes / self.rules.max_bytes)
+
+
+class RateLimit:
+    """A bucket for each tenant that holds a minute's allowance, kept as the time when it will be full again."""
+
+    def __init__(self) -> None:
+        self._full_at_s: dict[str, float] = {}
+        self._refills: Heap[float, str] = Heap()
+
+    def wait_s(self, tenant: str, per_minute: float, now_s: float) -> float:
+        """Until the tenant may spend one more. Zero or less if it may now."""
+        if per_minute == math.inf:
+            return 0.0
+        return self._full_at_s.get(tenant, now_s) - now_s - _MINUTE_S + _MINUTE_S / max(per_minute, 1.0)
+
+    def spend(self, tenant: str, amount: float, per_minute: float, now_s: float) -> None:
+        """A negative amount is a refund. A large one leaves a debt, so no request is too big ever to run."""
+        if per_minute == math.inf:
+            return
+        full_at_s = max(self._full_at_s.get(tenant, now_s), now_s) + amount * _MINUTE_S / per_minute
+        self._full_at_s[tenant] = full_at_s
+        self._refills.push(tenant, full_at_s)
+        while (first := self._refills.first()) and first[0] <= now_s:
+            self._refills.discard(first[1])
+            del self._full_at_s[first[1]]
+
+
+class TenantLimits:
+    """Each tenant's rates, and its limit on running jobs."""
+
+    def __init__(self) -> None:
+        self.at_limit: set[str] = set()
+        self._running: dict[str, int] = {}
+        self._requests = RateLimit()
+        self._tokens = RateLimit()
+        self._charged_tokens: dict[Job, float] = {}
+
+    def rate_wait_s(self, job: Job, now_s: float) -> float:
+        return max(
+            self._requests.wait_s(job.tenant, job.terms.requests_per_minute, now_s),
+            self._tokens.wait_s(job.tenant, job.terms.tokens_per_minute, now_s),
+        )
+
+    def admit(self, job: Job, now_s: float) -> None:
+        self._charged_tokens[job] = tokens = job.prompt_tokens + job.expected_tokens
+        self._requests.spend(job.tenant, 1, job.terms.requests_per_minute, now_s)
+        self._tokens.spend(job.tenant, tokens, job.terms.tokens_per_minute, now_s)
+
+    def settle(self, job: Job, used_tokens: float, now_s: float) -> None:
+        extra = used_tokens - self._charged_tokens.pop(job)
+        self._tokens.spend(job.tenant, extra, job.terms.tokens_per_minute, now_s)
+
+    def claim(self, job: Job) -> None:
+        self._running[job.tenant] = running = self._running.get(job.tenant, 0) + 1
+        if running >= job.terms.max_running:
+            self.at_limit.add(job.tenant)
+
+    def release(self, job: Job) -> bool:
+        """True if the tenant was at its limit, and no longer is."""
+        if running := self._running.pop(job.tenant) - 1:
+            self._running[job.tenant] = running
+        if job.tenant in self.at_limit and running < job.terms.max_running:
+            self.at_limit.remove(job.tenant)
+            return True
+        return False

@@ -1,0 +1,84 @@
+"""How service classes share a lane. Each lane has one of these for as long as anything waits in it."""
+
+from collections.abc import Collection
+
+from policies.job import CLASS_RANK, Job, ServiceClass
+from policies.rules import Rules
+
+
+class ClassOrder:
+    """The base ignores classes."""
+
+    has_precedence = False  # a higher class may cost a lower one its loaded model or cached prompt
+
+    def __init__(self, rules: Rules) -> None:
+        self.rules = rules
+
+    def rank(self, first: Job) -> float:
+        """Of the class whose first job this is. The smallest goes next, and ties go by key."""
+        return 0.0
+
+    def started(self, job: Job, waiting: Collection[ServiceClass]) -> None:
+        """The job has been given a slot, at its forecast size."""
+
+    def corrected(self, job: Job, extra_s: float, waiting: Collection[ServiceClass]) -> None:
+        """Its attempt is over, and took `extra_s` more than it was charged."""
+
+
+class Strict(ClassOrder):
+    has_precedence = True
+
+    def rank(self, first: Job) -> float:
+        return CLASS_RANK[first.service_class]
+
+
+class Floors(Strict):
+    """Strict, but a waiting class earns time while higher ones run, and goes first once it has earned its turn."""
+
+    def __init__(self, rules: Rules) -> None:
+        super().__init__(rules)
+        self._earned_s = dict.fromkeys(ServiceClass, 0.0)
+        self._on_floor: set[str] = set()  # ids of the running jobs that went ahead of a higher class
+
+    def rank(self, first: Job) -> float:
+        earned = self._earned_s[first.service_class] > first.size_s
+        return -1.0 if earned else super().rank(first)
+
+    def started(self, job: Job, waiting: Collection[ServiceClass]) -> None:
+        if any(CLASS_RANK[other] < CLASS_RANK[job.service_class] for other in waiting):
+            self._on_floor.add(job.id)
+            self._earned_s[job.service_class] -= job.size_s
+        else:
+            self._earned_s[job.service_class] = 0.0
+        self._pay_lower_classes(job, job.size_s, waiting)
+
+    def corrected(self, job: Job, extra_s: float, waiting: Collection[ServiceClass]) -> None:
+        if job.id in self._on_floor:
+            self._on_floor.remove(job.id)
+            self._earned_s[job.service_class] -= extra_s
+        self._pay_lower_classes(job, extra_s, waiting)
+
+    def _pay_lower_classes(self, job: Job, seconds: float, waiting: Collection[ServiceClass]) -> None:
+        for other in waiting:
+            if CLASS_RANK[other] > CLASS_RANK[job.service_class]:
+                floor = self.rules.classes[other].floor
+                self._earned_s[other] += seconds * floor / (1 - floor)
+
+
+class Weighted(ClassOrder):
+    """The class that has had the least time for its weight goes next."""
+
+    def __init__(self, rules: Rules) -> None:
+        super().__init__(rules)
+        self._served = dict.fromkeys(ServiceClass, 0.0)
+
+    def rank(self, first: Job) -> float:
+        return self._served[first.service_class]
+
+    def started(self, job: Job, waiting: Collection[ServiceClass]) -> None:
+        for idle in self._served.keys() - waiting:  # an idle class banks nothing
+            self._served[idle] = max(self._served[idle], self._served[job.service_class])
+        self.corrected(job, job.size_s, waiting)
+
+    def corrected(self, job: Job, extra_s: float, waiting: Collection[ServiceClass]) -> None:
+        self._served[job.service_class] += extra_s / self.rules.classes[job.service_class].weight

@@ -1,0 +1,41 @@
+"""Tenants' credit, which shares out a backend without undoing the order by size.
+
+A tenant is charged for what it runs. Among those not in debt the smallest key goes next; when all who wait
+are in debt, everyone is topped up by weight. Picking the least-served tenant instead would ignore size.
+
+Credit is kept as a distance, `level - spent`, in seconds for each unit of weight. Raising the level tops
+everyone up in one step.
+"""
+
+import math
+
+from policies.bounded import Recent
+
+ALLOWANCE_REQUESTS = 16  # the most credit that anyone can hold
+_TOP_UP_REQUESTS = 2  # small, since a newcomer may have to wait while a flooder spends it
+_MAX_ACCOUNTS = 50_000
+
+
+class Ledger:
+    __slots__ = ("_spent", "level")
+
+    def __init__(self) -> None:
+        self.level = 0.0
+        self._spent: Recent[str, float] = Recent(_MAX_ACCOUNTS)
+
+    def copy(self) -> "Ledger":
+        twin = Ledger()
+        twin.level = self.level
+        twin._spent.update(self._spent)
+        return twin
+
+    def spent(self, tenant: str) -> float:
+        """The tenant is in debt while this is above `level`."""
+        return self._spent.get(tenant, -math.inf)
+
+    def charge(self, tenant: str, weighted_s: float, typical_s: float) -> None:
+        full_credit = self.level - ALLOWANCE_REQUESTS * typical_s
+        self._spent[tenant] = max(self.spent(tenant), full_credit) + weighted_s
+
+    def top_up(self, least_spent: float, typical_s: float) -> None:
+        self.level = least_spent + _TOP_UP_REQUESTS * typical_s

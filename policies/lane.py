@@ -1,0 +1,133 @@
+"""The jobs that wait for one set of slots: by class, then by tenant, then by key.
+
+Every operation is O(log n) in jobs and in tenants. A lane lives only while something waits in it, so
+everyone's credit is refilled whenever nobody has to wait.
+"""
+
+import copy
+from collections.abc import Container, Iterator
+
+from policies.fairness import Ledger
+from policies.heap import Heap
+from policies.job import Job, ServiceClass
+from policies.ordering import Policy
+
+Order = tuple[float, int]
+
+
+class _ClassQueue:
+    __slots__ = ("_debtors", "_in_credit", "jobs", "ledger")
+
+    def __init__(self) -> None:
+        self.jobs: dict[str, Heap[Order, Job]] = {}  # by tenant
+        self.ledger = Ledger()
+        # A waiting tenant is in one of these, or in neither while it is at its limit of running jobs.
+        self._in_credit: Heap[Order, str] = Heap()
+        self._debtors: Heap[float, str] = Heap()
+
+    def file(self, tenant: str) -> None:
+        """Call after any change to a tenant's jobs, credit or limit."""
+        jobs, spent = self.jobs.get(tenant), self.ledger.spent(tenant)
+        first = jobs.first() if jobs else None
+        if first and spent <= self.ledger.level:
+            self._in_credit.push(tenant, first[0])
+            self._debtors.discard(tenant)
+            return
+        self._in_credit.discard(tenant)
+        if first:
+            self._debtors.push(tenant, spent)
+        else:
+            self._debtors.discard(tenant)
+            self.jobs.pop(tenant, None)
+
+    def first(self, at_limit: Container[str], typical_s: float) -> Job | None:
+        while True:
+            if entry := self._in_credit.first():
+                if entry[1] not in at_limit and (first := self.jobs[entry[1]].first()):
+                    return first[1]
+                self._in_credit.discard(entry[1])
+            elif not (debtor := self._debtors.first()):
+                return None
+            elif debtor[1] in at_limit:
+                self._debtors.discard(debtor[1])
+            else:
+                self.ledger.top_up(debtor[0], typical_s)
+                while (debtor := self._debtors.first()) and debtor[0] <= self.ledger.level:
+                    self.file(debtor[1])
+
+    def before(self, order: Order) -> Iterator[Job]:
+        for tenant in self._in_credit.before(order):
+            yield from self.jobs[tenant].before(order)
+
+
+class Lane:
+    def __init__(self, policy: Policy, now_s: float) -> None:
+        self.passed_over_since_s = now_s  # no job of this lane has started since
+        self._policy = policy
+        self._class_order = policy.class_order(policy.rules)
+        self._queues: dict[ServiceClass, _ClassQueue] = {}
+
+    def __bool__(self) -> bool:
+        return bool(self._queues)
+
+    def __iter__(self) -> Iterator[Job]:
+        for queue in self._queues.values():
+            for jobs in queue.jobs.values():
+                yield from jobs
+
+    def add(self, job: Job) -> None:
+        queue = self._queues.get(job.service_class) or self._queues.setdefault(
+            job.service_class, _ClassQueue()
+        )
+        (queue.jobs.get(job.tenant) or queue.jobs.setdefault(job.tenant, Heap())).push(job, job.order)
+        queue.file(job.tenant)
+
+    def remove(self, job: Job) -> None:
+        queue = self._queues[job.service_class]
+        queue.jobs[job.tenant].discard(job)
+        queue.file(job.tenant)
+        if not queue.jobs:
+            del self._queues[job.service_class]
+
+    def first(self, at_limit: Container[str], typical_s: float) -> Job | None:
+        firsts = [job for queue in self._queues.values() if (job := queue.first(at_limit, typical_s))]
+        return min(firsts, key=lambda job: (self._class_order.rank(job), job.order), default=None)
+
+    def before(self, job: Job) -> Iterator[Job]:
+        """The jobs with a smaller key, of tenants that can run."""
+        for queue in self._queues.values():
+            yield from queue.before(job.order)
+
+    def reopen(self, tenant: str) -> None:
+        """The tenant is no longer at its limit."""
+        for queue in self._queues.values():
+            queue.file(tenant)
+
+    def started(self, job: Job, typical_s: float) -> None:
+        self._class_order.started(job, self._queues)
+        self._charge_tenant(job, job.size_s, typical_s)
+
+    def corrected(self, job: Job, extra_s: float, typical_s: float) -> None:
+        self._class_order.corrected(job, extra_s, self._queues)
+        self._charge_tenant(job, extra_s, typical_s)
+
+    def in_order(self, typical_s: float) -> Iterator[Job]:
+        """Plays the queue out on a copy, as if every forecast held and nobody else came."""
+        rehearsal = Lane(self._policy, self.passed_over_since_s)
+        rehearsal._class_order = copy.deepcopy(
+            self._class_order, {id(self._policy.rules): self._policy.rules}
+        )
+        for service_class, queue in self._queues.items():
+            rehearsal._queues[service_class] = _ClassQueue()
+            rehearsal._queues[service_class].ledger = queue.ledger.copy()
+        for waiting in self:
+            rehearsal.add(waiting)
+        while job := rehearsal.first((), typical_s):
+            rehearsal.remove(job)
+            rehearsal.started(job, typical_s)
+            yield job
+
+    def _charge_tenant(self, job: Job, seconds: float, typical_s: float) -> None:
+        if self._policy.shares_by_tenant and (queue := self._queues.get(job.service_class)):
+            queue.ledger.charge(job.tenant, seconds / job.terms.weight, typical_s)
+            queue.file(job.tenant)

@@ -1,0 +1,130 @@
+"""Which models a backend has loaded, and whose turn it is when they cannot all be.
+
+Nothing says in advance which models fit together, so each pair is tried once and the result remembered.
+Two variants of one model never fit. A loaded model keeps its turn while it has work, until a higher class
+or a lane that has waited `max_warm_wait_s` takes it.
+"""
+
+import math
+from collections.abc import Container, Mapping
+from dataclasses import dataclass
+
+from policies.bounded import Recent
+from policies.job import Job
+from policies.lane import Lane
+from policies.ordering import Policy
+from policies.rates import Rates
+
+
+def model_of(lane: str) -> str:
+    return lane.partition(" ")[0]
+
+
+@dataclass(slots=True)
+class Contest:
+    """What a decision between lanes needs to know."""
+
+    policy: Policy
+    rates: Rates
+    lanes: Mapping[str, Lane]
+    firsts: Mapping[str, Job]  # the next job of each lane that has one able to run
+    now_s: float
+
+
+@dataclass(slots=True)
+class _Habit:
+    """How soon a lane's clients come back after it falls idle."""
+
+    idle_since_s: float
+    last_job: Job
+    idle: bool = True
+    gap_s: float = math.inf
+
+
+class Residency:
+    def __init__(self) -> None:
+        self.loading: str | None = None  # a lane that we have started, and not yet seen loaded
+        self.loaders: set[Job] = set()  # the running jobs that caused a load
+        self._installed: Container[str] = ()
+        self.loaded: dict[str, float] = {}  # lanes, and since when
+        self._displaced: list[str] = []  # what was loaded when `loading` began
+        self._fits: Recent[frozenset[str], bool] = Recent()
+        self._habits: Recent[str, _Habit] = Recent()
+
+    def is_ready(self, lane: str) -> bool:
+        """No load is needed or under way. A model that is not installed is refused by the backend at once."""
+        return (lane in self.loaded and self.loading is None) or model_of(lane) not in self._installed
+
+    def observe(
+        self, installed: Container[str], resident: frozenset[str], busy: Container[str], now_s: float
+    ) -> None:
+        """The backend has these models in memory. `busy` holds the lanes with a running job."""
+        self._installed = installed
+        if (loading := self.loading) and (model_of(loading) in resident or loading not in busy):
+            for other in self._displaced:
+                self._fits[frozenset((loading, other))] = model_of(other) in resident
+            self.loading, self.loaded[loading] = None, now_s
+        elif loading:
+            return
+        self.loaded = {
+            lane: at_s for lane, at_s in self.loaded.items() if model_of(lane) in resident or lane in busy
+        }
+        for model in resident - set(map(model_of, self.loaded)):
+            self.loaded[model] = now_s
+
+    def arrived(self, job: Job) -> None:
+        if (habit := self._habits.get(job.lane)) and habit.idle:
+            habit.idle, habit.gap_s = False, job.arrival_s - habit.idle_since_s
+
+    def started(self, job: Job, now_s: float) -> None:
+        if job.lane in self.loaded or model_of(job.lane) not in self._installed:
+            return
+        others = {lane: at_s for lane, at_s in self.loaded.items() if model_of(lane) != model_of(job.lane)}
+        self.loading, self._displaced = job.lane, list(others)
+        self.loaders.add(job)
+        self.loaded = others | {job.lane: now_s}
+
+    def ended(self, job: Job, now_s: float, *, lane_idle: bool) -> None:
+        self.loaders.discard(job)
+        if lane_idle and job.lane in self.loaded:
+            before = self._habits.get(job.lane)
+            self._habits[job.lane] = _Habit(now_s, job, gap_s=before.gap_s if before else math.inf)
+
+    def ready_at_s(self, job: Job, busy: Container[str], contest: Contest) -> float:
+        """When the job's lane may start: now or earlier, a later time, or infinity until something changes."""
+        lane = job.lane
+        if model_of(lane) not in self._installed:
+            return contest.now_s
+        if lane not in self.loaded:
+            rivals = [other for other in self.loaded if self._fit(lane, other) is False]
+            if self.loading or any(rival in busy for rival in rivals):
+                return math.inf
+            return max((self._turn_at_s(job, rival, contest) for rival in rivals), default=contest.now_s)
+        if self.loading and self.loading != lane and not self._fit(lane, self.loading):
+            return math.inf  # it may be on its way out, and a request now would bring it back
+        for other, challenger in contest.firsts.items():
+            challenges = other not in self.loaded and self._fit(other, lane) is False
+            if challenges and self._turn_at_s(challenger, lane, contest) <= contest.now_s:
+                return math.inf
+        return contest.now_s
+
+    def _turn_at_s(self, challenger: Job, holder: str, contest: Contest) -> float:
+        """When the challenger takes the turn from a loaded lane."""
+        policy, defender = contest.policy, contest.firsts.get(holder)
+        if not policy.keeps_warm:
+            return math.inf if defender and defender.order < challenger.order else contest.now_s
+        waiting_since_s = max(contest.lanes[challenger.lane].passed_over_since_s, self.loaded[holder])
+        overdue_at_s = waiting_since_s + policy.rules.max_warm_wait_s
+        if defender:
+            return contest.now_s if policy.outranks(challenger, defender) else overdue_at_s
+        # An agent's next step comes moments after its last. Waiting for it is cheaper than two loads.
+        habit, load_s = self._habits.get(holder), contest.rates.of(holder).load_s
+        if habit and habit.idle and habit.gap_s < load_s and not policy.outranks(challenger, habit.last_job):
+            return min(overdue_at_s, habit.idle_since_s + load_s)
+        return contest.now_s
+
+    def _fit(self, lane: str, other: str) -> bool | None:
+        """None if the two have never been tried together."""
+        if model_of(lane) == model_of(other):
+            return False
+        return self._fits.get(frozenset((lane, other)))
