@@ -22,8 +22,7 @@ class Occupancy:
     """How much of the queue each tenant holds."""
 
     def __init__(self, rules: Rules) -> None:
-        self.rules = rules
-        self.count = 0
+        self._rules = rules
         self._flows: dict[tuple[str, ServiceClass], _Flow] = {}
         self._largest: Heap[float, _Flow] = Heap()
 
@@ -32,14 +31,12 @@ class Occupancy:
         flow = self._flows.get(key) or self._flows.setdefault(key, _Flow())
         flow.jobs[job] = None
         flow.body_bytes += job.body_bytes
-        self.count += 1
         self._largest.push(flow, -self._share(len(flow.jobs), flow.body_bytes) / job.terms.weight)
 
     def remove(self, job: Job) -> None:
         flow = self._flows[job.tenant, job.service_class]
         del flow.jobs[job]
         flow.body_bytes -= job.body_bytes
-        self.count -= 1
         if flow.jobs:
             self._largest.push(flow, -self._share(len(flow.jobs), flow.body_bytes) / job.terms.weight)
         else:
@@ -70,11 +67,11 @@ class Occupancy:
         return count, body_bytes
 
     def _share(self, count: int, body_bytes: int) -> float:
-        return max(count / self.rules.max_requests, body_bytes / self.rules.max_bytes)
+        return max(count / self._rules.max_requests, body_bytes / self._rules.max_bytes)
 
 
 class RateLimit:
-    """A bucket for each tenant that holds a minute's allowance, kept as the time when it will be full again."""
+    """Each tenant's bucket holds a minute's allowance, and is kept as the time when it will be full."""
 
     def __init__(self) -> None:
         self._full_at_s: dict[str, float] = {}

@@ -53,7 +53,8 @@ class PromptCaches:
         return int(min(session.tokens, job.prompt_tokens))
 
     def arrived(self, job: Job) -> None:
-        if (session := self._session_of(job)) and session.next_job is None:
+        session = self._session_of(job)
+        if session and (session.next_job is None or session.next_job.phase is Phase.DONE):
             session.next_job, session.gap_s = job, job.arrival_s - session.ended_s
 
     def started(self, job: Job, free_slots: int) -> None:
@@ -103,7 +104,8 @@ class PromptCaches:
             if step and step.phase is Phase.WAITING and self.cached_tokens(step):
                 return step
             if step is None and session.gap_s < eviction_s:
-                expected_s = session.ended_s + min(max(_GAP_MARGIN * session.gap_s, _MIN_HOLD_S), eviction_s)
+                hold_s = max(_GAP_MARGIN * session.gap_s, _MIN_HOLD_S)
+                expected_s = session.ended_s + min(hold_s, eviction_s, policy.rules.max_warm_wait_s)
                 if expected_s > now_s:
                     holds_until_s.append(min(until_s, expected_s))
         return min(holds_until_s) if len(holds_until_s) >= free_slots else first

@@ -19,7 +19,7 @@ class ClassOrder:
         return 0.0
 
     def started(self, job: Job, waiting: Collection[ServiceClass]) -> None:
-        """The job has been given a slot, at its forecast size."""
+        """The job has a slot, at its forecast size. `waiting` holds the classes with a job able to run."""
 
     def corrected(self, job: Job, extra_s: float, waiting: Collection[ServiceClass]) -> None:
         """Its attempt is over, and took `extra_s` more than it was charged."""
@@ -33,12 +33,12 @@ class Strict(ClassOrder):
 
 
 class Floors(Strict):
-    """Strict, but a waiting class earns time while higher ones run, and goes first once it has earned its turn."""
+    """Strict, but a waiting class earns time while others run, and goes first once it has earned its turn."""
 
     def __init__(self, rules: Rules) -> None:
         super().__init__(rules)
         self._earned_s = dict.fromkeys(ServiceClass, 0.0)
-        self._on_floor: set[str] = set()  # ids of the running jobs that went ahead of a higher class
+        self._on_floor: set[int] = set()  # arrival counts of the running jobs that passed a higher class
 
     def rank(self, first: Job) -> float:
         earned = self._earned_s[first.service_class] > first.size_s
@@ -46,21 +46,21 @@ class Floors(Strict):
 
     def started(self, job: Job, waiting: Collection[ServiceClass]) -> None:
         if any(CLASS_RANK[other] < CLASS_RANK[job.service_class] for other in waiting):
-            self._on_floor.add(job.id)
+            self._on_floor.add(job.order[1])
             self._earned_s[job.service_class] -= job.size_s
         else:
             self._earned_s[job.service_class] = 0.0
-        self._pay_lower_classes(job, job.size_s, waiting)
+        self._pay_others(job, job.size_s, waiting)
 
     def corrected(self, job: Job, extra_s: float, waiting: Collection[ServiceClass]) -> None:
-        if job.id in self._on_floor:
-            self._on_floor.remove(job.id)
+        if job.order[1] in self._on_floor:
+            self._on_floor.remove(job.order[1])
             self._earned_s[job.service_class] -= extra_s
-        self._pay_lower_classes(job, extra_s, waiting)
+        self._pay_others(job, extra_s, waiting)
 
-    def _pay_lower_classes(self, job: Job, seconds: float, waiting: Collection[ServiceClass]) -> None:
+    def _pay_others(self, job: Job, seconds: float, waiting: Collection[ServiceClass]) -> None:
         for other in waiting:
-            if CLASS_RANK[other] > CLASS_RANK[job.service_class]:
+            if other is not job.service_class:
                 floor = self.rules.classes[other].floor
                 self._earned_s[other] += seconds * floor / (1 - floor)
 

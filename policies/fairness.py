@@ -17,15 +17,17 @@ _MAX_ACCOUNTS = 50_000
 
 
 class Ledger:
-    __slots__ = ("_spent", "level")
+    __slots__ = ("_full_credit", "_spent", "level")
 
     def __init__(self) -> None:
         self.level = 0.0
+        # Fixed between top-ups, so that all get the same allowance however the typical request drifts.
+        self._full_credit: float | None = None
         self._spent: Recent[str, float] = Recent(_MAX_ACCOUNTS)
 
     def copy(self) -> "Ledger":
         twin = Ledger()
-        twin.level = self.level
+        twin.level, twin._full_credit = self.level, self._full_credit
         twin._spent.update(self._spent)
         return twin
 
@@ -34,8 +36,10 @@ class Ledger:
         return self._spent.get(tenant, -math.inf)
 
     def charge(self, tenant: str, weighted_s: float, typical_s: float) -> None:
-        full_credit = self.level - ALLOWANCE_REQUESTS * typical_s
-        self._spent[tenant] = max(self.spent(tenant), full_credit) + weighted_s
+        if self._full_credit is None:
+            self._full_credit = self.level - ALLOWANCE_REQUESTS * typical_s
+        self._spent[tenant] = max(self.spent(tenant), self._full_credit) + weighted_s
 
     def top_up(self, least_spent: float, typical_s: float) -> None:
         self.level = least_spent + _TOP_UP_REQUESTS * typical_s
+        self._full_credit = None

@@ -25,6 +25,11 @@ class _ClassQueue:
         self._in_credit: Heap[Order, str] = Heap()
         self._debtors: Heap[float, str] = Heap()
 
+    @property
+    def contends(self) -> bool:
+        """False once `first` has found all of its tenants at their limits."""
+        return bool(self._in_credit or self._debtors)
+
     def file(self, tenant: str) -> None:
         """Call after any change to a tenant's jobs, credit or limit."""
         jobs, spent = self.jobs.get(tenant), self.ledger.spent(tenant)
@@ -104,11 +109,11 @@ class Lane:
             queue.file(tenant)
 
     def started(self, job: Job, typical_s: float) -> None:
-        self._class_order.started(job, self._queues)
+        self._class_order.started(job, self._contenders())
         self._charge_tenant(job, job.size_s, typical_s)
 
     def corrected(self, job: Job, extra_s: float, typical_s: float) -> None:
-        self._class_order.corrected(job, extra_s, self._queues)
+        self._class_order.corrected(job, extra_s, self._contenders())
         self._charge_tenant(job, extra_s, typical_s)
 
     def in_order(self, typical_s: float) -> Iterator[Job]:
@@ -126,6 +131,9 @@ class Lane:
             rehearsal.remove(job)
             rehearsal.started(job, typical_s)
             yield job
+
+    def _contenders(self) -> list[ServiceClass]:
+        return [service_class for service_class, queue in self._queues.items() if queue.contends]
 
     def _charge_tenant(self, job: Job, seconds: float, typical_s: float) -> None:
         if self._policy.shares_by_tenant and (queue := self._queues.get(job.service_class)):

@@ -2,10 +2,11 @@
 
 import heapq
 import itertools
+import math
 from collections.abc import Iterable, Iterator
 
 from policies.job import Job
-from policies.placement import Placement
+from policies.placement import Host, Placement
 from policies.rates import Rates
 
 _MAX_JOBS_SUMMED = 512
@@ -22,14 +23,21 @@ def remaining_s(job: Job, rates: Rates, now_s: float) -> float:
 def expected_waits(
     lane: str, in_order: Iterable[Job], placement: Placement, rates: Rates, now_s: float
 ) -> Iterator[tuple[Job, float]]:
-    free_in_s = []  # a heap, with an entry for each slot
-    for host in placement.serving(lane):
-        load_s = 0.0 if host.residency.is_ready(lane) else rates.of(lane).load_s
-        free_in_s += [remaining_s(job, rates, now_s) for job in host.rivals(lane)]
-        free_in_s += [load_s] * host.free_slots(lane)
-    heapq.heapify(free_in_s)
+    slots = (each for host in placement.serving(lane) for each in _free_in_s(host, lane, rates, now_s))
+    free_in_s = sorted(slots) or [math.inf]  # a heap
     for job in in_order:
         yield job, heapq.heapreplace(free_in_s, free_in_s[0] + job.size_s)
+
+
+def _free_in_s(host: Host, lane: str, rates: Rates, now_s: float) -> list[float]:
+    """For each of the host's slots. Above a limit that was lowered, the first jobs to end free none."""
+    ready_s = 0.0
+    if not host.residency.is_ready(lane) and lane not in host.residency.loaded:
+        in_the_way = (job for other in host.residency.rivals(lane) for job in host.running.get(other, ()))
+        ready_s = max((remaining_s(job, rates, now_s) for job in in_the_way), default=0.0)
+        ready_s += rates.of(lane).load_s
+    busy_s = sorted((remaining_s(job, rates, now_s) for job in host.rivals(lane)), reverse=True)
+    return busy_s[: host.slots(lane)] + [ready_s] * host.free_slots(lane)
 
 
 def wait_behind_s(job: Job, ahead: Iterable[Job], placement: Placement, rates: Rates, now_s: float) -> float:

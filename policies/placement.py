@@ -13,9 +13,7 @@ class Capacity:
     """What the driver knows of one backend."""
 
     slots: int
-    per_lane: bool = (
-        False  # as on Ollama: each model is loaded on demand, with slots that each cache one prompt
-    )
+    per_lane: bool = False  # as on Ollama: models load on demand, and each slot caches one prompt
     lane_slots: Mapping[str, int] = field(default_factory=dict)  # lanes that differ from `slots`
     installed: frozenset[str] = frozenset()  # the models that it can load
     healthy: bool = True

@@ -102,8 +102,10 @@ class Rates:
             if served.decode_s is not None:
                 working_s = speed.seconds(served.prompt_tokens, 0) + served.decode_s
             speed.load_s = (speed.load_s + (served.load_s or max(total_s - working_s, 0.0))) / 2
-        # Only an engine's own timings keep the load apart from the prefill.
-        if cached or (loaded and served.load_s is None):
+        # Only an engine's own timings keep the load apart from the prefill. But if the two together took
+        # less than we expected of the prefill alone, even that is the better guess.
+        quicker = served.prefill_s is not None and served.prefill_s < speed.seconds(served.prompt_tokens, 0)
+        if cached or (loaded and served.load_s is None and not quicker):
             if served.decode_s is None:
                 return
             served = Served(0, served.output_tokens, decode_s=served.decode_s)

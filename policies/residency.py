@@ -55,17 +55,25 @@ class Residency:
         """No load is needed or under way. A model that is not installed is refused by the backend at once."""
         return (lane in self.loaded and self.loading is None) or model_of(lane) not in self._installed
 
+    def rivals(self, lane: str) -> list[str]:
+        """The loaded lanes that are known to have to make way for this one."""
+        return [other for other in self.loaded if other != lane and self._fit(lane, other) is False]
+
     def observe(
         self, installed: Container[str], resident: frozenset[str], busy: Container[str], now_s: float
     ) -> None:
         """The backend has these models in memory. `busy` holds the lanes with a running job."""
         self._installed = installed
-        if (loading := self.loading) and (model_of(loading) in resident or loading not in busy):
+        if (loading := self.loading) is not None:
+            arrived = model_of(loading) in resident
+            if not arrived and loading in busy:
+                return
             for other in self._displaced:
-                self._fits[frozenset((loading, other))] = model_of(other) in resident
+                if arrived:
+                    self._fits[frozenset((loading, other))] = model_of(other) in resident
+                elif self._fit(loading, other):  # it never loaded, or was pushed out before we looked
+                    del self._fits[frozenset((loading, other))]
             self.loading, self.loaded[loading] = None, now_s
-        elif loading:
-            return
         self.loaded = {
             lane: at_s for lane, at_s in self.loaded.items() if model_of(lane) in resident or lane in busy
         }
@@ -91,16 +99,16 @@ class Residency:
             self._habits[job.lane] = _Habit(now_s, job, gap_s=before.gap_s if before else math.inf)
 
     def ready_at_s(self, job: Job, busy: Container[str], contest: Contest) -> float:
-        """When the job's lane may start: now or earlier, a later time, or infinity until something changes."""
+        """When the job's lane may start: by now, at a later time, or never until something changes."""
         lane = job.lane
         if model_of(lane) not in self._installed:
             return contest.now_s
         if lane not in self.loaded:
-            rivals = [other for other in self.loaded if self._fit(lane, other) is False]
-            if self.loading or any(rival in busy for rival in rivals):
+            rivals = self.rivals(lane)
+            if self.loading is not None or any(rival in busy for rival in rivals):
                 return math.inf
             return max((self._turn_at_s(job, rival, contest) for rival in rivals), default=contest.now_s)
-        if self.loading and self.loading != lane and not self._fit(lane, self.loading):
+        if self.loading is not None and self.loading != lane and not self._fit(lane, self.loading):
             return math.inf  # it may be on its way out, and a request now would bring it back
         for other, challenger in contest.firsts.items():
             challenges = other not in self.loaded and self._fit(other, lane) is False

@@ -1,8 +1,9 @@
 """The operator's choices, as plain values."""
 
 import math
+import sys
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from policies.job import ServiceClass
 
@@ -29,3 +30,10 @@ class Rules:
     max_bytes: int = 2**30
     max_warm_wait_s: float = 60.0  # how long others may wait for the sake of a loaded model or cached prompt
     classes: Mapping[ServiceClass, ClassRules] = field(default_factory=lambda: DEFAULT_CLASSES)
+
+
+# Refuses nobody, so that policies can be compared on the same requests.
+UNLIMITED = Rules(
+    max_requests=sys.maxsize,
+    classes={name: replace(rules, max_wait_s=math.inf) for name, rules in DEFAULT_CLASSES.items()},
+)

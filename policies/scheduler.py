@@ -9,10 +9,10 @@ import math
 from collections.abc import Iterator
 
 from policies import outlook
-from policies.admission import Occupancy, TenantLimits
+from policies.admission import TenantLimits
 from policies.decisions import Decision, Refuse, Start
-from policies.heap import Heap
-from policies.job import CLASS_RANK, Job, Outcome, Phase
+from policies.gate import Gate
+from policies.job import CLASS_RANK, Job, Phase
 from policies.lane import Lane
 from policies.ordering import Policy
 from policies.placement import Capacity, Host, Placement
@@ -28,9 +28,8 @@ class Scheduler:
         self.placement = Placement()
         self.rates = Rates()
         self._lanes: dict[str, Lane] = {}
-        self._occupancy = Occupancy(policy.rules)
         self._tenants = TenantLimits()
-        self._expiries: Heap[float, Job] = Heap()
+        self._gate = Gate(policy, self._tenants, self.placement, self.rates)
         self._arrivals = itertools.count()
         self._held_until_s = math.inf  # a free slot is being kept warm
 
@@ -38,12 +37,11 @@ class Scheduler:
 
     @property
     def wake_at_s(self) -> float:
-        first = self._expiries.first()
-        return min(first[0] if first else math.inf, self._held_until_s)
+        return min(self._gate.next_expiry_s, self._held_until_s)
 
     @property
     def waiting_count(self) -> int:
-        return self._occupancy.count
+        return len(self._gate.waiting)
 
     def has_waiters(self, lane: str) -> bool:
         return lane in self._lanes
@@ -54,7 +52,8 @@ class Scheduler:
 
     def refusal(self, job: Job, now_s: float) -> Refuse | None:
         """Whether `submit` would turn away a job that has to wait. Needs only the request's headers."""
-        return self._rate_refusal(job, now_s) or self._room_refusal(job)
+        refusal = self._gate.over_rate(job, now_s) or self._gate.no_room(job)
+        return refusal if refusal and refusal.job is job else None
 
     def waiting(self, now_s: float) -> Iterator[tuple[Job, int, float]]:
         """Each waiting job, its position in its lane from 1, and its expected wait."""
@@ -67,7 +66,7 @@ class Scheduler:
     # Events
 
     def submit(self, job: Job, now_s: float) -> list[Decision]:
-        if refusal := self._rate_refusal(job, now_s):
+        if refusal := self._gate.over_rate(job, now_s):
             job.phase = Phase.DONE
             return [refusal]
         for each in self.placement.serving(job.lane):
@@ -80,14 +79,14 @@ class Scheduler:
         if host := self._uncontended_host(job):
             return [self._start(job, host, now_s)]
 
-        no_room, victim = self._room_refusal(job), self._occupancy.victim_for(job)
+        no_room = self._gate.no_room(job)
         self._enqueue(job, now_s)
         decisions = self._dispatch(now_s)
-        if job.phase is Phase.WAITING:
-            if refusal := no_room or self._deadline_refusal(job, now_s):
-                decisions.append(self._refuse(refusal, now_s))
-            elif self.waiting_count > self.policy.rules.max_requests and victim:
-                decisions.append(self._evict(victim, now_s))
+        if job.phase is not Phase.WAITING:
+            return decisions
+        refusal = self._gate.hopeless(job, self._lanes[job.lane].before(job), now_s) or no_room
+        if refusal and refusal.job.phase is Phase.WAITING:  # a flooder's job may just have started
+            decisions += self._refuse(refusal, now_s)
         return decisions
 
     def resize(self, job: Job) -> None:
@@ -98,8 +97,8 @@ class Scheduler:
 
     def make_room(self, newcomer: Job, now_s: float) -> list[Decision]:
         """The driver has no memory left for this job's body. Refuses a flooder's job, if there is one."""
-        victim = self._occupancy.victim_for(newcomer)
-        return [self._evict(victim, now_s)] if victim else []
+        eviction = self._gate.eviction_for(newcomer)
+        return self._refuse(eviction, now_s) if eviction else []
 
     def decline(self, job: Job, now_s: float) -> list[Decision]:
         """Takes back a start. The job keeps its place."""
@@ -125,25 +124,20 @@ class Scheduler:
 
     def set_policy(self, policy: Policy, now_s: float) -> list[Decision]:
         """Orders the queue afresh. Nobody is dropped, even if the queue is now over its limit."""
-        waiting = list(self._expiries)
-        for job in waiting:
-            self._dequeue(job)
-        self.policy, self._occupancy.rules = policy, policy.rules
-        for job in waiting:
-            job.order = policy.key(job), job.order[1]
+        # Keys come first, so that a policy which raises changes nothing.
+        keys = {job: policy.key(job) for job in self._gate.waiting}
+        self.policy, self._lanes = policy, {}
+        self._gate = Gate(policy, self._tenants, self.placement, self.rates)
+        for job, key in keys.items():
+            job.order = key, job.order[1]
             self._enqueue(job, now_s)
         return self._dispatch(now_s)
 
     def tick(self, now_s: float) -> list[Decision]:
         decisions: list[Decision] = []
-        while (first := self._expiries.first()) and first[0] <= now_s:
-            job = first[1]
-            max_wait_s = self.policy.rules.classes[job.service_class].max_wait_s
-            if first[0] < job.arrival_s + max_wait_s:
-                outcome, reason = Outcome.DEADLINE_MISSED, "no slot came free in time to meet the deadline"
-            else:
-                outcome, reason = Outcome.WAITED_TOO_LONG, f"no slot came free within {max_wait_s:g} s"
-            decisions.append(self._refuse(self._no(job, outcome, reason), now_s))
+        while refusal := self._gate.expired(now_s):
+            self._end(refusal.job, _NOTHING, now_s)
+            decisions.append(refusal)
         return decisions + self._dispatch(now_s)
 
     # Choosing
@@ -152,11 +146,9 @@ class Scheduler:
         if self._lanes or job.tenant in self._tenants.at_limit:
             return None
         hosts = self.placement.free_hosts(job.lane)
-        return (
-            hosts[0]
-            if hosts and hosts[0].residency.is_ready(job.lane) and not hosts[0].caches.holds_slots(job.lane)
-            else None
-        )
+        if hosts and hosts[0].residency.is_ready(job.lane) and not hosts[0].caches.holds_slots(job.lane):
+            return hosts[0]
+        return None
 
     def _dispatch(self, now_s: float) -> list[Decision]:
         decisions: list[Decision] = []
@@ -165,6 +157,7 @@ class Scheduler:
             job, host = choice
             self._dequeue(job)
             decisions.append(self._start(job, host, now_s))
+            self._held_until_s = math.inf
         return decisions
 
     def _choose(self, now_s: float) -> tuple[Job, Host] | None:
@@ -174,7 +167,6 @@ class Scheduler:
             if (first := lane.first(self._tenants.at_limit, self.rates.of(name).typical_s))
         }
         contest = Contest(self.policy, self.rates, self._lanes, firsts, now_s)
-        self._held_until_s = math.inf
         for first in sorted(firsts.values(), key=lambda job: self._precedence(job, now_s)):
             for host in self.placement.free_hosts(first.lane):
                 claim = self._claim_on(host, first, contest)
@@ -201,56 +193,6 @@ class Scheduler:
         claim = host.caches.claim_on_slot(first, host.free_slots(first.lane), self.policy, speed, now_s)
         return first if isinstance(claim, Job) and claim.tenant in self._tenants.at_limit else claim
 
-    # Refusing
-
-    def _rate_refusal(self, job: Job, now_s: float) -> Refuse | None:
-        wait_s = self._tenants.rate_wait_s(job, now_s)
-        return (
-            Refuse(job, Outcome.RATE_LIMITED, "this tenant is over its rate limit", wait_s)
-            if wait_s > 1e-6
-            else None
-        )
-
-    def _room_refusal(self, job: Job) -> Refuse | None:
-        limit = self.policy.rules.max_requests
-        if self._occupancy.over_share(job):
-            return self._no(job, Outcome.QUEUE_FULL, "this tenant's share of the queue is full")
-        if self.waiting_count >= limit and self._occupancy.victim_for(job) is None:
-            return self._no(job, Outcome.QUEUE_FULL, f"the queue is full ({limit} waiting)")
-        return None
-
-    def _deadline_refusal(self, job: Job, now_s: float) -> Refuse | None:
-        if job.deadline_s is None or not self.policy.refuses_early:
-            return None
-        wait_s = outlook.wait_behind_s(
-            job, self._lanes[job.lane].before(job), self.placement, self.rates, now_s
-        )
-        if now_s + wait_s <= self._latest_start_s(job):
-            return None
-        return self._no(
-            job, Outcome.DEADLINE_MISSED, f"the deadline cannot be met: the wait is about {wait_s:.1f} s"
-        )
-
-    def _latest_start_s(self, job: Job) -> float:
-        if job.deadline_s is None:
-            return math.inf
-        if not self.policy.refuses_early:
-            return job.deadline_s
-        # Only what would be late even with an unusually short answer is beyond hope.
-        tokens = job.prompt_tokens - job.cached_tokens, job.length.low * job.answers
-        return job.deadline_s - self.rates.of(job.lane).seconds(*tokens)
-
-    def _evict(self, victim: Job, now_s: float) -> Refuse:
-        reason = "the queue is full, and this tenant holds most of it"
-        return self._refuse(self._no(victim, Outcome.QUEUE_FULL, reason), now_s)
-
-    def _no(self, job: Job, outcome: Outcome, reason: str) -> Refuse:
-        return Refuse(job, outcome, reason, retry_after_s=self.rates.of(job.lane).typical_s)
-
-    def _refuse(self, refusal: Refuse, now_s: float) -> Refuse:
-        self._end(refusal.job, _NOTHING, now_s)
-        return refusal
-
     # Changing phase
 
     def _enqueue(self, job: Job, now_s: float) -> None:
@@ -258,13 +200,10 @@ class Scheduler:
         if job.lane not in self._lanes:
             self._lanes[job.lane] = Lane(self.policy, now_s)
         self._lanes[job.lane].add(job)
-        self._occupancy.add(job)
-        max_wait_s = self.policy.rules.classes[job.service_class].max_wait_s
-        self._expiries.push(job, min(job.arrival_s + max_wait_s, self._latest_start_s(job)))
+        self._gate.add(job)
 
     def _dequeue(self, job: Job) -> None:
-        self._expiries.discard(job)
-        self._occupancy.remove(job)
+        self._gate.remove(job)
         self._lanes[job.lane].remove(job)
         if not self._lanes[job.lane]:
             del self._lanes[job.lane]
@@ -294,6 +233,10 @@ class Scheduler:
         if self._tenants.release(job):
             for each in self._lanes.values():
                 each.reopen(job.tenant)
+
+    def _refuse(self, refusal: Refuse, now_s: float) -> list[Decision]:
+        """Others may have been held back for the sake of the refused job's model."""
+        return [refusal, *self.finish(refusal.job, now_s)]
 
     def _end(self, job: Job, served: Served, now_s: float) -> None:
         if job.phase is Phase.WAITING:

@@ -1,1 +1,1 @@
-"""A model of an LLM engine on a virtual clock, seeded arrivals, and latency reports."""
+"""The scheduler and a model of an LLM engine on a virtual clock: workloads, reports and checks."""

@@ -1,0 +1,92 @@
+"""Every reason to turn a job away, and the words for it. The scheduler carries the refusals out."""
+
+import math
+from collections.abc import Iterable
+
+from policies import outlook
+from policies.admission import Occupancy, TenantLimits
+from policies.decisions import Refuse
+from policies.heap import Heap
+from policies.job import Job, Outcome
+from policies.ordering import Policy
+from policies.placement import Placement
+from policies.rates import Rates
+
+_ROUNDING_S = 1e-6
+
+
+class Gate:
+    """Knows who is waiting, and until when they may. A new policy gets a new gate."""
+
+    def __init__(self, policy: Policy, tenants: TenantLimits, placement: Placement, rates: Rates) -> None:
+        self._policy, self._tenants, self._placement, self._rates = policy, tenants, placement, rates
+        self._occupancy = Occupancy(policy.rules)
+        self.waiting: Heap[float, Job] = Heap()  # by expiry
+
+    @property
+    def next_expiry_s(self) -> float:
+        first = self.waiting.first()
+        return first[0] if first else math.inf
+
+    def add(self, job: Job) -> None:
+        self._occupancy.add(job)
+        self.waiting.push(job, min(job.arrival_s + self._max_wait_s(job), self._latest_start_s(job)))
+
+    def remove(self, job: Job) -> None:
+        self._occupancy.remove(job)
+        self.waiting.discard(job)
+
+    def over_rate(self, newcomer: Job, now_s: float) -> Refuse | None:
+        wait_s = self._tenants.rate_wait_s(newcomer, now_s)
+        if wait_s <= _ROUNDING_S:
+            return None
+        return Refuse(newcomer, Outcome.RATE_LIMITED, "this tenant is over its rate limit", wait_s)
+
+    def no_room(self, newcomer: Job) -> Refuse | None:
+        """Who must go if the newcomer is to wait: itself, or a flooder. Ask before adding it."""
+        if self._occupancy.over_share(newcomer):
+            return self._no(newcomer, Outcome.QUEUE_FULL, "this tenant's share of the queue is full")
+        if len(self.waiting) < (limit := self._policy.rules.max_requests):
+            return None
+        return self.eviction_for(newcomer) or self._no(
+            newcomer, Outcome.QUEUE_FULL, f"the queue is full ({limit} waiting)"
+        )
+
+    def eviction_for(self, newcomer: Job) -> Refuse | None:
+        if (victim := self._occupancy.victim_for(newcomer)) is None:
+            return None
+        return self._no(victim, Outcome.QUEUE_FULL, "the queue is full, and this tenant holds most of it")
+
+    def hopeless(self, job: Job, ahead: Iterable[Job], now_s: float) -> Refuse | None:
+        if job.deadline_s is None or not self._policy.refuses_early:
+            return None
+        wait_s = outlook.wait_behind_s(job, ahead, self._placement, self._rates, now_s)
+        if now_s + wait_s <= self._latest_start_s(job):
+            return None
+        reason = f"the deadline cannot be met: the wait is about {wait_s:.1f} s"
+        return self._no(job, Outcome.DEADLINE_MISSED, reason)
+
+    def expired(self, now_s: float) -> Refuse | None:
+        """The first job whose time is up."""
+        first = self.waiting.first()
+        if first is None or first[0] > now_s:
+            return None
+        expiry_s, job = first
+        if expiry_s < job.arrival_s + (max_wait_s := self._max_wait_s(job)):
+            return self._no(job, Outcome.DEADLINE_MISSED, "no slot came free in time to meet the deadline")
+        return self._no(job, Outcome.WAITED_TOO_LONG, f"no slot came free within {max_wait_s:g} s")
+
+    def _max_wait_s(self, job: Job) -> float:
+        return self._policy.rules.classes[job.service_class].max_wait_s
+
+    def _latest_start_s(self, job: Job) -> float:
+        if job.deadline_s is None:
+            return math.inf
+        if not self._policy.refuses_early:
+            return job.deadline_s
+        # Only what would be late even with an unusually short answer is beyond hope.
+        tokens = job.prompt_tokens - job.cached_tokens, job.length.low * job.answers
+        return job.deadline_s - self._rates.of(job.lane).seconds(*tokens)
+
+    def _no(self, job: Job, outcome: Outcome, reason: str) -> Refuse:
+        return Refuse(job, outcome, reason, retry_after_s=self._rates.of(job.lane).typical_s)

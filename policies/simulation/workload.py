@@ -1,0 +1,80 @@
+"""What the simulator is asked to serve, and ways to time it."""
+
+import math
+from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import dataclass, field, replace
+
+from policies.job import ServiceClass, Terms
+from policies.length import UNFORECAST, Length
+from policies.simulation import arrivals
+from policies.simulation.engine import EngineSpec
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Request:
+    prompt_tokens: int
+    output_tokens: int  # the truth, which the scheduler never sees; 0 for an embedding
+    length: Length = UNFORECAST  # the forecast, which it does
+    arrival_s: float = 0.0
+    follows: int | None = None  # the place of an earlier request: `arrival_s` then counts from its end
+    tenant: str = "default"
+    terms: Terms = field(default_factory=Terms)
+    service_class: ServiceClass = ServiceClass.STANDARD
+    lane: str = ""
+    session: Hashable | None = None
+    deadline_s: float | None = None  # from its arrival
+
+
+def offered_load(requests: Sequence[Request], spec: EngineSpec) -> float:
+    """Work over the time in which it arrives. At 1 the engine just keeps up; a burst's is infinite."""
+    times_s = [request.arrival_s for request in requests]
+    span_s = max(times_s) - min(times_s)
+    return _work_s(requests, spec) / span_s if span_s else math.inf
+
+
+def as_burst(requests: Iterable[Request]) -> list[Request]:
+    return _timed(requests, arrivals.burst())
+
+
+def as_poisson(requests: Sequence[Request], load: float, spec: EngineSpec, seed: int) -> list[Request]:
+    work_s = _work_s(requests, spec)
+    return _timed(requests, arrivals.poisson(load * len(requests) / work_s if work_s else math.inf, seed))
+
+
+def at_load(requests: Sequence[Request], load: float, spec: EngineSpec) -> list[Request]:
+    """The same pattern of arrivals, faster or slower. A burst stays one."""
+    stretch = offered_load(requests, spec) / load
+    if stretch == math.inf:
+        return list(requests)
+    return _timed(requests, (request.arrival_s * stretch for request in requests))
+
+
+def closed_loops(clients: Iterable[Iterable[Request]], think_s: float = 0.0) -> list[Request]:
+    """Each client sends its first request when that says, and each other `think_s` after the last ended."""
+    requests: list[Request] = []
+    for client in clients:
+        for step, request in enumerate(client):
+            requests.append(
+                replace(request, follows=len(requests) - 1, arrival_s=think_s) if step else request
+            )
+    return requests
+
+
+def with_true_lengths(requests: Iterable[Request]) -> list[Request]:
+    """What an oracle would forecast."""
+    return [replace(request, length=exactly(request.output_tokens)) for request in requests]
+
+
+def exactly(tokens: float) -> Length:
+    return Length(tokens, tokens, tokens, tokens)
+
+
+def _timed(requests: Iterable[Request], times_s: Iterable[float]) -> list[Request]:
+    return [replace(request, arrival_s=at_s) for request, at_s in zip(requests, times_s, strict=False)]
+
+
+def _work_s(requests: Sequence[Request], spec: EngineSpec) -> float:
+    """The engine's time for all of them, with every batch full."""
+    step_s = (1 + spec.batch_slowdown * (spec.slots - 1)) / spec.decode_tokens_per_s
+    prefill_s = sum(request.prompt_tokens for request in requests) / spec.prefill_tokens_per_s
+    return prefill_s + sum(max(request.output_tokens - 1, 0) for request in requests) * step_s / spec.slots

@@ -1,0 +1,90 @@
+"""Builds jobs and drives a scheduler by hand, so that a test states only what it varies."""
+
+from dataclasses import replace
+
+from policies.decisions import Refuse, Start
+from policies.job import Job, ServiceClass
+from policies.ordering import Fair
+from policies.placement import Capacity
+from policies.rates import Served
+from policies.rules import UNLIMITED, Rules
+from policies.scheduler import Scheduler
+from policies.simulation.engine import EngineSpec
+from policies.simulation.workload import Request, exactly
+
+INTERACTIVE, STANDARD, BATCH = ServiceClass
+TOKENS_PER_S = 40  # what a scheduler assumes before it has learned anything
+OLLAMA = EngineSpec(slots_per_model=True, max_resident_models=1, load_s=5.0, prompt_cache=True)
+
+
+class Desk:
+    """A scheduler with one backend, and all that it has decided."""
+
+    def __init__(self, policy=Fair, capacity=None, **rules):
+        self.scheduler = Scheduler(policy(Rules(**rules)))
+        self.now_s = 0.0
+        self.started, self.refused = [], {}
+        self.scheduler.set_capacity("gpu", capacity or Capacity(1), 0.0)
+        self.observe()
+
+    def job(self, name, seconds=1.0, **fields):
+        return Job(id=name, arrival_s=self.now_s, length=exactly(seconds * TOKENS_PER_S), **fields)
+
+    def submit(self, name, seconds=1.0, **fields):
+        job = self.job(name, seconds, **fields)
+        self.note(self.scheduler.submit(job, self.now_s))
+        return job
+
+    def finish(self, job, served=None):
+        self.note(self.scheduler.finish(job, self.now_s, served or Served(0, 0, whole=False)))
+
+    def observe(self, *resident):
+        self.note(self.scheduler.observe("gpu", frozenset(resident), self.now_s))
+
+    def wait(self, seconds):
+        until_s = self.now_s + seconds
+        while self.scheduler.wake_at_s <= until_s:
+            self.now_s = max(self.now_s, self.scheduler.wake_at_s)
+            self.note(self.scheduler.tick(self.now_s))
+        self.now_s = until_s
+
+    def drain(self):
+        """Each job takes as long as was forecast. Returns the names of all that ever started, in order."""
+        while job := next(self.scheduler.placement.running(), None):
+            self.wait(max(job.started_s + job.size_s - self.now_s, 0))
+            self.finish(job)
+        return self.started
+
+    def note(self, decisions):
+        self.started += [each.job.id for each in decisions if isinstance(each, Start)]
+        self.refused |= {each.job.id: each for each in decisions if isinstance(each, Refuse)}
+
+    @property
+    def outcomes(self):
+        return {name: refusal.outcome for name, refusal in self.refused.items()}
+
+
+def request(output_tokens=100, prompt_tokens=40, **fields):
+    fields.setdefault("length", exactly(output_tokens))
+    return Request(prompt_tokens=prompt_tokens, output_tokens=output_tokens, **fields)
+
+
+def patient(policy=Fair, **rules):
+    return policy(replace(UNLIMITED, **rules))
+
+
+def started_s(row):
+    return row.arrival_s + row.queue_s
+
+
+def ended_s(row):
+    return row.arrival_s + row.latency_s
+
+
+def shares(rows, field, until_s, since_s=0.0):
+    """Of the backend's time between two moments."""
+    seconds = {}
+    for row in rows:
+        overlap_s = max(min(ended_s(row), until_s) - max(started_s(row), since_s), 0)
+        seconds[getattr(row, field)] = seconds.get(getattr(row, field), 0) + overlap_s
+    return {name: each / sum(seconds.values()) for name, each in seconds.items()}

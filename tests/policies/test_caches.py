@@ -1,0 +1,57 @@
+from dataclasses import replace
+
+import pytest
+
+from policies.simulation.simulator import simulate, simulate_direct
+from policies.simulation.workload import closed_loops
+from tests.policies.driving import INTERACTIVE, OLLAMA, ended_s, patient, request
+
+SPEC = replace(OLLAMA, load_s=0.0)
+
+
+def agent(name, steps=12, prompt_tokens=20_000):
+    return [request(60, prompt_tokens + 300 * step, session=name, tenant=name) for step in range(steps)]
+
+
+@pytest.mark.parametrize("slots", [1, 2])
+@pytest.mark.parametrize("think_s", [0.1, 2.0, 30.0])
+def test_two_agents_and_some_chat_finish_no_later_than_directly(think_s, slots):
+    chat = [request(arrival_s=15.0 * number) for number in range(1, 9)]
+    requests, spec = closed_loops([agent("a"), agent("b")], think_s) + chat, replace(SPEC, slots=slots)
+    ours, direct = simulate(requests, spec, patient()).rows, simulate_direct(requests, spec).rows
+    assert max(map(ended_s, ours)) <= max(map(ended_s, direct)) + 1e-6
+
+
+def test_quick_agents_mostly_find_their_caches():
+    requests = closed_loops([agent("a"), agent("b")], think_s=0.1)
+    rows = simulate(requests, SPEC, patient()).rows
+    assert sum(row.backend_s < 2 for row in rows) >= 16
+    assert all(row.backend_s > 10 for row in simulate_direct(requests, SPEC).rows)
+
+
+def wait_behind_an_agent_s(steps, think_s=0.1, rules=None, **fields):
+    requests = [*closed_loops([steps], think_s), request(arrival_s=20, **fields)]
+    return simulate(requests, SPEC, patient(**rules or {})).rows[-1].queue_s
+
+
+def test_others_wait_about_as_long_as_the_eviction_would_cost():
+    assert 10 < wait_behind_an_agent_s(agent("a", 40)) < 20
+
+
+def test_the_wait_for_a_cache_is_bounded():
+    assert 4 <= wait_behind_an_agent_s(agent("a", 40), rules={"max_warm_wait_s": 4}) < 5.5
+
+
+def test_a_higher_class_does_not_wait_for_a_cache():
+    assert wait_behind_an_agent_s(agent("a", 40), service_class=INTERACTIVE) < 1.5
+
+
+def test_a_short_prompt_is_not_worth_a_wait():
+    assert wait_behind_an_agent_s([request(60, 300, session="a")] * 40) < 1.5
+
+
+def test_an_engine_that_keeps_nothing_cached_is_found_out():
+    requests = [*closed_loops([agent("a", 20)], think_s=0.1), request(arrival_s=100)]
+    rows = simulate(requests, replace(SPEC, prompt_cache=False), patient()).rows
+    running = max((row for row in rows[:-1] if row.arrival_s < 100), key=ended_s)
+    assert rows[-1].queue_s == pytest.approx(ended_s(running) - 100)

@@ -1,0 +1,100 @@
+from dataclasses import replace
+from itertools import pairwise
+
+import pytest
+
+from policies.job import Outcome
+from policies.ordering import Deadline, Fair, Fifo
+from policies.placement import Capacity
+from policies.simulation.simulator import simulate, simulate_direct
+from policies.simulation.workload import closed_loops
+from tests.policies.driving import INTERACTIVE, OLLAMA, Desk, ended_s, patient, request, started_s
+
+
+def alternating(lanes, count=40, **fields):
+    return [request(lane=lanes[number % len(lanes)], **fields) for number in range(count)]
+
+
+def ollama_desk(policy=Fair, slots=1):
+    desk = Desk(policy, Capacity(slots, per_lane=True, installed=frozenset("ab")))
+    desk.observe("a")
+    return desk
+
+
+@pytest.mark.parametrize("slots", [1, 4])
+@pytest.mark.parametrize("lanes", [("a", "b"), ("a 2048", "a 8192")], ids=["models", "variants"])
+def test_forty_alternating_requests_cause_at_most_four_loads(lanes, slots):
+    assert simulate(alternating(lanes), replace(OLLAMA, slots=slots), patient()).loads <= 4
+
+
+def test_fifo_swaps_whenever_arrivals_alternate():
+    assert simulate(alternating("ab"), OLLAMA, patient(Fifo)).loads == 40
+
+
+def test_three_models_each_load_at_most_twice():
+    assert simulate(alternating("abc", 60), OLLAMA, patient()).loads <= 6
+
+
+def test_models_that_fit_together_run_side_by_side():
+    spec = replace(OLLAMA, max_resident_models=2)
+    result, direct = simulate(alternating("ab"), spec, patient()), simulate_direct(alternating("ab"), spec)
+    assert result.loads == 2
+    assert max(map(ended_s, result.rows)) == pytest.approx(max(map(ended_s, direct.rows)), abs=0.5)
+
+
+@pytest.mark.parametrize("others", ["b", "bc"])
+def test_a_busy_model_keeps_the_others_waiting_only_so_long(others):
+    introductions = [request(lane=lane, arrival_s=20 * turn) for turn, lane in enumerate("abcab" + "cba")]
+    flood = [request(lane="a", arrival_s=200)] * 200
+    waiters = [request(lane=lane, arrival_s=210) for lane in others]
+    rows = simulate(introductions + flood + waiters, OLLAMA, patient(max_warm_wait_s=30)).rows
+    for row in rows[-len(others) :]:
+        assert 30 <= row.queue_s <= len(others) * (30 + OLLAMA.load_s + 2.1)
+
+
+def test_a_higher_class_takes_the_turn_at_once():
+    requests = [*[request(lane="a 1")] * 20, request(lane="a 2", arrival_s=10, service_class=INTERACTIVE)]
+    assert simulate(requests, OLLAMA, patient()).rows[-1].queue_s < 2.1
+
+
+def test_agents_on_two_models_do_not_swap_at_every_step():
+    requests = closed_loops([[request(lane=lane)] * 20 for lane in "ab"], think_s=0.2)
+    result, direct = simulate(requests, OLLAMA, patient()), simulate_direct(requests, OLLAMA)
+    assert direct.loads == 40
+    assert result.loads <= 6
+    assert max(map(ended_s, result.rows)) < 0.5 * max(map(ended_s, direct.rows))
+
+
+def test_a_model_is_not_kept_for_a_client_that_comes_back_slowly():
+    requests = closed_loops([[request(lane=lane)] * 5 for lane in "ab"], think_s=6)
+    rows = sorted(simulate(requests, OLLAMA, patient()).rows, key=started_s)[2:]
+    for before, row in pairwise(rows):
+        assert started_s(row) == pytest.approx(max(ended_s(before), row.arrival_s))
+
+
+def test_a_load_that_was_cancelled_does_not_show_that_two_models_fit():
+    desk = ollama_desk()
+    desk.finish(desk.submit("cancelled", lane="b"))
+    desk.observe("a")
+    desk.submit("loads b", lane="b")
+    desk.submit("would bring a back", lane="a")
+    assert desk.started == ["cancelled", "loads b"]
+
+
+def test_a_lane_held_back_for_a_refused_job_goes_on():
+    desk = ollama_desk(Deadline, slots=2)
+    desk.submit("running", 100, lane="a")
+    desk.submit("challenger", lane="a wide", deadline_s=200)
+    desk.wait(61)
+    desk.submit("held back", lane="a")
+    assert desk.started == ["running"]
+    desk.wait(140)
+    assert desk.outcomes == {"challenger": Outcome.DEADLINE_MISSED}
+    assert desk.started == ["running", "held back"]
+
+
+def test_a_model_that_is_not_installed_waits_for_nothing():
+    desk = ollama_desk()
+    desk.submit("loading", lane="b")
+    desk.submit("unknown", lane="typo")
+    assert desk.started == ["loading", "unknown"]
