@@ -161,6 +161,10 @@ class Ollama(Server):
         self._slots = slots
         self._max_loaded_models = max_loaded_models
 
+    def loads(self) -> int:
+        """How many times it has loaded a model, by its own log."""
+        return self.log.count("llama runner started in")
+
     def load(self, model: str) -> None:
         """Makes a chat model resident without putting a prompt in its cache."""
         body = {"model": model}

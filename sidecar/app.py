@@ -10,6 +10,7 @@ from typing import Any, Self, TypeVar
 
 import httpx
 
+from policies.ordering import Policy
 from policies.scheduler import Scheduler
 from sidecar.admin.api import create_app
 from sidecar.admin.metrics import Metrics
@@ -25,7 +26,6 @@ from sidecar.http.client import describe_failure
 from sidecar.http.open_files import allow_many_connections
 from sidecar.http.origin import join_address, listen_on
 from sidecar.http.server import Server, ServerLimits
-from sidecar.relay.bodies import BodyBudget
 from sidecar.relay.handler import INSTANCE_PATH, Relay
 from sidecar.relay.record import Record
 from sidecar.relay.services import Services
@@ -34,6 +34,20 @@ log = logging.getLogger("headway")
 Result = TypeVar("Result")
 
 _SELF_CHECK_S = 1.0
+_RELOADED = (
+    *(
+        "admin_token",
+        "allowed_hosts",
+        "backends",
+        "slots",
+        "policy",
+        "queue",
+        "classes",
+        "limits",
+        "timeouts",
+    ),
+    *("tenants", "other_tenants", "anonymous", "identity", "rules"),
+)
 
 
 class Headway:
@@ -44,10 +58,10 @@ class Headway:
         self._on_record = [on_record] if on_record else []
 
     async def __aenter__(self) -> Self:
-        settings, timeouts = self.settings, self.settings.timeouts
+        settings = self.settings
         allow_many_connections()
         async with contextlib.AsyncExitStack() as stack:
-            dispatcher = Dispatcher(Scheduler(policy_class(settings.policy)(settings.scheduler_rules())))
+            dispatcher = Dispatcher(Scheduler(_policy(settings)))
             stack.callback(dispatcher.close)
             data_socket = stack.enter_context(_listen("--listen", settings.listen))
             admin_socket = stack.enter_context(_listen("--admin-listen", settings.admin_listen))
@@ -55,31 +69,38 @@ class Headway:
 
             fleet = Fleet(settings, dispatcher)
             stack.push_async_callback(fleet.close)
-            budget = BodyBudget(settings.limits.max_body_bytes, settings.queue.max_bytes)
-            self.services = services = Services(
-                dispatcher, fleet, Forecaster(settings), budget, self._on_record
-            )
+            self.services = services = Services(settings, dispatcher, fleet, Forecaster(settings))
             metrics = Metrics(services)
-            services.on_record.append(metrics.observe)
+            services.on_record += [*self._on_record, metrics.observe]
 
-            relay = Relay(settings, services)
-            limits = ServerLimits(
-                settings.limits.max_header_bytes,
-                timeouts.client_read_s,
-                timeouts.client_write_s,
-                timeouts.keep_alive_s,
-            )
-            self.server = Server(relay, limits)
+            relay = Relay(services)
+            self.server = Server(relay, _server_limits(settings))
             await self.server.start(data_socket)
             stack.push_async_callback(self._cut_off)
             await asyncio.gather(*(_refuse_loop(each, relay.instance_id) for each in fleet.backends.values()))
             await fleet.start()
-            await stack.enter_async_context(serving(create_app(settings, services, metrics), admin_socket))
+            await stack.enter_async_context(serving(create_app(services, metrics), admin_socket))
             self._stack = stack.pop_all()
         return self
 
     async def __aexit__(self, *exc_info: object) -> None:
         await self._stack.aclose()
+
+    def reconfigure(self, settings: Settings) -> None:
+        """Drops no request. Those already waiting keep their tenant and class, and are ordered afresh."""
+        kept = {name: getattr(self.settings, name) for name in _fixed_at_start(self.settings, settings)}
+        settings = settings.model_copy(update=kept)
+        if kept:
+            log.warning(f"a restart is needed to change {', '.join(kept)}")
+        if (settings.policy, settings.scheduler_rules()) != (
+            self.settings.policy,
+            self.settings.scheduler_rules(),
+        ):
+            self.services.dispatcher.set_policy(_policy(settings))
+        self.settings = settings
+        self.services.configure(settings)
+        self.services.fleet.configure(settings)
+        self.server.limits = _server_limits(settings)
 
     async def run_until_signal(self) -> None:
         """The first SIGTERM or SIGINT drains; a second stops waiting."""
@@ -118,6 +139,34 @@ def run(main: Coroutine[Any, Any, Result]) -> Result:
     except ImportError:
         return asyncio.run(main)
     return uvloop.run(main)
+
+
+def _policy(settings: Settings) -> Policy:
+    return policy_class(settings.policy)(settings.scheduler_rules())
+
+
+def _server_limits(settings: Settings) -> ServerLimits:
+    timeouts = settings.timeouts
+    return ServerLimits(
+        settings.limits.max_header_bytes,
+        timeouts.client_read_s,
+        timeouts.client_write_s,
+        timeouts.keep_alive_s,
+    )
+
+
+def _fixed_at_start(old: Settings, new: Settings) -> list[str]:
+    """The settings that differ, and that a running proxy cannot change."""
+
+    def servers(settings: Settings) -> dict[str, object]:
+        return {name: (each.url, each.kind, each.ca_file) for name, each in settings.named_backends().items()}
+
+    changed = [
+        name
+        for name in Settings.model_fields
+        if name not in _RELOADED and getattr(old, name) != getattr(new, name)
+    ]
+    return changed if servers(old) == servers(new) else [*changed, "backends"]
 
 
 def _listen(flag: str, address: str) -> socket.socket:

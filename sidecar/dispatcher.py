@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 from policies.decisions import Decision
 from policies.job import Job
+from policies.ordering import Policy
 from policies.placement import Capacity
 from policies.rates import Served
 from policies.scheduler import Scheduler
@@ -28,12 +29,23 @@ class Dispatcher:
     def decline(self, job: Job) -> None:
         self._deliver(self.scheduler.decline(job, self._loop.time()))
 
-    def finish(self, job: Job, served: Served | None) -> None:
+    def finish(self, job: Job, served: Served) -> None:
         self._listeners.pop(job, None)
         self._deliver(self.scheduler.finish(job, self._loop.time(), served))
 
     def set_capacity(self, backend: str, capacity: Capacity) -> None:
         self._deliver(self.scheduler.set_capacity(backend, capacity, self._loop.time()))
+
+    def observe(self, backend: str, resident: frozenset[str]) -> None:
+        self._deliver(self.scheduler.observe(backend, resident, self._loop.time()))
+
+    def set_policy(self, policy: Policy) -> None:
+        self._deliver(self.scheduler.set_policy(policy, self._loop.time()))
+
+    def make_room(self, job: Job) -> bool:
+        """True if another job was refused for its sake."""
+        self._deliver(decisions := self.scheduler.make_room(job, self._loop.time()))
+        return bool(decisions)
 
     def close(self) -> None:
         self._alarm.close()

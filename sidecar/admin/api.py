@@ -9,16 +9,15 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from sidecar.admin.metrics import Metrics
 from sidecar.admin.queue import queue_view
-from sidecar.config import Settings
 from sidecar.http.hosts import HostGuard
 from sidecar.http.origin import is_loopback, split_address
 from sidecar.relay.services import Services
 
 
-def create_app(settings: Settings, services: Services, metrics: Metrics) -> FastAPI:
+def create_app(services: Services, metrics: Metrics) -> FastAPI:
     # FastAPI's documentation pages load scripts from a CDN.
     app = FastAPI(title="Headway", openapi_url=None)
-    api = APIRouter(dependencies=[Depends(_Access(settings))])
+    api = APIRouter(dependencies=[Depends(_Access(services))])
 
     @app.get("/healthz")
     async def healthz() -> dict[str, str]:
@@ -52,21 +51,20 @@ def create_app(settings: Settings, services: Services, metrics: Metrics) -> Fast
 
 
 class _Access:
-    def __init__(self, settings: Settings) -> None:
-        self._token = settings.admin_token
-        self._loopback = is_loopback(split_address(settings.admin_listen)[0])
-        self._guard = HostGuard(settings.allowed_hosts)
+    def __init__(self, services: Services) -> None:
+        self._services = services
 
     async def __call__(self, request: Request) -> None:
-        if self._token:
+        settings = self._services.settings
+        if settings.admin_token:
             given = request.headers.get("authorization", "").encode("latin-1")
-            if not hmac.compare_digest(given, f"Bearer {self._token}".encode()):
+            if not hmac.compare_digest(given, f"Bearer {settings.admin_token.get_secret_value()}".encode()):
                 raise HTTPException(
                     401, "send the admin token as a bearer token", {"WWW-Authenticate": "Bearer"}
                 )
-        elif not self._loopback:
+        elif not is_loopback(split_address(settings.admin_listen)[0]):
             raise HTTPException(
                 401, "the admin port is not on loopback, so its API needs admin_token to be set"
             )
-        elif not self._guard.admits(request.headers.get("host", "")):
+        elif not HostGuard(settings.allowed_hosts).admits(request.headers.get("host", "")):
             raise HTTPException(403, "this Host is not allowed; add it to allowed_hosts")

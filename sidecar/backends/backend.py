@@ -24,24 +24,31 @@ _STALL_MEMORY_S = 30.0
 class Backend:
     def __init__(self, name: str, settings: BackendSettings, timeouts: TimeoutSettings) -> None:
         self.name = name
-        self.settings = settings
         self.origin = Origin.parse(settings.url)
         self.problem: str | None = "has not been reached yet"  # continues "the backend ..."
         self.detected = settings.kind != "auto"
         tls = _tls_context(name, settings) if self.origin.tls else None
-        limits = UpstreamLimits(timeouts.connect_s, timeouts.response_s, timeouts.stall_s)
-        self.client = Client(self.origin, tls, limits)
+        self.client = Client(self.origin, tls, _limits(timeouts))
         self.http = httpx.AsyncClient(
-            base_url=settings.url,
-            verify=tls or False,
-            timeout=_PROBE_TIMEOUT_S,
-            trust_env=False,
-            headers={"User-Agent": "headway"},
+            base_url=settings.url, verify=tls or False, timeout=_PROBE_TIMEOUT_S, trust_env=False
         )
-        self._slots = None if settings.slots == "auto" else settings.slots
         self._stalled_until_s = 0.0
-        named = next((engine for engine in _ENGINES if engine.kind == settings.kind), Engine)
-        self.engine = named(self.http, self._slots)
+        self.engine = next((engine for engine in _ENGINES if engine.kind == settings.kind), Engine)(
+            self.http, None
+        )
+        self.configure(settings, timeouts)
+
+    def configure(self, settings: BackendSettings, timeouts: TimeoutSettings) -> None:
+        """Applies the settings that can change while it is in use."""
+        self.settings = settings
+        self.client.limits = _limits(timeouts)
+        self._slots = self.engine.fixed_slots = None if settings.slots == "auto" else settings.slots
+        self.authorization = (
+            f"Bearer {settings.api_key.get_secret_value()}".encode() if settings.api_key else b""
+        )
+        self.http.headers = httpx.Headers({"User-Agent": "headway"})
+        if self.authorization:
+            self.http.headers["Authorization"] = self.authorization.decode()
 
     def capacity(self) -> Capacity:
         capacity = self.engine.capacity() if self.detected else Capacity(self._slots or 1)
@@ -95,6 +102,10 @@ class Backend:
             if await (engine := kind(self.http, self._slots)).recognises():
                 return engine
         return Engine(self.http, self._slots)
+
+
+def _limits(timeouts: TimeoutSettings) -> UpstreamLimits:
+    return UpstreamLimits(timeouts.connect_s, timeouts.response_s, timeouts.stall_s)
 
 
 def _tls_context(name: str, settings: BackendSettings) -> ssl.SSLContext:

@@ -22,6 +22,7 @@ class Engine:
         self.http = http
         self.fixed_slots = slots
         self.version = ""
+        self.loaded: frozenset[str] = frozenset()  # by an engine that loads models on demand
 
     async def recognises(self) -> bool:
         return True

@@ -14,7 +14,7 @@ from sidecar.http.upstream import Unreachable, UpstreamError, UpstreamTimeout
 
 log = logging.getLogger("headway")
 
-_HEALTHY_INTERVAL_S, _UNHEALTHY_INTERVAL_S = 5.0, 0.5
+_HEALTHY_INTERVAL_S, _UNHEALTHY_INTERVAL_S, _LOADING_INTERVAL_S = 5.0, 0.5, 0.2
 _FIRST_CHECK_S = 2.0
 
 
@@ -52,7 +52,21 @@ class Fleet:
         elif isinstance(error, Unreachable):
             backend.failed(str(error))
         self._publish(backend)
+        self.check_soon(backend)
+
+    def check_soon(self, backend: Backend) -> None:
         self._check_soon[backend.name].set()
+
+    def dispatched_to(self, name: str) -> Backend:
+        if self._is_loading(name):  # the scheduler holds other models back until it hears what was evicted
+            self.check_soon(self.backends[name])
+        return self.backends[name]
+
+    def configure(self, settings: Settings) -> None:
+        for name, each in settings.named_backends().items():
+            self.backends[name].configure(each, settings.timeouts)
+            self._follow_engine(self.backends[name])
+            self._publish(self.backends[name])
 
     async def start(self) -> None:
         """Gives each backend a moment to be detected, but does not need any to be up."""
@@ -78,23 +92,30 @@ class Fleet:
     async def _watch(self, backend: Backend, checked: asyncio.Event) -> None:
         check_soon, was_up = self._check_soon[backend.name], None
         while True:
+            check_soon.clear()
             await backend.check()
             self._follow_engine(backend)
             self._publish(backend)
+            self._dispatcher.observe(backend.name, backend.engine.loaded)
             checked.set()
             if was_up != (backend.problem is None):
                 was_up = backend.problem is None
                 _log_health(backend)
-            check_soon.clear()
+            interval_s = _HEALTHY_INTERVAL_S if was_up else _UNHEALTHY_INTERVAL_S
             with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(_HEALTHY_INTERVAL_S if was_up else _UNHEALTHY_INTERVAL_S):
+                async with asyncio.timeout(
+                    _LOADING_INTERVAL_S if self._is_loading(backend.name) else interval_s
+                ):
                     await check_soon.wait()
+
+    def _is_loading(self, name: str) -> bool:
+        return self._dispatcher.scheduler.placement.hosts[name].residency.loading is not None
 
     def _follow_engine(self, backend: Backend) -> None:
         """Keeps one slot search for each Ollama whose slots are not given."""
         engine, scheduler = backend.engine, self._dispatcher.scheduler
         search = self._searches.get(backend.name)
-        if search and search.engine is not engine:
+        if search and (search.engine is not engine or engine.fixed_slots):
             self._searches.pop(backend.name).close()
             search = None
         if not isinstance(engine, Ollama) or engine.fixed_slots:

@@ -20,7 +20,6 @@ class Ollama(Engine):
     def __init__(self, http: httpx.AsyncClient, slots: int | None) -> None:
         super().__init__(http, slots)
         self.found_slots: dict[str, int] = {}  # by lane
-        self.loaded: set[str] = set()
         self.installed: set[str] = set()
         self._remote: set[str] = set()
 
@@ -33,14 +32,19 @@ class Ollama(Engine):
         installed = await self._models("/api/tags")
         self.installed = set(installed)
         self._remote = {name for name, entry in installed.items() if entry.get("remote_host")}
-        self.loaded = set(await self._models("/api/ps"))
+        self.loaded = frozenset(await self._models("/api/ps"))
 
     def capacity(self) -> Capacity:
-        lane_slots = {**self.found_slots, CLOUD_LANE: UNKNOWN_SLOTS}
-        return Capacity(self.fixed_slots or 1, per_lane=True, lane_slots=lane_slots)
+        lane_slots = {**({} if self.fixed_slots else self.found_slots), CLOUD_LANE: UNKNOWN_SLOTS}
+        return Capacity(
+            self.fixed_slots or 1,
+            per_lane=True,
+            lane_slots=lane_slots,
+            installed=frozenset(self.installed - self._remote),
+        )
 
     def known_slots(self) -> int:
-        return max(self.found_slots.values(), default=self.fixed_slots or 1)
+        return self.fixed_slots or max(self.found_slots.values(), default=1)
 
     def lane(self, work: Work) -> str:
         name = full_name(work.prompt.model)
@@ -50,6 +54,7 @@ class Ollama(Engine):
 
     def forget(self) -> None:
         self.found_slots.clear()
+        self.loaded = frozenset()
         self.version = ""
 
     async def generate_one_token(self, lane: str) -> bool:

@@ -1,13 +1,17 @@
 """`headway serve`."""
 
+import asyncio
+import functools
+import os
 from typing import Any
 
 import click
 
 from sidecar.app import Headway, run
 from sidecar.cli.errors import BadInput
-from sidecar.cli.options import proxy_options, settings_from
-from sidecar.config import ConfigError, Settings
+from sidecar.cli.options import overrides_from, proxy_options, settings_from
+from sidecar.config import ConfigError, Settings, load_settings
+from sidecar.config.reloading import follow
 from sidecar.logs import Log
 
 
@@ -18,17 +22,22 @@ def command(**flags: Any) -> None:
     settings = settings_from(flags)
     with Log().installed() as log:
         try:
-            run(_serve(settings, log))
+            run(_serve(settings, flags, log))
         except ConfigError as error:
             raise BadInput(str(error)) from None
 
 
-async def _serve(settings: Settings, log: Log) -> None:
+async def _serve(settings: Settings, flags: dict[str, Any], log: Log) -> None:
     headway = Headway(settings, on_record=lambda record: log.write("info", "request", record.log_fields()))
     async with headway:
+        file = flags["config"]
+        load = functools.partial(load_settings, file, overrides_from(flags), os.environ)
+        reloading = asyncio.create_task(follow(file, load, headway.reconfigure))
+        await asyncio.sleep(0)  # so that SIGHUP is handled from the moment that we say we are up
         log.write(
             "info",
             "listening",
             {"url": headway.url, "admin_url": headway.admin_url, "policy": settings.policy},
         )
         await headway.run_until_signal()
+        reloading.cancel()

@@ -1,44 +1,73 @@
 """Builds the settings. Flags beat `HEADWAY_*` variables, which beat the file."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-import yaml
 from pydantic import ValidationError
 
+from sidecar.config.document import Document
+from sidecar.config.errors import ConfigError, dotted, explain
+from sidecar.config.fields import Location, fields_of, section_of
+from sidecar.config.plugins import policy_class
 from sidecar.config.settings import Settings
+from sidecar.datasets import printable
 
-
-class ConfigError(Exception):
-    """One line that names the setting and the cause."""
+_PATH_SETTINGS = ("model", "state_dir")
+_FLAG_NAMES = {"backends": "backend"}
 
 
 def load_settings(file: Path | None, flags: Mapping[str, Any], environ: Mapping[str, str]) -> Settings:
-    values = (_read(file) if file else {}) | _from_environment(environ) | dict(flags)
+    """Raises ConfigError."""
+    document = Document(file, environ) if file else None
+    values = dict(document.values) if document else {}
+    for name in _PATH_SETTINGS:
+        if file and isinstance(values.get(name), str):
+            values[name] = file.parent / Path(values[name]).expanduser()
+
+    sources: dict[Location, str] = {}
+    given = [
+        ((name,), f"--{_FLAG_NAMES.get(name, name).replace('_', '-')}", value)
+        for name, value in flags.items()
+    ]
+    for location, source, value in [*_variables(environ), *given]:
+        sources[location] = source
+        name, *inner = map(str, location)
+        values[name] = (
+            (section if isinstance(section := values.get(name), dict) else {}) | {inner[0]: value}
+            if inner
+            else value
+        )
+
+    def place(location: Location) -> str:
+        source = sources.get(location[:2]) or sources.get(location[:1])
+        return source or (document.place(location) if document else dotted(location))
+
     try:
-        return Settings.model_validate(values)
+        settings = Settings.model_validate(values, context={"directory": file.parent if file else Path()})
     except ValidationError as error:
-        first = error.errors()[0]
-        setting = ".".join(map(str, first["loc"]))
-        raise ConfigError(f"{setting}: {first['msg'].removeprefix('Value error, ')}") from None
-
-
-def _read(file: Path) -> dict[str, Any]:
+        faults = (f"{place(location)}: {cause}" for location, cause in map(explain, error.errors()))
+        raise ConfigError("\n".join(map(printable, faults))) from None
     try:
-        values = yaml.safe_load(file.read_bytes()) or {}
-    except (OSError, yaml.YAMLError) as error:
-        raise ConfigError(f"{file}: {' '.join(str(error).split())}") from None
-    if not isinstance(values, dict):
-        raise ConfigError(f"{file}: expected `setting: value` lines")
-    return values
+        policy_class(settings.policy)
+    except ConfigError as error:
+        raise ConfigError(printable(f"{place(('policy',))}: {str(error).removeprefix('policy: ')}")) from None
+    return settings
 
 
-def _from_environment(environ: Mapping[str, str]) -> dict[str, Any]:
-    values: dict[str, Any] = {}
-    for name in Settings.model_fields:
-        if value := environ.get(f"HEADWAY_{name.upper()}"):
-            values[name] = value.split(",") if name == "allowed_hosts" else value
+def _variables(environ: Mapping[str, str]) -> Iterator[tuple[Location, str, Any]]:
+    """`HEADWAY_POLICY` sets `policy`, and `HEADWAY_QUEUE_MAX_REQUESTS` sets `queue.max_requests`."""
     if urls := environ.get("HEADWAY_BACKEND"):
-        values["backends"] = [{"url": url} for url in urls.split(",")]
-    return values
+        yield ("backends",), "HEADWAY_BACKEND", [{"url": url} for url in urls.split(",")]
+    for name, field in fields_of(Settings).items():
+        section = section_of(field.annotation)
+        if section and isinstance(field.default, list):
+            continue
+        inner = (
+            {(name, key): each for key, each in fields_of(section).items()} if section else {(name,): field}
+        )
+        for location, setting in inner.items():
+            variable = "_".join(("headway", *location)).upper()
+            if text := environ.get(variable):
+                as_list = isinstance(setting.default, list)
+                yield location, variable, [item.strip() for item in text.split(",")] if as_list else text

@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 from policies.ordering import POLICIES, Policy
-from sidecar.config.loading import ConfigError
+from sidecar.config.errors import ConfigError
 
 
 def import_class(setting: str, name: str) -> type:

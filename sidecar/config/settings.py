@@ -1,36 +1,45 @@
 """Every setting, declared once: type, default, bounds and help."""
 
+import dataclasses
 import math
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, PositiveInt, model_validator
+from pydantic import (
+    AfterValidator,
+    ConfigDict,
+    Field,
+    PositiveInt,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
 
-from policies.job import ServiceClass
-from policies.rules import ClassRules, Rules
+from policies.job import ServiceClass, Terms
+from policies.rules import DEFAULT_CLASSES, ClassRules, Rules
+from sidecar.config.fields import (
+    Address,
+    Conflict,
+    FilePath,
+    Location,
+    Positive,
+    Seconds,
+    Secret,
+    Section,
+    Slots,
+)
+from sidecar.config.tenants import IdentitySettings, RuleSettings, TenantSettings, TermsSettings
 from sidecar.http.origin import Origin, is_loopback, split_address
 
+FORMAT_VERSION = 1
 DEFAULT_BACKEND_URL = "http://127.0.0.1:11434"
-
-
-def _address(value: str) -> str:
-    split_address(value)
-    return value
+Kind = Literal["auto", "ollama", "llama.cpp", "vllm", "sglang", "openai"]
 
 
 def _backend_url(value: str) -> str:
     # Clients' base URLs end in /v1, and their requests bring it along.
     return Origin.parse(value).url.removesuffix("/v1")
-
-
-Address = Annotated[str, AfterValidator(_address)]
-Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]
-Slots = PositiveInt | Literal["auto"]
-Kind = Literal["auto", "ollama", "llama.cpp", "vllm", "sglang", "openai"]
-
-
-class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, use_attribute_docstrings=True)
 
 
 class BackendSettings(Section):
@@ -42,37 +51,58 @@ class BackendSettings(Section):
     """The engine. `auto` asks the server."""
     slots: Slots = "auto"
     """Requests that it is given at once; on Ollama, for each model. `auto` finds out."""
-    ca_file: Path | None = None
+    api_key: Secret | None = None
+    """Sent to it as a bearer token, in place of the client's key. May be `file:PATH`."""
+    ca_file: FilePath | None = None
     """Certificates to trust for HTTPS, in place of the system's."""
 
 
 class QueueSettings(Section):
-    max_requests: PositiveInt = 10_000
+    max_requests: PositiveInt = Rules().max_requests
     """Requests that may wait. Past this, 429."""
-    max_bytes: PositiveInt = 2**30
+    max_bytes: PositiveInt = Rules().max_bytes
     """Bytes of request bodies held at once. Past this, 429."""
-    stretch: float = Field(default=10.0, ge=0, allow_inf_nan=False)
+    stretch: float = Field(default=Rules().stretch, ge=0, allow_inf_nan=False)
     """A request is overtaken only by those that arrive within this many times its own size."""
+    max_warm_wait_s: Seconds = Rules().max_warm_wait_s
+    """How long requests may be passed over to keep a model loaded or a long prompt cached."""
+    ping_interval_s: Seconds | None = None
+    """Sends a waiting SSE stream a comment this often. The first one commits the response to status 200."""
 
 
 class ClassSettings(Section):
-    max_wait_s: Seconds | None = 600.0
+    # The defaults differ by class, so `ClassesSettings` supplies them.
+    model_config = ConfigDict(json_schema_extra={"required": []})
+
+    max_wait_s: Seconds | None
     """The longest wait in the queue, ending in 503. `null` is no limit."""
+    floor: float = Field(ge=0, le=0.5)
+    """Under `fair`, the share of backend time that higher classes cannot take from it."""
+    weight: Positive
+    """Under `weighted`, its share of backend time."""
+    deadline_s: Seconds
+    """Under `deadline`, when a request that names no deadline is due."""
+
+    def rules(self) -> ClassRules:
+        return ClassRules(self.max_wait_s or math.inf, self.weight, self.floor, self.deadline_s)
 
 
-class BatchSettings(ClassSettings):
-    max_wait_s: Seconds | None = None
-    """The longest wait in the queue, ending in 503. `null` is no limit."""
+def _class_defaults(service_class: ServiceClass) -> dict[str, float | None]:
+    defaults = dataclasses.asdict(DEFAULT_CLASSES[service_class])
+    return {name: None if value == math.inf else value for name, value in defaults.items()}
 
 
 class ClassesSettings(Section):
-    interactive: ClassSettings = ClassSettings()
-    standard: ClassSettings = ClassSettings()
-    batch: BatchSettings = BatchSettings()
+    interactive: ClassSettings = ClassSettings.model_validate(_class_defaults(ServiceClass.INTERACTIVE))
+    standard: ClassSettings = ClassSettings.model_validate(_class_defaults(ServiceClass.STANDARD))
+    batch: ClassSettings = ClassSettings.model_validate(_class_defaults(ServiceClass.BATCH))
 
-    def of(self, service_class: ServiceClass) -> ClassSettings:
-        settings: ClassSettings = getattr(self, service_class.value)
-        return settings
+    @field_validator("*", mode="before")
+    @classmethod
+    def _fill_in(cls, given: Any, info: ValidationInfo) -> Any:
+        return (
+            _class_defaults(ServiceClass(str(info.field_name))) | given if isinstance(given, dict) else given
+        )
 
 
 class LimitSettings(Section):
@@ -100,14 +130,14 @@ class TimeoutSettings(Section):
 
 
 class Settings(Section):
-    version: Literal[1] = 1
+    version: int = Field(default=FORMAT_VERSION, ge=1, le=FORMAT_VERSION)
     """The format of this file."""
     listen: Address = "127.0.0.1:11435"
     """Where clients connect."""
     admin_listen: Address = "127.0.0.1:11436"
     """Where probes, metrics and the admin API are served."""
-    admin_token: str | None = Field(default=None, min_length=1, repr=False)
-    """A bearer token for the admin API. Off loopback the API is closed without one."""
+    admin_token: Secret | None = None
+    """A bearer token for the admin API. Off loopback the API is closed without one. May be `file:PATH`."""
     allowed_hosts: list[str] = []
     """More names for the `Host` guard to admit; `*` is a wildcard."""
     backends: list[BackendSettings] = Field(default=[BackendSettings(url=DEFAULT_BACKEND_URL)], min_length=1)
@@ -120,6 +150,15 @@ class Settings(Section):
     """A predictor bundle to use in place of the one that ships."""
     predictor: str | None = None
     """A predictor of your own, as `module:Class`."""
+    tenants: list[TenantSettings] = []
+    """The callers that have keys or terms of their own."""
+    other_tenants: TermsSettings = TermsSettings()
+    """The terms of each tenant that is not listed."""
+    anonymous: str | None = None
+    """With keys on, the tenant that admits callers with no known key."""
+    identity: IdentitySettings = IdentitySettings()
+    rules: list[RuleSettings] = []
+    """Assign classes. With keys on, a rule raises a class only if it has a `tenant` condition."""
     queue: QueueSettings = QueueSettings()
     classes: ClassesSettings = ClassesSettings()
     limits: LimitSettings = LimitSettings()
@@ -127,10 +166,22 @@ class Settings(Section):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        if len(self.named_backends()) < len(self.backends):
-            raise ValueError("two backends have the same name")
+        backends = enumerate(self.backends)
+        _no_repeats("name", ((("backends", i), each.name or f"backend-{i + 1}") for i, each in backends))
+        tenants = list(enumerate(self.tenants))
+        _no_repeats("name", ((("tenants", i), each.name) for i, each in tenants))
+        _no_repeats(
+            "key",
+            (
+                (("tenants", i, "keys", j), key.digest())
+                for i, each in tenants
+                for j, key in enumerate(each.keys)
+            ),
+        )
+        if self.anonymous is not None and self.anonymous not in (each.name for each in self.tenants):
+            raise Conflict(("anonymous",), f"no tenant is named {self.anonymous!r}; list it under tenants")
         if self.model and self.predictor:
-            raise ValueError("model and predictor are both set; choose one")
+            raise Conflict(("predictor",), "model is set too; choose one")
         return self
 
     def named_backends(self) -> dict[str, BackendSettings]:
@@ -144,6 +195,22 @@ class Settings(Section):
         """As Ollama does, a port that is open to the network answers to any name, unless names are listed."""
         return bool(self.allowed_hosts) or is_loopback(split_address(address)[0])
 
+    def terms_of(self, tenant: str) -> Terms:
+        return next((each for each in self.tenants if each.name == tenant), self.other_tenants).terms()
+
     def scheduler_rules(self) -> Rules:
-        classes = {each: ClassRules(self.classes.of(each).max_wait_s or math.inf) for each in ServiceClass}
-        return Rules(self.queue.stretch, self.queue.max_requests, classes)
+        return Rules(
+            stretch=self.queue.stretch,
+            max_requests=self.queue.max_requests,
+            max_bytes=self.queue.max_bytes,
+            max_warm_wait_s=self.queue.max_warm_wait_s,
+            classes={each: getattr(self.classes, each).rules() for each in ServiceClass},
+        )
+
+
+def _no_repeats(what: str, values: Iterable[tuple[Location, object]]) -> None:
+    seen = set()
+    for location, value in values:
+        if value in seen:
+            raise Conflict(location, f"this {what} is already in use above; each must be different")
+        seen.add(value)

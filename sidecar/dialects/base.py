@@ -62,6 +62,9 @@ class Dialect(ABC):
         """True for a body that asks for no work, on a route that usually does."""
         return False
 
+    def answers_in_sse(self, body: Json) -> bool:
+        return self.generates and body.get("stream") is True
+
     @abstractmethod
     def usage(self, sample: bytes) -> Usage:
         """Reads the counts from a reply's first and last bytes."""

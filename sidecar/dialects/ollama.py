@@ -37,6 +37,9 @@ class Ollama(Dialect):
         keep_alive = body.get("keep_alive")
         return bool(_ZERO_DURATION.fullmatch(keep_alive)) if isinstance(keep_alive, str) else keep_alive == 0
 
+    def answers_in_sse(self, body: Json) -> bool:
+        return False
+
     def usage(self, sample: bytes) -> Usage:
         return Usage(
             last_count(sample, b'"prompt_eval_count"'),

@@ -39,6 +39,9 @@ class Unknown(OpenAI):
 
     name = "unknown"
 
+    def answers_in_sse(self, body: Json) -> bool:
+        return False
+
     def ending(self, last_frames: bytes) -> Ending:
         ending = super().ending(last_frames)
         return Ending.UNMARKED if ending is Ending.MISSING else ending

@@ -1,5 +1,6 @@
 """Which dialect a request speaks, and whether it queues. Every POST queues unless it is listed here."""
 
+import posixpath
 import re
 from enum import Enum, auto
 from typing import NamedTuple
@@ -58,7 +59,8 @@ _OLLAMA_PATH = re.compile(r"/api/(?!v\d)")  # other servers put OpenAI's API und
 def route_of(method: bytes, path: str) -> Route:
     if method == b"POST" and (route := _WORK_ROUTES.get(path)):
         return route
-    return Route(dialect_of(path), _purpose(method, path))
+    # A server in between may tidy the path, so `/api/x/../pull/` must not pass for an unknown route.
+    return Route(dialect_of(path), _purpose(method, posixpath.normpath(f"/{path.lstrip('/')}")))
 
 
 def dialect_of(path: str) -> Dialect:

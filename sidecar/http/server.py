@@ -85,7 +85,7 @@ class ClientConnection(asyncio.Protocol):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
-        self.peer = (transport.get_extra_info("peername") or ("",))[0]
+        self.peer = (transport.get_extra_info("peername") or ("",))[0].removeprefix("::ffff:")
         self._server.connections.add(self)
         self.review()
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import re
+from collections.abc import Callable
 
 import orjson
 
@@ -15,20 +16,25 @@ _SURROGATE_ESCAPE = re.compile(r"\\u[dD][89a-fA-F][0-9a-fA-F]{2}")
 
 
 class BodyBudget:
-    def __init__(self, max_body_bytes: int, max_total_bytes: int) -> None:
+    def __init__(self) -> None:
+        self.held_bytes = self.max_body_bytes = self.max_total_bytes = 0
+
+    def set_limits(self, max_body_bytes: int, max_total_bytes: int) -> None:
         self.max_body_bytes = min(max_body_bytes, max_total_bytes)
         self.max_total_bytes = max_total_bytes
-        self.held_bytes = 0
 
     def check_size(self, body_bytes: int) -> None:
         if body_bytes > self.max_body_bytes:
             raise HttpError(413, f"the request body is larger than {self.max_body_bytes} bytes")
 
-    def check_room(self, more_bytes: int) -> None:
-        if self.held_bytes + more_bytes > self.max_total_bytes:
-            raise HttpError(
-                429, f"the queue is full ({self.max_total_bytes} bytes of bodies)", _RETRY_AFTER_S
-            )
+    async def find_room(self, more_bytes: int, evict: Callable[[], bool]) -> None:
+        """`evict` refuses a flooder's request, if there is one."""
+        while self.held_bytes + more_bytes > self.max_total_bytes:
+            if not evict():
+                raise HttpError(
+                    429, f"the queue is full ({self.max_total_bytes} bytes of bodies)", _RETRY_AFTER_S
+                )
+            await asyncio.sleep(0)  # for that request to settle
 
 
 class Body:
@@ -41,15 +47,15 @@ class Body:
         self._budget = budget
         self._held_bytes = 0
 
-    async def read(self, exchange: Exchange) -> Json:
+    async def read(self, exchange: Exchange, evict: Callable[[], bool]) -> Json:
         """Returns the parsed body; an empty one if we cannot read it, since the backend may be able to."""
         budget, head = self._budget, exchange.head
         budget.check_size(declared_bytes := head.content_length or 0)
-        budget.check_room(declared_bytes)
+        await budget.find_room(declared_bytes, evict)
         pieces = []
         while piece := await exchange.read():
             budget.check_size(self._held_bytes + len(piece))
-            budget.check_room(len(piece))
+            await budget.find_room(len(piece), evict)
             self._held_bytes += len(piece)
             budget.held_bytes += len(piece)
             pieces.append(piece)

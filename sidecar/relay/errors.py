@@ -4,15 +4,39 @@ import math
 
 import orjson
 
+from policies.decisions import Refuse
+from policies.job import Outcome
 from sidecar.dialects import dialect_of
 from sidecar.http.exchange import Exchange
 from sidecar.http.messages import Headers, HttpError
+
+_STATUS = {
+    Outcome.QUEUE_FULL: 429,
+    Outcome.RATE_LIMITED: 429,
+    Outcome.WAITED_TOO_LONG: 503,
+    Outcome.DEADLINE_MISSED: 503,
+}
+_OUTCOME = {401: Outcome.UNAUTHORIZED, 403: Outcome.UNAUTHORIZED, 429: Outcome.QUEUE_FULL}
+
+
+class Refused(HttpError):
+    """The scheduler's refusal."""
+
+    def __init__(self, refusal: Refuse) -> None:
+        super().__init__(_STATUS[refusal.outcome], refusal.reason, refusal.retry_after_s)
+        self.outcome = refusal.outcome
+
+
+def outcome_of(error: HttpError) -> Outcome:
+    return error.outcome if isinstance(error, Refused) else _OUTCOME.get(error.status, Outcome.INVALID)
 
 
 def send_error(exchange: Exchange, error: HttpError, headers: Headers | None = None) -> None:
     headers = [(b"Content-Type", b"application/json"), *(headers or ())]
     if error.retry_after_s is not None:
         headers.append((b"Retry-After", b"%d" % max(math.ceil(error.retry_after_s), 1)))
+    if error.status == 401:
+        headers.append((b"WWW-Authenticate", b"Bearer"))
     body = dialect_of(exchange.head.path).error(error.status, signed(error.message))
     exchange.respond(error.status, headers, orjson.dumps(body))
 

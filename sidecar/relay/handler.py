@@ -4,49 +4,64 @@ import secrets
 
 import orjson
 
-from sidecar.config import Settings
 from sidecar.dialects import Purpose, route_of
 from sidecar.http.exchange import Exchange
-from sidecar.http.hosts import HostGuard
 from sidecar.http.messages import HttpError
 from sidecar.http.upstream import Unreachable, UpstreamError
 from sidecar.relay.errors import send_error
+from sidecar.relay.identity import require_admin
 from sidecar.relay.passthrough import pass_through
 from sidecar.relay.request import QueuedRequest
 from sidecar.relay.services import Services
 
 INSTANCE_PATH = "/headway/instance"
+_REQUESTS_PATH = "/headway/requests/"
 
 
 class Relay:
-    def __init__(self, settings: Settings, services: Services) -> None:
+    def __init__(self, services: Services) -> None:
         self.instance_id = secrets.token_hex(8)
         self._services = services
-        self._guard = HostGuard(settings.allowed_hosts) if settings.guards_hosts(settings.listen) else None
 
     async def serve(self, exchange: Exchange) -> None:
-        head = exchange.head
-        if self._guard and not self._guard.admits(head.text(b"host")):
+        services, head = self._services, exchange.head
+        if services.host_guard and not services.host_guard.admits(head.text(b"host")):
             raise HttpError(403, "this Host is not allowed; add it to allowed_hosts")
         if head.path.startswith("/headway/"):
-            return self._serve_own(exchange)
+            answer = orjson.dumps(self._own_answer(exchange))
+            return exchange.respond(200, [(b"Content-Type", b"application/json")], answer)
         dialect, purpose = route_of(head.method, head.path)
         if purpose is Purpose.WORK:
-            return await QueuedRequest(self._services, exchange, dialect).run()
-        backend = self._services.fleet.default_backend()
-        try:
-            return await pass_through(exchange, backend)
-        except UpstreamError as error:
-            if isinstance(error, Unreachable):  # a quiet download says nothing of the models' health
-                self._services.fleet.report_failure(backend, error)
-            raise HttpError(error.status, f"{backend.name} {error}") from None
+            return await QueuedRequest(services, exchange, dialect).run()
+        if head.method != b"OPTIONS":  # a browser's preflight carries no key
+            caller = services.directory.identify(head, exchange.peer)
+            if purpose is Purpose.MANAGEMENT:
+                require_admin(caller)
+        return await self._pass_through(exchange, purpose)
 
     def refuse(self, exchange: Exchange, error: HttpError) -> None:
         send_error(exchange, error)
 
-    def _serve_own(self, exchange: Exchange) -> None:
-        if exchange.head.path != INSTANCE_PATH:
+    async def _pass_through(self, exchange: Exchange, purpose: Purpose) -> None:
+        fleet = self._services.fleet
+        backend = fleet.default_backend()
+        try:
+            await pass_through(exchange, backend, keyed=self._services.directory.keyed)
+        except UpstreamError as error:
+            if isinstance(error, Unreachable):  # a quiet download says nothing of the models' health
+                fleet.report_failure(backend, error)
+            raise HttpError(error.status, f"{backend.name} {error}") from None
+        if purpose is Purpose.MANAGEMENT:
+            fleet.check_soon(backend)
+
+    def _own_answer(self, exchange: Exchange) -> dict[str, object]:
+        head = exchange.head
+        if head.path == INSTANCE_PATH:
+            return {"id": self.instance_id}
+        if head.method not in (b"GET", b"HEAD") or not head.path.startswith(_REQUESTS_PATH):
             raise HttpError(404, "no such route")
-        exchange.respond(
-            200, [(b"Content-Type", b"application/json")], orjson.dumps({"id": self.instance_id})
-        )
+        owner = self._services.directory.identify(head, exchange.peer).owner
+        found = self._services.tracker.look_up(owner, head.path.removeprefix(_REQUESTS_PATH))
+        if found is None:
+            raise HttpError(404, "you have no waiting or running request with this id")
+        return found

@@ -1,24 +1,101 @@
-"""Who is asking, and in which class."""
+"""Who is asking: by key, by a trusted header, or else by address."""
 
+import hashlib
 import random
 import re
-from typing import NamedTuple
+from collections.abc import Hashable, Iterable
+from dataclasses import dataclass, replace
 
-from policies.job import ServiceClass
+from policies.caches import LONG_PROMPT_TOKENS
+from policies.job import CLASS_RANK, ServiceClass, Terms
+from sidecar.config import Settings
+from sidecar.dialects import Json, Work
+from sidecar.dialects.reading import section
 from sidecar.http.messages import HttpError, RequestHead
 
 _MAX_NAME_CHARS = 128
+_FINGERPRINT_CHARS = 1024
 _USABLE_ID = re.compile(r"[\x20-\x7e]{1,200}")
 
 
-class Identity(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class Caller:
     tenant: str
+    terms: Terms
     service_class: ServiceClass
+    owner: str  # who may look its requests up: for a delegate's people, the delegate
+    admin: bool
+    unnamed_delegate: bool = False  # the body may yet name the tenant
 
 
-def identify(head: RequestHead, peer: str) -> Identity:
-    tenant = head.text(b"x-headway-tenant")[:_MAX_NAME_CHARS] or peer
-    return Identity(tenant, _requested_class(head) or ServiceClass.STANDARD)
+class Directory:
+    def __init__(self, settings: Settings) -> None:
+        self._keys = {
+            key.digest(): (each.name, key.delegate) for each in settings.tenants for key in each.keys
+        }
+        self.keyed = bool(self._keys)
+        self._tenants = {
+            each.name: Caller(
+                each.name, each.terms(), each.service_class, each.name, each.admin or not self.keyed
+            )
+            for each in settings.tenants
+        }
+        self._other = settings.other_tenants.terms(), settings.other_tenants.service_class
+        self._anonymous = settings.anonymous
+        self._tenant_headers = _field_names(settings.identity.tenant_headers)
+        self._session_headers = _field_names(settings.identity.session_headers)
+
+    def identify(self, head: RequestHead, peer: str) -> Caller:
+        """Raises HttpError 401."""
+        if not self.keyed:
+            name = _first_value(head, self._tenant_headers) or peer
+            return self._tenants.get(name) or Caller(name, *self._other, owner=name, admin=True)
+        for key in _offered_keys(head):
+            # Only hashes are compared, so the time that this takes says nothing about any key.
+            if found := self._keys.get(hashlib.sha256(key).digest()):
+                caller = self._tenants[found[0]]
+                return (
+                    self._delegated(caller, _first_value(head, self._tenant_headers)) if found[1] else caller
+                )
+        if self._anonymous is None:
+            raise HttpError(
+                401, "the API key is missing or unknown; send it as a bearer token or as x-api-key"
+            )
+        return replace(self._tenants[self._anonymous], owner=f"{self._anonymous} {peer}")
+
+    def named_by_body(self, caller: Caller, body: Json) -> Caller:
+        if not caller.unnamed_delegate:
+            return caller
+        user = body.get("user") or section(body, "metadata").get("user_id")
+        return self._delegated(caller, user[:_MAX_NAME_CHARS] if isinstance(user, str) else "")
+
+    def session(self, head: RequestHead, tenant: str, work: Work) -> Hashable | None:
+        """Only a long prompt is worth keeping cached."""
+        if work.prompt_tokens < LONG_PROMPT_TOKENS or not work.prompt.turns:
+            return None
+        if named := _first_value(head, self._session_headers):
+            return tenant, named
+        # The end of the system prompt, since some agents open theirs with a nonce.
+        first, *rest = work.prompt.turns[:2]
+        system, opening = (first.text, rest[0].text) if first.role == "system" and rest else ("", first.text)
+        return hash((tenant, system[-_FINGERPRINT_CHARS:], opening[:_FINGERPRINT_CHARS]))
+
+    def _delegated(self, delegate: Caller, name: str) -> Caller:
+        """A listed tenant keeps its terms; anyone else gets the delegate's. Neither gains class or rights."""
+        if not name:
+            return replace(delegate, unnamed_delegate=True)
+        listed = self._tenants.get(name, delegate)
+        service_class = lower_of(listed.service_class, delegate.service_class)
+        return Caller(name, listed.terms, service_class, delegate.owner, delegate.admin)
+
+
+def lower_of(one: ServiceClass, other: ServiceClass) -> ServiceClass:
+    return one if CLASS_RANK[one] > CLASS_RANK[other] else other
+
+
+def require_admin(caller: Caller) -> None:
+    if not caller.admin:
+        raise HttpError(403, "managing models needs the key of an admin tenant")
 
 
 def request_id(head: RequestHead) -> str:
@@ -26,9 +103,14 @@ def request_id(head: RequestHead) -> str:
     return given if _USABLE_ID.fullmatch(given) else f"{random.getrandbits(96):024x}"
 
 
-def _requested_class(head: RequestHead) -> ServiceClass | None:
-    name = head.text(b"x-headway-class").lower()
-    try:
-        return ServiceClass(name) if name else None
-    except ValueError:
-        raise HttpError(400, f"X-Headway-Class must be one of {', '.join(ServiceClass)}") from None
+def _offered_keys(head: RequestHead) -> tuple[bytes, bytes]:
+    scheme, _, token = head.fields.get(b"authorization", b"").partition(b" ")
+    return token.strip() if scheme.lower() == b"bearer" else b"", head.fields.get(b"x-api-key", b"").strip()
+
+
+def _field_names(names: Iterable[str]) -> list[bytes]:
+    return [name.lower().encode() for name in names]
+
+
+def _first_value(head: RequestHead, names: list[bytes]) -> str:
+    return next((head.text(name)[:_MAX_NAME_CHARS] for name in names if head.fields.get(name)), "")

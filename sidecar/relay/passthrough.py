@@ -8,6 +8,7 @@ from sidecar.http.messages import Headers, RequestHead, ResponseHead
 from sidecar.http.upstream import UpstreamConnection
 
 _NOT_FORWARDED = frozenset({b"host", b"expect", b"content-length"})
+_NOT_FORWARDED_WITH_KEYS = _NOT_FORWARDED | {b"authorization", b"x-api-key"}
 
 
 class Pipe:
@@ -33,9 +34,11 @@ class Pipe:
         self.exchange.flush()
 
 
-def upstream_headers(head: RequestHead, body_bytes: int | None) -> Headers:
-    """`body_bytes` is None for a body whose size is not known yet."""
-    headers = head.end_to_end(_NOT_FORWARDED)
+def upstream_headers(head: RequestHead, body_bytes: int | None, backend: Backend, *, keyed: bool) -> Headers:
+    """`body_bytes` is None if the size is not known yet. `keyed`: clients' keys are for us alone."""
+    headers = head.end_to_end(_NOT_FORWARDED_WITH_KEYS if keyed or backend.authorization else _NOT_FORWARDED)
+    if backend.authorization:
+        headers.append((b"Authorization", backend.authorization))
     if body_bytes is None:
         headers.append((b"Transfer-Encoding", b"chunked"))
     elif body_bytes or head.method == b"POST" or b"content-length" in head.fields:
@@ -43,12 +46,14 @@ def upstream_headers(head: RequestHead, body_bytes: int | None) -> Headers:
     return headers
 
 
-async def pass_through(exchange: Exchange, backend: Backend, body: bytes | None = None) -> None:
+async def pass_through(
+    exchange: Exchange, backend: Backend, body: bytes | None = None, *, keyed: bool
+) -> None:
     """`body` is given if it has been read already. Raises UpstreamError."""
     head = exchange.head
     if body is None and exchange.body_complete:
         body = await exchange.read()
-    headers = upstream_headers(head, head.content_length if body is None else len(body))
+    headers = upstream_headers(head, head.content_length if body is None else len(body), backend, keyed=keyed)
     content = _pieces(exchange) if body is None else body
     await backend.client.request(head.method, head.target, headers, content, Pipe(exchange))
     exchange.end()

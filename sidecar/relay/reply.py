@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Callable
 
-from policies.job import Outcome
+from policies.job import Job, Outcome
 from sidecar.dialects import Dialect, Ending
 from sidecar.dialects.meter import MAX_FRAME_BYTES, FrameTooLarge, Framing, Meter, framing_of
 from sidecar.http.exchange import Exchange
@@ -11,10 +11,13 @@ from sidecar.http.messages import Headers, HttpError, ResponseHead
 from sidecar.http.upstream import UpstreamError
 from sidecar.relay.errors import send_error, signed
 from sidecar.relay.passthrough import Pipe
+from sidecar.relay.tally import Tally, tally_of
 
 _OURS = frozenset(
     {b"x-request-id", b"x-headway-queue-ms", b"x-headway-backend", b"x-headway-predicted-tokens"}
 )
+_UNBUFFERED = (b"X-Accel-Buffering", b"no")
+_MAX_REFUSAL_BYTES = 2048
 
 
 class Reply(Pipe):
@@ -24,6 +27,29 @@ class Reply(Pipe):
         self.first_frame_s: float | None = None
         self._dialect = dialect
         self._own_headers = own_headers
+        self._ping_timer: asyncio.TimerHandle | None = None
+        self._refusal: bytearray | None = None  # the body of a backend's error that came after our 200
+        self._in_stream = False
+        self.backend_status = 0
+
+    def ping_every(self, interval_s: float) -> None:
+        """Keeps a waiting SSE stream from falling silent, until the backend's first bytes."""
+
+        def ping() -> None:
+            if self.exchange.status is None:
+                headers = [(b"Content-Type", b"text/event-stream"), _UNBUFFERED, *self._own_headers()]
+                self.exchange.start(200, b"OK", headers, sized=False)
+                self._in_stream = True
+            self.exchange.write(b": waiting\n\n")
+            self.exchange.flush()
+            self.ping_every(interval_s)
+
+        self._ping_timer = asyncio.get_running_loop().call_later(interval_s, ping)
+
+    def stop_pinging(self) -> None:
+        if self._ping_timer:
+            self._ping_timer.cancel()
+            self._ping_timer = None
 
     def produced_tokens(self, now_s: float) -> float:
         return self.meter.frames if self.meter else 0
@@ -35,13 +61,22 @@ class Reply(Pipe):
         self.meter = Meter(
             self._dialect, framing_of(fields.get(b"content-type", b"")) if readable else Framing.NONE
         )
+        self.backend_status = head.status
+        self.stop_pinging()
+        if self.exchange.status is not None:
+            self._refusal = None if self.meter.streams else bytearray()
+            return
         headers = head.end_to_end(_OURS) + self._own_headers()
-        if self.meter.streams and b"x-accel-buffering" not in fields:
-            headers.append((b"X-Accel-Buffering", b"no"))
+        self._in_stream = self.meter.streams
+        if self._in_stream and b"x-accel-buffering" not in fields:
+            headers.append(_UNBUFFERED)
         self.exchange.start(head.status, head.reason, headers, sized=sized)
 
     def on_body(self, data: bytes) -> None:
         assert self.meter
+        if self._refusal is not None:
+            self._refusal += data[: _MAX_REFUSAL_BYTES - len(self._refusal)]
+            return
         try:
             self.exchange.write(self.meter.feed(data))
         except FrameTooLarge:
@@ -52,13 +87,17 @@ class Reply(Pipe):
     def finish(self) -> Outcome:
         """The backend's response has ended in good order. Raises UpstreamError if its answer had not."""
         assert self.meter
+        if self._refusal is not None:
+            message = f"the backend answered {self.backend_status}: {self._refusal.decode(errors='replace')}"
+            self.fail(HttpError(self.backend_status, message))
+            return Outcome.BACKEND_ERROR
         rest = self.meter.flush()
         ending = self.meter.ending()
         if ending is Ending.MISSING:
             raise UpstreamError("ended its stream before the answer was finished")
         self.exchange.write(rest)
         self.exchange.end()
-        failed = ending is Ending.ERROR or (self.exchange.status or 0) >= 400
+        failed = ending is Ending.ERROR or self.backend_status >= 400
         return Outcome.BACKEND_ERROR if failed else Outcome.COMPLETED
 
     def outcome_on_leaving(self) -> Outcome:
@@ -68,10 +107,16 @@ class Reply(Pipe):
             return Outcome.COMPLETED
         return Outcome.BACKEND_ERROR if ending is Ending.ERROR else Outcome.CANCELLED
 
+    def tally(self, job: Job, now_s: float, *, whole: bool) -> Tally:
+        if self.meter is None or self.backend_status >= 400:
+            return Tally()
+        return tally_of(self.meter, job, self.first_frame_s, now_s, whole=whole)
+
     def fail(self, error: HttpError) -> None:
         """Half an unstreamed body can hold no error, so it is left open, and the connection is cut."""
         if self.exchange.status is None:
             send_error(self.exchange, error, self._own_headers())
-        elif self.meter and self.meter.streams and not self.exchange.ended:
-            self.exchange.write(self.meter.error_frame(error.status, signed(error.message)))
+        elif self._in_stream and not self.exchange.ended:
+            framer = self.meter or self._dialect
+            self.exchange.write(framer.error_frame(error.status, signed(error.message)))
             self.exchange.end()

@@ -6,30 +6,25 @@ import logging
 from policies.decisions import Decision, Refuse
 from policies.job import Job, Outcome, Phase
 from policies.length import default_length
-from policies.rates import Served
 from sidecar.backends.backend import Backend
-from sidecar.dialects import Dialect, Usage, Work
+from sidecar.dialects import Dialect, Json, Work
 from sidecar.forecaster import Estimate
 from sidecar.http.exchange import Exchange
 from sidecar.http.messages import Headers, HttpError
 from sidecar.http.upstream import Unreachable, UpstreamError
 from sidecar.relay.bodies import Body
-from sidecar.relay.identity import identify, request_id
+from sidecar.relay.classifier import allowed_s
+from sidecar.relay.errors import Refused, outcome_of
+from sidecar.relay.identity import Caller, request_id, require_admin
 from sidecar.relay.passthrough import pass_through, upstream_headers
 from sidecar.relay.record import Record, milliseconds
 from sidecar.relay.reply import Reply
 from sidecar.relay.services import Services
+from sidecar.relay.tally import Tally
 
 log = logging.getLogger("headway")
 
-_STATUS = {Outcome.QUEUE_FULL: 429, Outcome.WAITED_TOO_LONG: 503}
 _MAX_UNLOAD_BYTES = 256
-
-
-class Refused(HttpError):
-    def __init__(self, refusal: Refuse) -> None:
-        super().__init__(_STATUS[refusal.outcome], refusal.reason, refusal.retry_after_s)
-        self.outcome = refusal.outcome
 
 
 class QueuedRequest:
@@ -40,8 +35,11 @@ class QueuedRequest:
         self._loop = asyncio.get_running_loop()
         self._body = Body(services.budget)
         self._reply = Reply(exchange, dialect, self._own_headers)
-        self._job = Job(id=request_id(exchange.head), arrival_s=self._loop.time(), progress=self._reply)
+        self._job = Job(
+            id=request_id(exchange.head), arrival_s=self._loop.time(), tenant="", progress=self._reply
+        )
         self._decision: asyncio.Future[Decision] = self._loop.create_future()
+        self._owner = ""
         self._backend: Backend | None = None
         self._queue_s: float | None = None
         self._estimate: Estimate | None = None
@@ -55,10 +53,8 @@ class QueuedRequest:
             if self._services.shutting_down:
                 outcome, error = Outcome.SHUT_DOWN, HttpError(503, "the proxy is shutting down", 1)
             raise
-        except Refused as refused:
-            outcome, error = refused.outcome, refused
-        except HttpError as invalid:
-            outcome, error = Outcome.QUEUE_FULL if invalid.status == 429 else Outcome.INVALID, invalid
+        except HttpError as refusal:
+            outcome, error = outcome_of(refusal), refusal
         except UpstreamError as failure:
             assert self._backend
             outcome, error = (
@@ -72,15 +68,15 @@ class QueuedRequest:
             self._settle(outcome, error)
 
     async def _answer(self) -> Outcome:
-        services, job = self._services, self._job
-        job.tenant, job.service_class = identify(self._exchange.head, self._exchange.peer)
-        work = await self._read()
-        if work is None:
-            self._backend = services.fleet.default_backend()
-            await pass_through(self._exchange, self._backend, self._body.raw)
-            return Outcome.COMPLETED
-        self._submit(work)
-        del work  # a second copy of the prompt, which a waiting request does not need
+        services, exchange = self._services, self._exchange
+        caller = services.directory.identify(exchange.head, exchange.peer)
+        self._check_head(caller)
+        body = await self._body.read(exchange, lambda: services.dispatcher.make_room(self._job))
+        if self._dialect.passes_at_once(body):
+            require_admin(caller)
+            return await self._unload()
+        self._submit(services.directory.named_by_body(caller, body), body)
+        del body  # a second copy of the prompt, which a waiting request does not need
         retries = len(services.fleet.backends) - 1
         while True:
             backend = await self._turn()
@@ -92,34 +88,57 @@ class QueuedRequest:
                     raise
             retries -= 1
             self._decision = self._loop.create_future()
-            services.dispatcher.decline(job)
+            services.dispatcher.decline(self._job)
 
-    async def _read(self) -> Work | None:
-        """None if the body asks for no work."""
-        exchange = self._exchange
-        worth_reading = exchange.body_complete or (
-            self._dialect.name == "ollama" and 0 < (exchange.head.content_length or 0) <= _MAX_UNLOAD_BYTES
-        )
-        if not worth_reading and (refusal := self._services.dispatcher.scheduler.refusal(self._job)):
+    def _check_head(self, caller: Caller) -> None:
+        """Refuses a request before its body is sent, when the headers settle the matter."""
+        exchange, job = self._exchange, self._job
+        job.tenant, job.terms, job.body_bytes = caller.tenant, caller.terms, exchange.head.content_length or 0
+        if (budget_s := allowed_s(exchange.head)) is not None:
+            job.deadline_s = job.arrival_s + budget_s
+        service_class = self._services.classifier.classify(exchange, caller, None)
+        job.service_class = service_class or caller.service_class
+        may_be_unload = self._dialect.name == "ollama" and 0 < job.body_bytes <= _MAX_UNLOAD_BYTES
+        if exchange.body_complete or may_be_unload or service_class is None or caller.unnamed_delegate:
+            return
+        self._services.budget.check_size(job.body_bytes)
+        if refusal := self._services.dispatcher.scheduler.refusal(job, job.arrival_s):
             raise Refused(refusal)
-        body = await self._body.read(exchange)
-        return None if self._dialect.passes_at_once(body) else self._dialect.read(body)
 
-    def _submit(self, work: Work) -> None:
-        services, job = self._services, self._job
-        scheduler = services.dispatcher.scheduler
+    async def _unload(self) -> Outcome:
+        fleet = self._services.fleet
+        self._backend, self._queue_s = fleet.default_backend(), 0.0
+        await pass_through(
+            self._exchange, self._backend, self._body.raw, keyed=self._services.directory.keyed
+        )
+        fleet.check_soon(self._backend)
+        return Outcome.COMPLETED
+
+    def _submit(self, caller: Caller, body: Json) -> None:
+        services, exchange, job = self._services, self._exchange, self._job
+        work = self._dialect.read(body)
         job.arrival_s = self._loop.time()  # a slow upload earns no place in the queue
+        job.tenant, job.terms, self._owner = caller.tenant, caller.terms, caller.owner
+        job.service_class = services.classifier.classify(exchange, caller, work) or caller.service_class
         job.model, job.lane = work.prompt.model, services.fleet.lane(work)
-        job.prompt_tokens, job.answers = work.prompt_tokens, work.answers
+        job.session = services.directory.session(exchange.head, job.tenant, work)
+        job.prompt_tokens, job.answers, job.body_bytes = work.prompt_tokens, work.answers, len(self._body.raw)
         job.length = default_length(work.prompt.token_limit)
+
+        scheduler = services.dispatcher.scheduler
         if work.answers and work.prompt.turns and scheduler.policy.uses_size:
             if scheduler.starts_at_once(job):
                 self._loop.call_soon(self._forecast, work)  # by then the backend is at work
             else:
                 self._forecast(work)
+        services.tracker.add(self._owner, job)
         services.dispatcher.submit(job, self._on_decision)
         if job.phase is Phase.WAITING:
             services.fleet.contended(job.lane)
+        # A browser needs the backend's own CORS headers, which a ping would leave no room for.
+        interval_s = services.settings.queue.ping_interval_s
+        if interval_s and self._dialect.answers_in_sse(body) and b"origin" not in exchange.head.fields:
+            self._reply.ping_every(interval_s)
 
     def _forecast(self, work: Work) -> None:
         job = self._job
@@ -139,51 +158,44 @@ class QueuedRequest:
         self._queue_s = self._loop.time() - self._job.arrival_s
         if isinstance(decision, Refuse):
             raise Refused(decision)
-        self._backend = self._services.fleet.backends[self._job.claims[0]]
+        self._backend = self._services.fleet.dispatched_to(self._job.claims[0])
         return self._backend
 
     async def _attempt(self, backend: Backend) -> Outcome:
         head, body = self._exchange.head, self._body.raw
-        await backend.client.request(
-            head.method, head.target, upstream_headers(head, len(body)), body, self._reply
-        )
+        headers = upstream_headers(head, len(body), backend, keyed=self._services.directory.keyed)
+        await backend.client.request(head.method, head.target, headers, body, self._reply)
         backend.answered()
         return self._reply.finish()
 
     def _own_headers(self) -> Headers:
+        job = self._job
         headers = [
-            (b"X-Request-Id", self._job.id.encode()),
-            (b"X-Headway-Queue-Ms", b"%d" % milliseconds(self._queue_s or 0)),
+            (b"X-Request-Id", job.id.encode()),
+            (b"X-Headway-Queue-Ms", b"%d" % milliseconds(self._waited_s())),
         ]
         if self._backend:
             headers.append((b"X-Headway-Backend", self._backend.name.encode()))
-        if self._job.predicted_tokens is not None:
-            headers.append((b"X-Headway-Predicted-Tokens", b"%d" % self._job.predicted_tokens))
+        if job.predicted_tokens is not None:
+            headers.append((b"X-Headway-Predicted-Tokens", b"%d" % job.predicted_tokens))
         return headers
 
+    def _waited_s(self) -> float:
+        return self._loop.time() - self._job.arrival_s if self._queue_s is None else self._queue_s
+
     def _settle(self, outcome: Outcome, error: HttpError | None) -> None:
-        served = None
+        services, job, tally = self._services, self._job, Tally()
         try:
+            self._reply.stop_pinging()
             if error:
                 self._reply.fail(error)
-            usage = self._reply.meter.usage() if self._reply.meter else Usage()
-            record = self._record(outcome, error, usage)
-            served = self._served(record, usage) if outcome is Outcome.COMPLETED else None
+            tally = self._reply.tally(job, self._loop.time(), whole=outcome is Outcome.COMPLETED)
         finally:
             self._body.release()
-            self._services.dispatcher.finish(self._job, served)
-        for consume in self._services.on_record:
-            consume(record)
-
-    def _record(self, outcome: Outcome, error: HttpError | None, usage: Usage) -> Record:
-        job, meter, now_s = self._job, self._reply.meter, self._loop.time()
-        worked = meter is not None and (self._exchange.status or 0) < 400
-        prompt_tokens, output_tokens = usage.prompt_tokens, usage.output_tokens if job.answers else 0
-        estimated = worked and (prompt_tokens is None or output_tokens is None)
-        if meter and worked and output_tokens is None:
-            output_tokens = meter.estimated_tokens(complete=outcome is Outcome.COMPLETED)
+            services.tracker.remove(self._owner, job)
+            services.dispatcher.finish(job, tally.served)
         first_frame_s = self._reply.first_frame_s
-        return Record(
+        record = Record(
             id=job.id,
             tenant=job.tenant,
             service_class=job.service_class,
@@ -193,21 +205,16 @@ class QueuedRequest:
             status=self._exchange.status,
             error=error.message if error else None,
             backend=self._backend.name if self._backend else None,
-            queue_s=now_s - job.arrival_s if self._queue_s is None else self._queue_s,
+            queue_s=self._waited_s(),
             first_token_s=None if first_frame_s is None else first_frame_s - job.arrival_s,
-            total_s=now_s - job.arrival_s,
-            prompt_tokens=(prompt_tokens or job.prompt_tokens) if worked else 0,
-            output_tokens=output_tokens or 0,
-            estimated=estimated,
-            capped=usage.capped or (job.length is not None and (output_tokens or 0) >= job.length.limit),
+            total_s=self._loop.time() - job.arrival_s,
+            prompt_tokens=int(tally.served.prompt_tokens),
+            output_tokens=int(tally.served.output_tokens),
+            estimated=tally.estimated,
+            capped=tally.capped,
             answers=job.answers,
             predicted_tokens=job.predicted_tokens,
             estimate=self._estimate,
         )
-
-    def _served(self, record: Record, usage: Usage) -> Served:
-        served = Served(record.prompt_tokens, record.output_tokens, usage.prefill_s, usage.decode_s)
-        if served.decode_s is None and record.first_token_s is not None:
-            served.prefill_s = record.first_token_s - record.queue_s
-            served.decode_s = record.total_s - record.first_token_s
-        return served
+        for consume in services.on_record:
+            consume(record)

@@ -1,21 +1,38 @@
 """What every request shares."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 
 from sidecar.backends.fleet import Fleet
+from sidecar.config import Settings
 from sidecar.dispatcher import Dispatcher
 from sidecar.forecaster import Forecaster
+from sidecar.http.hosts import HostGuard
 from sidecar.relay.bodies import BodyBudget
+from sidecar.relay.classifier import Classifier
+from sidecar.relay.identity import Directory
 from sidecar.relay.record import Record
+from sidecar.relay.tracking import Tracker
 
 
-@dataclass(slots=True)
 class Services:
-    dispatcher: Dispatcher
-    fleet: Fleet
-    forecaster: Forecaster
-    budget: BodyBudget
-    on_record: list[Callable[[Record], None]]
-    draining: bool = False
-    shutting_down: bool = False  # the time for draining has run out
+    def __init__(
+        self, settings: Settings, dispatcher: Dispatcher, fleet: Fleet, forecaster: Forecaster
+    ) -> None:
+        self.dispatcher = dispatcher
+        self.fleet = fleet
+        self.forecaster = forecaster
+        self.budget = BodyBudget()
+        self.tracker = Tracker(dispatcher.scheduler)
+        self.on_record: list[Callable[[Record], None]] = []
+        self.draining = False
+        self.shutting_down = False  # the time for draining has run out
+        self.configure(settings)
+
+    def configure(self, settings: Settings) -> None:
+        self.settings = settings
+        self.host_guard = (
+            HostGuard(settings.allowed_hosts) if settings.guards_hosts(settings.listen) else None
+        )
+        self.directory = Directory(settings)
+        self.classifier = Classifier(settings.rules, keyed=self.directory.keyed)
+        self.budget.set_limits(settings.limits.max_body_bytes, settings.queue.max_bytes)

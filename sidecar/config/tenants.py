@@ -1,0 +1,118 @@
+"""The settings that say who a caller is, and what they may have."""
+
+import hashlib
+import math
+import re
+from typing import Annotated, Any, Self
+
+from pydantic import BeforeValidator, Field, IPvAnyNetwork, NonNegativeInt, PositiveInt, model_validator
+
+from policies.job import ServiceClass, Terms
+from sidecar.config.fields import HeaderName, Positive, Secret, Section
+
+_HASH_PREFIX = "sha256:"
+
+
+class KeySettings(Section):
+    key: Secret
+    """The key itself, `file:PATH`, or `sha256:` and its hash in hex."""
+    delegate: bool = False
+    """For a gateway with one key for many people: a tenant header or the body's `user` names the tenant."""
+
+    @model_validator(mode="after")
+    def _check_hash(self) -> Self:
+        text = self.key.get_secret_value()
+        if text.startswith(_HASH_PREFIX) and not re.fullmatch(
+            "[0-9a-fA-F]{64}", text.removeprefix(_HASH_PREFIX)
+        ):
+            raise ValueError(
+                "sha256: must be followed by 64 hex digits; `printf %s KEY | sha256sum` gives them"
+            )
+        return self
+
+    def digest(self) -> bytes:
+        text = self.key.get_secret_value()
+        if text.startswith(_HASH_PREFIX):
+            return bytes.fromhex(text.removeprefix(_HASH_PREFIX))
+        return hashlib.sha256(text.encode()).digest()
+
+
+def _bare_key(value: Any) -> Any:
+    return {"key": value} if isinstance(value, str) else value
+
+
+class TermsSettings(Section):
+    service_class: ServiceClass = Field(default=ServiceClass.STANDARD, alias="class")
+    """The class of its requests."""
+    weight: Positive = 1.0
+    """Its share of backend time, against the other tenants in a class."""
+    max_running: PositiveInt | None = None
+    """Requests that it may have running at once. The rest wait."""
+    max_queue_share: float = Field(default=1.0, gt=0, le=1)
+    """The part of the queue's requests and bytes that it may hold. Past this, 429."""
+    requests_per_minute: Positive | None = None
+    """Past this, 429. A minute's worth may be sent at once."""
+    tokens_per_minute: Positive | None = None
+    """Prompt and output tokens, charged as forecast and corrected at the end. Past this, 429."""
+
+    def terms(self) -> Terms:
+        return Terms(
+            self.weight,
+            self.max_running or math.inf,
+            self.max_queue_share,
+            self.requests_per_minute or math.inf,
+            self.tokens_per_minute or math.inf,
+        )
+
+
+class TenantSettings(TermsSettings):
+    name: str = Field(min_length=1, max_length=128)
+    """Shown in logs and metrics. With no keys configured, a tenant header or an address selects it."""
+    keys: list[
+        Annotated[KeySettings, BeforeValidator(_bare_key, json_schema_input_type=str | KeySettings)]
+    ] = []
+    """Each a string, or a `key` with `delegate`. Once any tenant has a key, every caller needs one."""
+    admin: bool = False
+    """With keys on, only an admin tenant may pull, create, delete or unload models."""
+
+
+class IdentitySettings(Section):
+    tenant_headers: list[HeaderName] = [
+        "X-Headway-Tenant",
+        "X-Llm-D-Inference-Fairness-Id",
+        "X-Gateway-Inference-Fairness-Id",
+        "X-OpenWebUI-User-Id",
+    ]
+    """The first one present names the tenant, if no keys are configured or the key is a delegate."""
+    session_headers: list[HeaderName] = [
+        "X-Headway-Session",
+        "X-Session-Id",
+        "X-Claude-Code-Session-Id",
+        "X-OpenWebUI-Chat-Id",
+    ]
+    """The first one present names the conversation. Without one, the start of its prompt does."""
+
+
+class RuleSettings(Section):
+    service_class: ServiceClass = Field(alias="class")
+    """Given to a request that meets all of the rule's conditions. The first such rule wins."""
+    tenant: str | None = None
+    """The tenant's name, or its delegate's. Here and below, `*` is a wildcard."""
+    address: IPvAnyNetwork | None = None
+    """The client's address, or a network such as `10.0.0.0/8`."""
+    model: str | None = None
+    """The model that the request names."""
+    path: str | None = None
+    """The request's path."""
+    header: dict[HeaderName, str] = {}
+    """Header names, each with the value that it must have."""
+    min_prompt_tokens: NonNegativeInt | None = None
+    """The prompt's estimated size, at least."""
+    max_prompt_tokens: NonNegativeInt | None = None
+    """The prompt's estimated size, at most."""
+    prompt_prefix: str | None = Field(default=None, min_length=1)
+    """How the first or the last message begins."""
+
+    @property
+    def reads_body(self) -> bool:
+        return (self.model, self.min_prompt_tokens, self.max_prompt_tokens, self.prompt_prefix) != (None,) * 4

@@ -1,0 +1,97 @@
+"""A request's class and deadline: from its tenant, the operator's rules, and its own headers."""
+
+import ipaddress
+import math
+from collections.abc import Sequence
+from fnmatch import fnmatchcase
+
+from policies.job import ServiceClass
+from sidecar.config.tenants import RuleSettings
+from sidecar.dialects import Work
+from sidecar.http.exchange import Exchange
+from sidecar.http.messages import HttpError, RequestHead
+from sidecar.relay.identity import Caller, lower_of
+
+_OBJECTIVE_HEADERS = (b"x-llm-d-inference-objective", b"x-gateway-inference-objective")
+_CLASSES = {each.value: each for each in ServiceClass}
+_LEADING_SPACE_CHARS = 64
+
+
+class Classifier:
+    def __init__(self, rules: Sequence[RuleSettings], *, keyed: bool) -> None:
+        self._rules = rules
+        self._keyed = keyed
+
+    def classify(self, exchange: Exchange, caller: Caller, work: Work | None) -> ServiceClass | None:
+        """None if that depends on a body that has not been read yet."""
+        requested, assigned = _requested_class(exchange.head), caller.service_class
+        for rule in self._rules:
+            if not _matches_head(rule, exchange, caller):
+                continue
+            if work is None and rule.reads_body:
+                return None
+            if work is None or _matches_body(rule, work):
+                # A caller chooses its own headers and prompt, so they alone must not beat its key.
+                may_raise = not self._keyed or rule.tenant is not None
+                assigned = rule.service_class if may_raise else lower_of(rule.service_class, assigned)
+                return lower_of(assigned, requested or assigned)
+        if requested is None:
+            return assigned
+        return lower_of(assigned, requested) if self._keyed else requested
+
+
+def allowed_s(head: RequestHead) -> float | None:
+    """How long the caller gives the whole request."""
+    text = head.text(b"x-headway-deadline-ms")
+    if not text:
+        return None
+    try:
+        milliseconds = float(text)
+    except ValueError:
+        milliseconds = math.nan
+    if not 0 < milliseconds < math.inf:
+        raise HttpError(400, "X-Headway-Deadline-Ms must be a number of milliseconds from now, above zero")
+    return milliseconds / 1000
+
+
+def _requested_class(head: RequestHead) -> ServiceClass | None:
+    if name := head.text(b"x-headway-class").lower():
+        if name not in _CLASSES:
+            raise HttpError(400, f"X-Headway-Class must be one of {', '.join(ServiceClass)}")
+        return _CLASSES[name]
+    # An objective can have any name; a rule can map the ones that are not classes.
+    return _CLASSES.get(next((head.text(each) for each in _OBJECTIVE_HEADERS if each in head.fields), ""))
+
+
+def _matches_head(rule: RuleSettings, exchange: Exchange, caller: Caller) -> bool:
+    head = exchange.head
+    return (
+        (
+            rule.tenant is None
+            or fnmatchcase(caller.tenant, rule.tenant)
+            or fnmatchcase(caller.owner, rule.tenant)
+        )
+        and (rule.path is None or fnmatchcase(head.path, rule.path))
+        and (
+            rule.address is None
+            or (bool(exchange.peer) and ipaddress.ip_address(exchange.peer) in rule.address)
+        )
+        and all(
+            (key := name.lower().encode()) in head.fields and fnmatchcase(head.text(key), pattern)
+            for name, pattern in rule.header.items()
+        )
+    )
+
+
+def _matches_body(rule: RuleSettings, work: Work) -> bool:
+    prefix, turns, model = rule.prompt_prefix, work.prompt.turns, work.prompt.model
+    return (
+        (rule.model is None or fnmatchcase(model, rule.model) or fnmatchcase(model, f"{rule.model}:latest"))
+        and (rule.min_prompt_tokens is None or work.prompt_tokens >= rule.min_prompt_tokens)
+        and (rule.max_prompt_tokens is None or work.prompt_tokens <= rule.max_prompt_tokens)
+        and (prefix is None or any(_begins_with(turn.text, prefix) for turn in (*turns[:1], *turns[-1:])))
+    )
+
+
+def _begins_with(text: str, prefix: str) -> bool:
+    return text[: len(prefix) + _LEADING_SPACE_CHARS].lstrip().startswith(prefix.lstrip())

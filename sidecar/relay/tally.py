@@ -1,0 +1,28 @@
+"""What an attempt came to: the backend's own usage where it gave any, and our estimate where not."""
+
+from dataclasses import dataclass, field
+
+from policies.job import Job
+from policies.rates import Served
+from sidecar.dialects.meter import Meter
+
+
+@dataclass(slots=True)
+class Tally:
+    served: Served = field(default_factory=lambda: Served(0, 0, whole=False))
+    estimated: bool = False
+    capped: bool = False
+
+
+def tally_of(meter: Meter, job: Job, first_frame_s: float | None, now_s: float, *, whole: bool) -> Tally:
+    usage = meter.usage()
+    output_tokens = usage.output_tokens if job.answers else 0
+    estimated = usage.prompt_tokens is None or output_tokens is None
+    if output_tokens is None:
+        output_tokens = meter.estimated_tokens(complete=whole)
+    prompt_tokens = usage.prompt_tokens or job.prompt_tokens
+    served = Served(prompt_tokens, output_tokens, usage.prefill_s, usage.decode_s, usage.load_s, whole)
+    if served.decode_s is None and first_frame_s is not None and job.started_s is not None:
+        served.prefill_s, served.decode_s = first_frame_s - job.started_s, now_s - first_frame_s
+    # Not every API says when the limit was hit.
+    return Tally(served, estimated, usage.capped or output_tokens >= job.length.limit * max(job.answers, 1))

@@ -1,0 +1,58 @@
+"""Lets callers look up their own requests."""
+
+import asyncio
+import math
+import time
+
+from policies.job import Job, Phase
+from policies.scheduler import Scheduler
+from sidecar.relay.record import milliseconds
+
+_MAX_SHARE_OF_TIME = 0.05  # ranking a long queue is slow, and any number of callers may poll
+_SHORT_QUEUE = 200
+
+
+class Tracker:
+    def __init__(self, scheduler: Scheduler) -> None:
+        self._scheduler = scheduler
+        self._jobs: dict[tuple[str, str], Job] = {}
+        self._places: dict[Job, tuple[int, float]] = {}
+        self._fresh_until_s = -math.inf
+
+    def add(self, owner: str, job: Job) -> None:
+        self._jobs[owner, job.id] = job
+
+    def remove(self, owner: str, job: Job) -> None:
+        if self._jobs.get((owner, job.id)) is job:  # a client may use one id twice
+            del self._jobs[owner, job.id]
+
+    def look_up(self, owner: str, request_id: str) -> dict[str, object] | None:
+        job = self._jobs.get((owner, request_id))
+        if job is None:
+            return None
+        now_s = asyncio.get_running_loop().time()
+        if job.phase is not Phase.WAITING:
+            return entry(job, now_s) | {"state": "running"}
+        position, wait_s = self._place(job, now_s)
+        return entry(job, now_s) | {"state": "waiting", "position": position, "eta_ms": milliseconds(wait_s)}
+
+    def _place(self, job: Job, now_s: float) -> tuple[int, float]:
+        if now_s >= self._fresh_until_s or (job not in self._places and len(self._places) < _SHORT_QUEUE):
+            began_s = time.process_time()
+            self._places = {
+                each: (position, wait_s) for each, position, wait_s in self._scheduler.waiting(now_s)
+            }
+            self._fresh_until_s = now_s + (time.process_time() - began_s) / _MAX_SHARE_OF_TIME
+        # Until the next ranking, a newcomer to a long queue is taken to be last.
+        return self._places.get(job) or max(self._places.values())
+
+
+def entry(job: Job, now_s: float) -> dict[str, object]:
+    return {
+        "id": job.id,
+        "tenant": job.tenant,
+        "class": job.service_class,
+        "model": job.model,
+        "predicted_tokens": job.predicted_tokens,
+        "waited_ms": milliseconds((now_s if job.started_s is None else job.started_s) - job.arrival_s),
+    }
