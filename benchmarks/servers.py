@@ -163,7 +163,7 @@ class Ollama(Server):
 
     def loads(self) -> int:
         """How many times it has loaded a model, by its own log."""
-        return self.log.count("llama runner started in")
+        return self.log.count('msg="loaded runners"')
 
     def load(self, model: str) -> None:
         """Makes a chat model resident without putting a prompt in its cache."""

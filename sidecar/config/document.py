@@ -89,6 +89,8 @@ def _syntax_error(file: Path, error: yaml.MarkedYAMLError) -> str:
     problem, mark = error.problem or "", error.problem_mark
     if "'\\t'" in problem:
         fix = "indent with spaces, not tabs"
+    elif mark and "\xa0" in (mark.buffer or ""):
+        fix = "the file holds no-break spaces; replace them with plain ones"
     elif (
         "flow" in (error.context or "")
         or "quoted" in (error.context or "")

@@ -16,6 +16,7 @@ _PLAIN_WORDS = {
     "string_type": "must be text; if it holds brackets or a colon, put it in quotes",
     "int_parsing": "must be a whole number, with no unit or separator",
     "float_parsing": "must be a number, with a decimal point and no unit",
+    "string_pattern_mismatch": "is used in headers; write it in ASCII letters, digits and dashes",
     "bool_parsing": "must be true or false",
 }
 

@@ -47,6 +47,7 @@ def load(tmp_path):
         ("tenants:\n- {name: a, keys: [s3cret}", "2: not valid YAML"),
         ("anonymous: guest", "1: anonymous: no tenant is named 'guest'"),
         ("queue:\n\tstretch: 1", "indent with spaces, not tabs"),
+        ("slots: 1\npolicy:\xa0fair\nqueue: {}", "holds no-break spaces"),
         ("version: 2", "1: version: must be less than or equal to 1"),
         ("a: &a [*a]", "an alias contains itself"),
     ],
