@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from policies.job import Job, Outcome
+from policies.job import Interruption, Job, Outcome
 
 
 @dataclass(slots=True)
@@ -11,6 +11,14 @@ class Start:
     """Begin an attempt on `job.claims`. The driver may decline it."""
 
     job: Job
+
+
+@dataclass(slots=True)
+class Stop:
+    """End the running attempt if that can be done safely, and answer `stopped` or `keep_running`."""
+
+    job: Job
+    how: Interruption
 
 
 @dataclass(slots=True)
@@ -23,4 +31,4 @@ class Refuse:
     retry_after_s: float
 
 
-Decision: TypeAlias = Start | Refuse
+Decision: TypeAlias = Start | Stop | Refuse

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Hashable
 from dataclasses import dataclass
-from enum import StrEnum, auto
+from enum import Enum, StrEnum, auto
 from typing import Protocol
 
 from policies.length import UNFORECAST, Length
@@ -24,6 +24,7 @@ class Phase(StrEnum):
     NEW = auto()
     WAITING = auto()
     RUNNING = auto()
+    PAUSED = auto()
     DONE = auto()
 
 
@@ -53,10 +54,20 @@ class Terms:
     tokens_per_minute: float = math.inf
 
 
+class Interruption(Enum):
+    NONE = auto()
+    PAUSE = auto()  # it can go on from where it was
+    RESTART = auto()  # its client has seen nothing, so it can run again
+
+
 class Progress(Protocol):
     """The driver's live view of a running answer."""
 
-    def produced_tokens(self, now_s: float) -> float: ...
+    def produced_tokens(self, now_s: float) -> float:
+        """Over all attempts; but zero while the running one is still in its prefill."""
+
+    def interruption(self) -> Interruption:
+        """How it could be stopped now."""
 
 
 @dataclass(slots=True, eq=False, kw_only=True)
@@ -86,6 +97,12 @@ class Job:
     charged_s: float = 0.0  # to its tenant and class, for the running attempt
     started_s: float | None = None  # of the latest attempt
     claims: tuple[str, ...] = ()  # the backends on which the running attempt holds a slot
+    served_s: float = 0.0  # by the attempts that are over
+    pauses: int = 0
+    paused_s: float = 0.0
+    resumed_tokens: float = 0.0  # the prompt of the attempt after the latest pause
+    repeated_s: float = 0.0  # the expected price of its resumes
+    restarted: bool = False
 
     @property
     def expected_tokens(self) -> float:

@@ -69,11 +69,12 @@ class Lane:
     def __init__(self, policy: Policy, now_s: float) -> None:
         self.passed_over_since_s = now_s  # no job of this lane has started since
         self._policy = policy
+        self._count = 0
         self._class_order = policy.class_order(policy.rules)
         self._queues: dict[ServiceClass, _ClassQueue] = {}
 
-    def __bool__(self) -> bool:
-        return bool(self._queues)
+    def __len__(self) -> int:
+        return self._count
 
     def __iter__(self) -> Iterator[Job]:
         for queue in self._queues.values():
@@ -81,6 +82,7 @@ class Lane:
                 yield from jobs
 
     def add(self, job: Job) -> None:
+        self._count += 1
         queue = self._queues.get(job.service_class) or self._queues.setdefault(
             job.service_class, _ClassQueue()
         )
@@ -88,6 +90,7 @@ class Lane:
         queue.file(job.tenant)
 
     def remove(self, job: Job) -> None:
+        self._count -= 1
         queue = self._queues[job.service_class]
         queue.jobs[job.tenant].discard(job)
         queue.file(job.tenant)

@@ -4,6 +4,7 @@ import math
 
 _Z90 = 1.2815515655446004
 _MIN_SIGMA, _MAX_SIGMA = 0.2, 2.0  # no forecast is certain, and none has an endless tail
+_HORIZONS = (2.0, 1.0, 0.4, 0.1)
 _NEGLIGIBLE = 1e-9
 
 
@@ -31,6 +32,19 @@ class Length:
         if survival < _NEGLIGIBLE:  # the forecast was wrong, so all that we know is the length so far
             return max(min(produced_tokens, self.limit - produced_tokens), 0.0)
         return (self._tokens_past(produced_tokens) - self._tokens_past(self.limit)) / survival
+
+    def index(self, produced_tokens: float) -> float:
+        """The Gittins index: the fewest tokens spent for each chance of finishing, over all horizons.
+
+        It is below `remaining` when the answer may well end soon, and is then worth a little more time.
+        """
+        best, survival = self.remaining(produced_tokens), self.survival(produced_tokens)
+        past = self._tokens_past(produced_tokens)
+        for horizon in (produced_tokens + share * best for share in _HORIZONS):
+            finishing = survival - self.survival(horizon)
+            if horizon < self.limit and finishing > _NEGLIGIBLE:
+                best = min(best, (past - self._tokens_past(horizon)) / finishing)
+        return best
 
     def _z(self, tokens: float) -> float:
         if tokens <= 0:

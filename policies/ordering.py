@@ -10,7 +10,7 @@ from policies.rules import Rules
 class Policy(ABC):
     """Subclass this and name it as `--policy module:Class`."""
 
-    uses_size = True  # False saves the cost of forecasting
+    uses_size = True  # False saves the cost of forecasting, and so never pauses anything
     shares_by_tenant = False  # a tenant that has had more than its share waits for the others
     keeps_warm = True  # may pass a job over, for a while, to keep a model loaded or a prompt cached
     refuses_early = False  # turns a job away as soon as its deadline is out of reach

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from policies.bounded import Recent
 
+_MAX_RESUME_SHARE = 2.0  # one slow resume must not rule out the pauses that would correct it
 _DECAY = 0.97  # for each request
 # Until a lane has been seen at work. The first real request outweighs this.
 _PRIOR_PREFILL_S_PER_TOKEN, _PRIOR_DECODE_S_PER_TOKEN, _PRIOR_TOKENS = 1 / 1000, 1 / 40, 2.0
@@ -32,6 +33,8 @@ class Speed:
         "_pp",
         "_ps",
         "_requests",
+        "_resume_share",
+        "_resumed_tokens",
         "decode_s_per_token",
         "load_s",
         "prefill_s_per_token",
@@ -43,11 +46,24 @@ class Speed:
         self.decode_s_per_token = _PRIOR_DECODE_S_PER_TOKEN
         self.load_s = _PRIOR_LOAD_S
         self.typical_s = _PRIOR_TYPICAL_S  # a request's backend time, on average
+        self._resume_share, self._resumed_tokens = 1.0, 0.0
         # Sums of products of prompt tokens (p), output tokens (o) and seconds (s).
         self._pp = self._po = self._oo = self._ps = self._os = self._requests = 0.0
 
     def seconds(self, prompt_tokens: float, output_tokens: float) -> float:
         return prompt_tokens * self.prefill_s_per_token + output_tokens * self.decode_s_per_token
+
+    def resume_s(self, tokens: float) -> float:
+        """Until a paused answer's next token, when its prompt and text so far come to `tokens`."""
+        return self._resume_share * self.seconds(tokens, 0)
+
+    def learn_resume(self, tokens: float, seconds: float) -> None:
+        """As a share of a full prefill: all of it on some engines, a hundredth on those with a cache."""
+        self._resumed_tokens = self._resumed_tokens * _DECAY + tokens
+        share = seconds / self.seconds(tokens, 0)
+        self._resume_share += (
+            (min(share, _MAX_RESUME_SHARE) - self._resume_share) * tokens / self._resumed_tokens
+        )
 
     def learn(self, served: Served, total_s: float) -> None:
         self._requests = self._requests * _DECAY + 1

@@ -23,12 +23,20 @@ DEFAULT_CLASSES: Mapping[ServiceClass, ClassRules] = {
 }
 
 
+@dataclass(frozen=True, slots=True)
+class PauseRules:
+    max_pauses: int = 3
+    max_paused_s: float = 30.0  # load balancers cut a stream that is silent for 60 s
+    reader_grace_s: float = 2.0
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Rules:
     stretch: float = 10.0
     max_requests: int = 10_000
     max_bytes: int = 2**30
     max_warm_wait_s: float = 60.0  # how long others may wait for the sake of a loaded model or cached prompt
+    pausing: PauseRules | None = None  # None never stops a running job
     classes: Mapping[ServiceClass, ClassRules] = field(default_factory=lambda: DEFAULT_CLASSES)
 
 

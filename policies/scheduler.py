@@ -12,10 +12,12 @@ from policies import outlook
 from policies.admission import TenantLimits
 from policies.decisions import Decision, Refuse, Start
 from policies.gate import Gate
-from policies.job import CLASS_RANK, Job, Phase
+from policies.job import CLASS_RANK, Interruption, Job, Phase
 from policies.lane import Lane
 from policies.ordering import Policy
+from policies.pauses import Pauses
 from policies.placement import Capacity, Host, Placement
+from policies.preemption import Waiter
 from policies.rates import Rates, Served
 from policies.residency import Contest
 
@@ -30,6 +32,7 @@ class Scheduler:
         self._lanes: dict[str, Lane] = {}
         self._tenants = TenantLimits()
         self._gate = Gate(policy, self._tenants, self.placement, self.rates)
+        self._pauses = Pauses(self.placement, self.rates)
         self._arrivals = itertools.count()
         self._held_until_s = math.inf  # a free slot is being kept warm
 
@@ -37,11 +40,15 @@ class Scheduler:
 
     @property
     def wake_at_s(self) -> float:
-        return min(self._gate.next_expiry_s, self._held_until_s)
+        return min(self._gate.next_expiry_s, self._held_until_s, self._pauses.look_at_s)
 
     @property
     def waiting_count(self) -> int:
         return len(self._gate.waiting)
+
+    @property
+    def preempts(self) -> bool:
+        return self.policy.rules.pausing is not None and self.policy.uses_size
 
     def has_waiters(self, lane: str) -> bool:
         return lane in self._lanes
@@ -56,7 +63,10 @@ class Scheduler:
         return refusal if refusal and refusal.job is job else None
 
     def waiting(self, now_s: float) -> Iterator[tuple[Job, int, float]]:
-        """Each waiting job, its position in its lane from 1, and its expected wait."""
+        """Each waiting job, its position in its lane from 1, and its expected wait. A paused one is at 0."""
+        for job, paused in self._pauses.paused.items():
+            ends_s = (outlook.remaining_s(each, self.rates, now_s) for each in paused.host.rivals(job.lane))
+            yield job, 0, min(ends_s, default=0.0)
         for name, lane in self._lanes.items():
             in_order = lane.in_order(self.rates.of(name).typical_s)
             waits = outlook.expected_waits(name, in_order, self.placement, self.rates, now_s)
@@ -102,8 +112,26 @@ class Scheduler:
 
     def decline(self, job: Job, now_s: float) -> list[Decision]:
         """Takes back a start. The job keeps its place."""
-        self._release(job, _NOTHING, now_s)
+        self._release_slot(job, _NOTHING, now_s)
+        self._release_tenant(job)
         self._enqueue(job, now_s)
+        return self._dispatch(now_s)
+
+    def stopped(self, job: Job, now_s: float, served: Served) -> list[Decision]:
+        """The driver has carried out a Stop. `job.progress` must still count the attempt's tokens."""
+        if self._pauses.asked_of(job).how is Interruption.RESTART:
+            job.restarted = True
+            return self.decline(job, now_s)
+        host = self.placement.hosts[job.claims[0]]
+        self._learn_resume(job, served)
+        self._pauses.pause(job, host, now_s)
+        job.phase = Phase.PAUSED
+        self._release_slot(job, _NOTHING, now_s)
+        return self._dispatch(now_s)
+
+    def keep_running(self, job: Job, now_s: float) -> list[Decision]:
+        """The driver could not carry out a Stop."""
+        self._pauses.keep_running(job, now_s)
         return self._dispatch(now_s)
 
     def finish(self, job: Job, now_s: float, served: Served = _NOTHING) -> list[Decision]:
@@ -153,19 +181,34 @@ class Scheduler:
     def _dispatch(self, now_s: float) -> list[Decision]:
         decisions: list[Decision] = []
         self._held_until_s = math.inf
-        while self._lanes and (choice := self._choose(now_s)):
+        while choice := self._choose(now_s):
             job, host = choice
-            self._dequeue(job)
+            if job.phase is Phase.WAITING:
+                self._dequeue(job)
             decisions.append(self._start(job, host, now_s))
             self._held_until_s = math.inf
+        self._pauses.look_at_s = math.inf
+        if self.preempts and (self._lanes or self._pauses.paused):
+            waiters = [
+                Waiter(job, len(self._lanes[name]) - 1, self._pauses.owed_s(name))
+                for name, job in self._firsts().items()
+            ]
+            decisions += self._pauses.stops(waiters, self.policy, now_s)
         return decisions
 
+    def _first(self, name: str) -> Job | None:
+        lane = self._lanes.get(name)
+        return lane.first(self._tenants.at_limit, self.rates.of(name).typical_s) if lane else None
+
+    def _firsts(self) -> dict[str, Job]:
+        return {name: first for name in self._lanes if (first := self._first(name))}
+
     def _choose(self, now_s: float) -> tuple[Job, Host] | None:
-        firsts = {
-            name: first
-            for name, lane in self._lanes.items()
-            if (first := lane.first(self._tenants.at_limit, self.rates.of(name).typical_s))
-        }
+        if self._pauses.paused and (choice := self._pauses.next_on_free_slot(self._first, now_s)):
+            return choice
+        if not self._lanes:
+            return None
+        firsts = self._firsts()
         contest = Contest(self.policy, self.rates, self._lanes, firsts, now_s)
         for first in sorted(firsts.values(), key=lambda job: self._precedence(job, now_s)):
             for host in self.placement.free_hosts(first.lane):
@@ -209,30 +252,40 @@ class Scheduler:
             del self._lanes[job.lane]
 
     def _start(self, job: Job, host: Host, now_s: float) -> Start:
+        if job.phase is Phase.PAUSED:  # it has kept its place in its tenant's limit
+            self._pauses.unpause(job, now_s)
+        else:
+            self._tenants.claim(job)
         job.phase, job.started_s, job.claims, job.charged_s = Phase.RUNNING, now_s, (host.name,), 0.0
         host.claim(job, now_s)
-        self._tenants.claim(job)
         if lane := self._lanes.get(job.lane):
             lane.passed_over_since_s, job.charged_s = now_s, job.size_s
             lane.started(job, self.rates.of(job.lane).typical_s)
         return Start(job)
 
-    def _release(self, job: Job, served: Served, now_s: float) -> None:
+    def _release_slot(self, job: Job, served: Served, now_s: float) -> None:
         assert job.started_s is not None
         elapsed_s = now_s - job.started_s
         for host in map(self.placement.hosts.__getitem__, job.claims):
-            if served.whole:
+            if served.whole and not job.pauses:
                 loaded = job in host.residency.loaders
                 self.rates.learn(job.lane, served, elapsed_s, loaded=loaded, cached=job.cached_tokens > 0)
             if served.output_tokens:
                 host.caches.ended(job, served, self.rates.of(job.lane), now_s)
             host.release(job, now_s)
-        job.claims = ()
+        job.claims, job.served_s = (), job.served_s + elapsed_s
+        self._pauses.attempt_ended(job)
         if lane := self._lanes.get(job.lane):
             lane.corrected(job, elapsed_s - job.charged_s, self.rates.of(job.lane).typical_s)
+
+    def _release_tenant(self, job: Job) -> None:
         if self._tenants.release(job):
-            for each in self._lanes.values():
-                each.reopen(job.tenant)
+            for lane in self._lanes.values():
+                lane.reopen(job.tenant)
+
+    def _learn_resume(self, job: Job, served: Served) -> None:
+        if job.pauses and served.prefill_s is not None:
+            self.rates.of(job.lane).learn_resume(job.resumed_tokens, served.prefill_s)
 
     def _refuse(self, refusal: Refuse, now_s: float) -> list[Decision]:
         """Others may have been held back for the sake of the refused job's model."""
@@ -241,7 +294,12 @@ class Scheduler:
     def _end(self, job: Job, served: Served, now_s: float) -> None:
         if job.phase is Phase.WAITING:
             self._dequeue(job)
+        elif job.phase is Phase.PAUSED:
+            self._pauses.unpause(job, now_s)
+            self._release_tenant(job)
         else:
-            self._release(job, served, now_s)
+            self._learn_resume(job, served)
+            self._release_slot(job, served, now_s)
+            self._release_tenant(job)
         job.phase, job.progress = Phase.DONE, None
         self._tenants.settle(job, served.prompt_tokens + served.output_tokens, now_s)

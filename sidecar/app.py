@@ -46,7 +46,7 @@ _RELOADED = (
         "limits",
         "timeouts",
     ),
-    *("tenants", "other_tenants", "anonymous", "identity", "rules"),
+    *("tenants", "other_tenants", "anonymous", "identity", "rules", "preempt", "pausing"),
 )
 
 

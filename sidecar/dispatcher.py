@@ -29,6 +29,12 @@ class Dispatcher:
     def decline(self, job: Job) -> None:
         self._deliver(self.scheduler.decline(job, self._loop.time()))
 
+    def stopped(self, job: Job, served: Served) -> None:
+        self._deliver(self.scheduler.stopped(job, self._loop.time(), served))
+
+    def keep_running(self, job: Job) -> None:
+        self._deliver(self.scheduler.keep_running(job, self._loop.time()))
+
     def finish(self, job: Job, served: Served) -> None:
         self._listeners.pop(job, None)
         self._deliver(self.scheduler.finish(job, self._loop.time(), served))

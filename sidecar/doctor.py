@@ -7,12 +7,17 @@ from enum import StrEnum, auto
 
 import httpx
 import psutil
+from prometheus_client.parser import text_string_to_metric_families
 
 from predictor import BundleError, load_predictor
 from sidecar.backends.backend import Backend
 from sidecar.backends.engine import UNKNOWN_SLOTS
 from sidecar.backends.ollama import Ollama
+from sidecar.backends.resuming import CONTEXT_MARGIN_TOKENS, resume_barrier
 from sidecar.config import Settings
+from sidecar.dialects import Json
+from sidecar.dialects.barriers import Barrier
+from sidecar.dialects.openai_splice import OpenAISplice
 from sidecar.http.client import describe_failure
 from sidecar.http.origin import is_loopback, listen_on, split_address
 from sidecar.relay.handler import INSTANCE_PATH
@@ -33,14 +38,19 @@ class Finding:
 
 
 async def examine(settings: Settings) -> list[Finding]:
-    findings = []
+    findings, lost_s = [], await _unpausable_seconds(settings)
     for name, each in settings.named_backends().items():
-        async with contextlib.aclosing(_examine_backend(Backend(name, each, settings.timeouts))) as found:
+        backend = Backend(name, each, settings.timeouts)
+        async with contextlib.aclosing(
+            _examine_backend(backend, lost_s, checks_pausing=settings.preempt == "auto")
+        ) as found:
             findings += [finding async for finding in found]
     return [*findings, *await _examine_ports(settings), *_examine_predictor(settings)]
 
 
-async def _examine_backend(backend: Backend) -> AsyncGenerator[Finding, None]:
+async def _examine_backend(
+    backend: Backend, lost_s: dict[str, float], *, checks_pausing: bool
+) -> AsyncGenerator[Finding, None]:
     try:
         await backend.check()
         name, url, engine = backend.name, backend.settings.url, backend.engine
@@ -49,6 +59,16 @@ async def _examine_backend(backend: Backend) -> AsyncGenerator[Finding, None]:
             return
         yield Finding(Level.OK, name, " ".join(filter(None, (engine.kind, engine.version, "at", url))))
         yield _slots(backend)
+        if checks_pausing and engine.resumes:
+            # Rendering loads a model, and would evict another; so only those that are loaded.
+            for model in sorted(engine.loaded) if isinstance(engine, Ollama) else [""]:
+                if finding := await _template(backend, model):
+                    yield finding
+            if context_s := lost_s.get(Barrier.CONTEXT):
+                found = (
+                    f"answers that took {context_s:.0f} s could not be paused: their context was nearly full"
+                )
+                yield Finding(Level.WARNING, f"{name} pausing", found, engine.context_advice)
         if isinstance(engine, Ollama) and not engine.installed:
             yield Finding(Level.WARNING, f"{name} models", "none installed", "Run `ollama pull MODEL`.")
         if is_loopback(backend.origin.host) and (address := _network_listener(backend.origin.port)):
@@ -69,6 +89,48 @@ def _slots(backend: Backend) -> Finding:
         found = f"not reported, so requests queue only past {UNKNOWN_SLOTS} at once"
         return Finding(Level.WARNING, subject, found, "Pass --slots N, the number that it runs at once.")
     return Finding(Level.OK, subject, f"{engine.known_slots()}, as it reports")
+
+
+async def _template(backend: Backend, model: str) -> Finding | None:
+    engine, subject, splice = backend.engine, f"{backend.name} pausing", OpenAISplice()
+    body: Json = {"model": model, "messages": [{"role": "user", "content": "Hello"}]}
+    splice.text = "Once upon a time"
+    if isinstance(engine, Ollama):
+        body["options"] = engine.loaded_options(model)
+    try:
+        barrier = await resume_barrier(engine, "/api/chat" if model else "/v1/chat/completions", body, splice)
+    except httpx.HTTPError:
+        return None
+    what = model or "its model"
+    if barrier is Barrier.CONTEXT:
+        return Finding(
+            Level.WARNING, subject, f"{what} has too little context to be paused", engine.context_advice
+        )
+    if barrier:
+        found = f"{what} is never paused: its template closes the last turn, or it does not chat"
+        return Finding(Level.WARNING, subject, found, engine.template_advice)
+    return Finding(
+        Level.OK, subject, f"{what} can be paused while {CONTEXT_MARGIN_TOKENS} tokens of context are free"
+    )
+
+
+async def _unpausable_seconds(settings: Settings) -> dict[str, float]:
+    """By reason, from the metrics of a Headway that is running with these settings."""
+    with contextlib.suppress(httpx.HTTPError, ValueError):
+        families = text_string_to_metric_families((await _get(settings.admin_listen, "/metrics")).text)
+        samples = (sample for family in families for sample in family.samples)
+        return {
+            each.labels["pausable"]: each.value
+            for each in samples
+            if each.name == "headway_backend_seconds_total"
+        }
+    return {}
+
+
+async def _get(address: str, path: str) -> httpx.Response:
+    reachable = address.replace("0.0.0.0:", "127.0.0.1:").replace("[::]:", "[::1]:")
+    async with httpx.AsyncClient(timeout=1, trust_env=False) as http:
+        return await http.get(f"http://{reachable}{path}")
 
 
 def _network_listener(port: int) -> str | None:
@@ -105,10 +167,8 @@ async def _examine_ports(settings: Settings) -> list[Finding]:
 
 
 async def _headway_runs_at(address: str) -> bool:
-    reachable = address.replace("0.0.0.0:", "127.0.0.1:").replace("[::]:", "[::1]:")
     with contextlib.suppress(httpx.HTTPError, ValueError, TypeError):
-        async with httpx.AsyncClient(timeout=1, trust_env=False) as http:
-            return "id" in (await http.get(f"http://{reachable}{INSTANCE_PATH}")).json()
+        return "id" in (await _get(address, INSTANCE_PATH)).json()
     return False
 
 

@@ -15,7 +15,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
-from policies.decisions import Decision, Start
+from policies.decisions import Decision, Refuse, Start
 from policies.job import Job, Phase, ServiceClass, Terms
 from policies.length import default_length
 from policies.ordering import Policy
@@ -188,7 +188,7 @@ class Drill:
             require(decision.job in self._waiting, "a request that was not waiting was started or refused")
             if isinstance(decision, Start):
                 self._start(decision.job)
-            else:
+            elif isinstance(decision, Refuse):
                 self._end(decision.job, decision.outcome)
         require(self._scheduler.waiting_count == len(self._waiting), "a waiting request was lost")
         require(len(self._waiting) <= RULES.max_requests, "the queue grew past its limit")

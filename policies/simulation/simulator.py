@@ -10,8 +10,8 @@ import sys
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from policies.decisions import Decision, Start
-from policies.job import Job, Outcome, ServiceClass
+from policies.decisions import Decision, Start, Stop
+from policies.job import Interruption, Job, Outcome, ServiceClass
 from policies.ordering import Fifo, Policy
 from policies.placement import Capacity
 from policies.rates import Served
@@ -33,6 +33,8 @@ class SimulatedRow(Row):
     service_class: ServiceClass
     queue_s: float  # until its first attempt, or its refusal
     backend_s: float  # over all its attempts
+    pauses: int
+    paused_s: float
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,7 +59,7 @@ class _Call:
 
     def __init__(self, place: int, request: Request, backend: Engine, now_s: float) -> None:
         self._place, self._request, self._backend = place, request, backend
-        self._attempt: engine.Job | None = None
+        self.attempt: engine.Job | None = None
         self._tokens = 0  # from attempts that are over
         self._backend_s = 0.0
         self._first_start_s: float | None = None
@@ -79,27 +81,33 @@ class _Call:
         )
 
     def produced_tokens(self, now_s: float) -> float:
-        return self._tokens + (self._backend.tokens_produced(self._attempt, now_s) if self._attempt else 0)
+        if self.attempt is None:
+            return self._tokens
+        tokens = self._backend.tokens_produced(self.attempt, now_s)
+        return self._tokens + tokens if tokens else 0
+
+    def interruption(self) -> Interruption:
+        return Interruption.PAUSE if self._request.output_tokens else Interruption.NONE
 
     def begin_attempt(self, now_s: float) -> engine.Job:
         request = self._request
         if self._first_start_s is None:
             self._first_start_s = now_s
-        self._attempt = engine.Job(
+        self.attempt = engine.Job(
             request.prompt_tokens + self._tokens,
             request.output_tokens - self._tokens,
             request.lane,
             conversation=self.job if request.session is None else request.session,
         )
-        self._backend.submit(self._attempt, now_s)
-        return self._attempt
+        self._backend.submit(self.attempt, now_s)
+        return self.attempt
 
     def end_attempt(self, now_s: float) -> Served:
         """Cuts the attempt off if it is still running."""
-        attempt, started_s = self._attempt, self.job.started_s
+        attempt, started_s = self.attempt, self.job.started_s
         assert attempt and started_s is not None
         self._backend.cancel(attempt, now_s)
-        self._attempt = None
+        self.attempt = None
         self._tokens += attempt.final_tokens
         self._backend_s += now_s - started_s
         whole = self._tokens == self._request.output_tokens
@@ -124,6 +132,8 @@ class _Call:
             service_class=job.service_class,
             queue_s=(now_s if self._first_start_s is None else self._first_start_s) - job.arrival_s,
             backend_s=self._backend_s,
+            pauses=job.pauses,
+            paused_s=job.paused_s,
         )
 
 
@@ -193,8 +203,17 @@ class _Simulation:
             call = self._calls[decision.job]
             if isinstance(decision, Start):
                 self._attempts[call.begin_attempt(self._now_s)] = call
+            elif isinstance(decision, Stop):
+                self._stop(call)
             else:
                 self._settle(call, decision.outcome)
+
+    def _stop(self, call: _Call) -> None:
+        attempt = call.attempt
+        if attempt is None or attempt.ended_s is not None:  # it ends at this very instant
+            return
+        del self._attempts[attempt]
+        self._carry_out(self._scheduler.stopped(call.job, self._now_s, call.end_attempt(self._now_s)))
 
     def _settle(self, call: _Call, outcome: Outcome) -> None:
         del self._calls[call.job]

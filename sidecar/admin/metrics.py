@@ -40,6 +40,15 @@ class Metrics(Collector):
             "headway_requests", "Requests settled.", ["tenant", "class", "outcome"], registry=registry
         )
         self._tokens = Counter("headway_tokens", "Tokens served.", ["tenant", "kind"], registry=registry)
+        self._stops = Counter(
+            "headway_preemptions", "Answers stopped for another.", ["kind"], registry=registry
+        )
+        self._backend_time = Counter(
+            "headway_backend_seconds",
+            "Slot time, by whether it was pausable, or why not.",
+            ["pausable"],
+            registry=registry,
+        )
         self._queue = histogram("headway_queue_wait_seconds", "Time spent waiting in the queue.")
         self._first_token = histogram(
             "headway_first_token_seconds", "From arrival to a stream's first frame."
@@ -51,6 +60,11 @@ class Metrics(Collector):
         self._requests.labels(tenant, service_class, record.outcome).inc()
         self._tokens.labels(tenant, "prompt").inc(record.prompt_tokens)
         self._tokens.labels(tenant, "output").inc(record.output_tokens)
+        if record.backend_s:
+            self._backend_time.labels(record.barrier or "yes").inc(record.backend_s)
+        for kind, count in (("pause", record.pauses), ("restart", record.restarted)):
+            if count:
+                self._stops.labels(kind).inc(count)
         self._queue.labels(service_class).observe(record.queue_s)
         self._duration.labels(service_class).observe(record.total_s)
         if record.first_token_s is not None:

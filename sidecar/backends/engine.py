@@ -1,14 +1,20 @@
 """What is particular to one kind of server. The base class is any server with an OpenAI API."""
 
-from typing import Any
+import time
+from collections.abc import Hashable
 
 import httpx
+import orjson
 
+from policies.bounded import Recent
 from policies.placement import Capacity
-from sidecar.dialects import Work
+from sidecar.dialects import Json, Work
+from sidecar.dialects.barriers import Barrier
+from sidecar.dialects.splice import json_object
 
 # Nothing says how many requests such a server batches. Too few would starve it, so this is vLLM's default.
 UNKNOWN_SLOTS = 256
+_VERDICT_S = 300.0
 
 
 class Unhealthy(Exception):
@@ -17,11 +23,17 @@ class Unhealthy(Exception):
 
 class Engine:
     kind = "openai"
+    resumes = False  # it can render a prompt, and goes on from an open assistant turn
+    resumes_thinking = False  # even from the middle of a thinking block
+    counts_without_a_slot = False
+    template_advice = ""
+    context_advice = ""
 
     def __init__(self, http: httpx.AsyncClient, slots: int | None) -> None:
         self.http = http
         self.fixed_slots = slots
         self.version = ""
+        self._templates: Recent[Hashable, tuple[Barrier | None, float]] = Recent()
         self.loaded: frozenset[str] = frozenset()  # by an engine that loads models on demand
 
     async def recognises(self) -> bool:
@@ -43,14 +55,37 @@ class Engine:
 
     def forget(self) -> None:
         """The server went away, and may come back set up differently."""
+        self._templates.clear()
 
-    async def get(self, path: str) -> dict[str, Any]:
+    def template_verdict(self, model: Hashable) -> Barrier | None:
+        """What the last check of a model's template found. A bad one may be mended, so that expires."""
+        barrier, checked_s = self._templates.get(model, (Barrier.UNCHECKED, 0.0))
+        return Barrier.UNCHECKED if barrier and time.monotonic() > checked_s + _VERDICT_S else barrier
+
+    def remember_template(self, model: Hashable, barrier: Barrier | None) -> None:
+        self._templates[model] = barrier, time.monotonic()
+
+    async def render(self, path: str, body: Json) -> str | None:
+        """The prompt that a chat request would give the model; None if the server will not say."""
+        return None
+
+    async def has_room_for(self, rendered: str) -> bool:
+        return True
+
+    async def count_prompt(self, path: str, body: Json) -> int | None:
+        return None
+
+    async def get(self, path: str) -> Json:
         """The JSON object at `path`, or an empty one: a server that refuses us is still up."""
         response = await self.http.get(path)
         if response.is_server_error and response.status_code != httpx.codes.NOT_IMPLEMENTED:
             raise Unhealthy(f"answers {response.status_code}")
-        try:
-            body = response.json() if response.is_success else None
-        except ValueError:
-            return {}
-        return body if isinstance(body, dict) else {}
+        return _object_in(response)
+
+    async def post(self, path: str, body: Json) -> Json:
+        headers = {"Content-Type": "application/json"}
+        return _object_in(await self.http.post(path, content=orjson.dumps(body), headers=headers))
+
+
+def _object_in(response: httpx.Response) -> Json:
+    return (json_object(response.content) if response.is_success else None) or {}

@@ -46,6 +46,10 @@ class Fleet:
         for search in self._searches.values():
             search.contended(lane)
 
+    def may_have_spare_slots(self, backend: Backend, lane: str) -> bool:
+        search = self._searches.get(backend.name)
+        return search is not None and search.is_open(lane)
+
     def report_failure(self, backend: Backend, error: UpstreamError) -> None:
         if isinstance(error, UpstreamTimeout):
             backend.stalled(str(error))

@@ -8,7 +8,8 @@ import orjson
 
 from policies.placement import Capacity
 from sidecar.backends.engine import UNKNOWN_SLOTS, Engine
-from sidecar.dialects import Work
+from sidecar.dialects import Json, Work
+from sidecar.dialects.reading import positive_count, section
 
 CLOUD_LANE = "(cloud)"
 _DEFAULT_NAMESPACE = re.compile(r"^(?:[^/]+/)?library/")
@@ -16,11 +17,18 @@ _DEFAULT_NAMESPACE = re.compile(r"^(?:[^/]+/)?library/")
 
 class Ollama(Engine):
     kind = "ollama"
+    resumes = True  # but not inside thinking: its parser would take the rest of it for the answer
+    template_advice = (
+        "Create the model with a TEMPLATE that writes no end marker after a last assistant message; "
+        "see docs/pausing.md."
+    )
+    context_advice = "Raise OLLAMA_CONTEXT_LENGTH, or num_ctx."
 
     def __init__(self, http: httpx.AsyncClient, slots: int | None) -> None:
         super().__init__(http, slots)
         self.found_slots: dict[str, int] = {}  # by lane
         self.installed: set[str] = set()
+        self._running: dict[str, Json] = {}
         self._remote: set[str] = set()
 
     async def recognises(self) -> bool:
@@ -32,7 +40,8 @@ class Ollama(Engine):
         installed = await self._models("/api/tags")
         self.installed = set(installed)
         self._remote = {name for name, entry in installed.items() if entry.get("remote_host")}
-        self.loaded = frozenset(await self._models("/api/ps"))
+        self._running = await self._models("/api/ps")
+        self.loaded = frozenset(self._running)
 
     def capacity(self) -> Capacity:
         lane_slots = {**({} if self.fixed_slots else self.found_slots), CLOUD_LANE: UNKNOWN_SLOTS}
@@ -42,6 +51,11 @@ class Ollama(Engine):
             lane_slots=lane_slots,
             installed=frozenset(self.installed - self._remote),
         )
+
+    def loaded_options(self, model: str) -> Json:
+        """As far as Ollama tells, so that a request with them need not load the model again."""
+        context_tokens = positive_count(self._running[model].get("context_length"))
+        return {"num_ctx": context_tokens} if context_tokens else {}
 
     def known_slots(self) -> int:
         return self.fixed_slots or max(self.found_slots.values(), default=1)
@@ -53,6 +67,7 @@ class Ollama(Engine):
         return f"{name} {work.runner_options}" if work.runner_options else name
 
     def forget(self) -> None:
+        super().forget()
         self.found_slots.clear()
         self.loaded = frozenset()
         self.version = ""
@@ -64,6 +79,21 @@ class Ollama(Engine):
         body["options"] = {**orjson.loads(options or "{}"), "num_predict": 1}
         return (await self.http.post("/api/generate", json=body, timeout=None)).is_success
 
+    async def render(self, path: str, body: Json) -> str | None:
+        """Loads the model if it is not loaded. Drops the first messages of a prompt that does not fit."""
+        answer = await self.post(
+            path, _for_one_token(path, body) | {"_debug_render_only": True, "truncate": True}
+        )
+        rendered = section(answer, "_debug_info").get("rendered_template")
+        return rendered if isinstance(rendered, str) else None
+
+    async def count_prompt(self, path: str, body: Json) -> int | None:
+        """Ollama counts only what it runs. That is quick while the slot still has the prompt cached."""
+        answer = await self.post(path, _for_one_token(path, body))
+        return positive_count(
+            answer.get("prompt_eval_count") or section(answer, "usage").get("prompt_tokens")
+        )
+
     async def _models(self, path: str) -> dict[str, dict[str, Any]]:
         entries = (await self.get(path)).get("models")
         return {
@@ -71,6 +101,13 @@ class Ollama(Engine):
             for entry in (entries if isinstance(entries, list) else ())
             if isinstance(entry, dict)
         }
+
+
+def _for_one_token(path: str, body: Json) -> Json:
+    unstreamed = {key: value for key, value in body.items() if key != "stream_options"} | {"stream": False}
+    if path.startswith("/api/"):
+        return unstreamed | {"options": section(body, "options") | {"num_predict": 1}}
+    return unstreamed | {"max_tokens": 1}
 
 
 def full_name(model: str) -> str:

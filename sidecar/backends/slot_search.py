@@ -16,6 +16,8 @@ from policies.scheduler import Scheduler
 from sidecar.backends.ollama import Ollama
 
 _PATIENCE_S = 3.0
+# Streams that are moving show that no prefill is in the way, so a probe with a slot would be back sooner.
+_SHORT_PATIENCE_S, _MOVING_TOKENS, _POLL_S = 0.5, 20, 0.05
 _SETTLE_S = 0.03  # for the end of an answer to reach us, if that is what freed the slot
 _FIRST_REST_S, _REST_GROWTH, _MAX_REST_S = 1.0, 3.0, 3600.0
 _UNCLEAR_TRIES = 4
@@ -46,6 +48,10 @@ class SlotSearch:
             self._tasks[lane] = task = asyncio.create_task(self._search(lane))
             task.add_done_callback(lambda _: self._tasks.pop(lane))
 
+    def is_open(self, lane: str) -> bool:
+        """The lane may have more slots than we know of."""
+        return lane not in self._rests
+
     def forget(self) -> None:
         self._rests.clear()
 
@@ -73,6 +79,7 @@ class SlotSearch:
                 if len(self._rests) > _MAX_LANES:
                     self.forget()
                 self._rests[lane] = loop.time() + rest_s, rest_s
+                self._on_found()
 
     def _holders(self, lane: str, *, careful: bool) -> list[Job]:
         """The requests that fill the lane's known slots, or none if this is no time to probe."""
@@ -96,13 +103,27 @@ class SlotSearch:
         # A request that has shown no output may not have reached its slot yet, and a probe could win
         # the race for it. It cannot win twice.
         for _ in range(1 if all(job.produced_tokens(now_s) for job in holders) else 2):
-            try:
-                async with asyncio.timeout(_PATIENCE_S):
-                    if not await self.engine.generate_one_token(lane):
-                        return _Finding.FULL
-            except (TimeoutError, httpx.HTTPError):
+            if not await self._gets_a_slot(lane, holders):
                 return _Finding.FULL
             await asyncio.sleep(_SETTLE_S)
             if not undisturbed():
                 return _Finding.UNCLEAR
         return _Finding.SPARE_SLOT
+
+    async def _gets_a_slot(self, lane: str, holders: list[Job]) -> bool:
+        loop = asyncio.get_running_loop()
+        began_s, probe = loop.time(), asyncio.create_task(self.engine.generate_one_token(lane))
+        before = [job.produced_tokens(began_s) for job in holders]
+        try:
+            while not (await asyncio.wait([probe], timeout=_POLL_S))[0]:
+                now_s = loop.time()
+                moved = min(
+                    job.produced_tokens(now_s) - tokens for job, tokens in zip(holders, before, strict=True)
+                )
+                if now_s - began_s > (_SHORT_PATIENCE_S if moved >= _MOVING_TOKENS else _PATIENCE_S):
+                    return False
+            return probe.result()
+        except httpx.HTTPError:
+            return False
+        finally:
+            probe.cancel()

@@ -17,6 +17,7 @@ _SETTING_FLAGS = {
     "admin_listen": "HOST:PORT",
     "policy": "NAME",
     "slots": "N",
+    "preempt": "auto|off",
     "model": "DIR",
     "predictor": "module:Class",
 }

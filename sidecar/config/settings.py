@@ -17,7 +17,7 @@ from pydantic import (
 )
 
 from policies.job import ServiceClass, Terms
-from policies.rules import DEFAULT_CLASSES, ClassRules, Rules
+from policies.rules import DEFAULT_CLASSES, ClassRules, PauseRules, Rules
 from sidecar.config.fields import (
     Address,
     Conflict,
@@ -35,6 +35,7 @@ from sidecar.http.origin import Origin, is_loopback, split_address
 FORMAT_VERSION = 1
 DEFAULT_BACKEND_URL = "http://127.0.0.1:11434"
 Kind = Literal["auto", "ollama", "llama.cpp", "vllm", "sglang", "openai"]
+Tolerable = Literal["tools", "thinking", "seed", "greedy", "stop", "logprobs", "images"]
 
 
 def _backend_url(value: str) -> str:
@@ -82,6 +83,8 @@ class ClassSettings(Section):
     """Under `weighted`, its share of backend time."""
     deadline_s: Seconds
     """Under `deadline`, when a request that names no deadline is due."""
+    pause_despite: list[Tolerable] = []
+    """Features of a request that need not stop it being paused. Each has a price: see the page on pausing."""
 
     def rules(self) -> ClassRules:
         return ClassRules(self.max_wait_s or math.inf, self.weight, self.floor, self.deadline_s)
@@ -103,6 +106,15 @@ class ClassesSettings(Section):
         return (
             _class_defaults(ServiceClass(str(info.field_name))) | given if isinstance(given, dict) else given
         )
+
+
+class PauseSettings(Section):
+    max_pauses: PositiveInt = PauseRules().max_pauses
+    """How often one answer may be paused."""
+    max_paused_s: Seconds = PauseRules().max_paused_s
+    """For how long, in all."""
+    reader_grace_s: Seconds = PauseRules().reader_grace_s
+    """An interactive stream is paused for another as long as its unread text takes to read, or this long."""
 
 
 class LimitSettings(Section):
@@ -146,6 +158,8 @@ class Settings(Section):
     """Overrides every backend's `slots`."""
     policy: str = "fair"
     """A built-in policy, or `module:Class`."""
+    preempt: Literal["auto", "off"] = "auto"
+    """`auto` pauses a running answer for an urgent request, where that is known to be safe."""
     model: Path | None = None
     """A predictor bundle to use in place of the one that ships."""
     predictor: str | None = None
@@ -160,6 +174,7 @@ class Settings(Section):
     rules: list[RuleSettings] = []
     """Assign classes. With keys on, a rule raises a class only if it has a `tenant` condition."""
     queue: QueueSettings = QueueSettings()
+    pausing: PauseSettings = PauseSettings()
     classes: ClassesSettings = ClassesSettings()
     limits: LimitSettings = LimitSettings()
     timeouts: TimeoutSettings = TimeoutSettings()
@@ -204,6 +219,7 @@ class Settings(Section):
             max_requests=self.queue.max_requests,
             max_bytes=self.queue.max_bytes,
             max_warm_wait_s=self.queue.max_warm_wait_s,
+            pausing=PauseRules(**self.pausing.model_dump()) if self.preempt == "auto" else None,
             classes={each: getattr(self.classes, each).rules() for each in ServiceClass},
         )
 

@@ -9,6 +9,7 @@ import orjson
 
 from predictor import Prompt
 from sidecar.dialects.reading import Json, estimate_prompt_tokens, positive_count, read_prompt
+from sidecar.dialects.splice import Splice
 
 _NUMBER = re.compile(rb"\s*:\s*(\d{1,15}(?:\.\d{1,15})?)")
 _MAX_ANSWERS = 128
@@ -62,8 +63,19 @@ class Dialect(ABC):
         """True for a body that asks for no work, on a route that usually does."""
         return False
 
-    def answers_in_sse(self, body: Json) -> bool:
+    def streams(self, body: Json) -> bool:
         return self.generates and body.get("stream") is True
+
+    def answers_in_sse(self, body: Json) -> bool:
+        return self.streams(body)
+
+    def is_repeatable(self, body: Json) -> bool:
+        """Whether sending it twice does no more than compute an answer twice."""
+        return True
+
+    def splice(self, path: str) -> Splice | None:
+        """None if an answer on this path cannot be resumed."""
+        return None
 
     @abstractmethod
     def usage(self, sample: bytes) -> Usage:

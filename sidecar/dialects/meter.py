@@ -77,6 +77,9 @@ class Meter:
         self._last.append(rest)
         return rest
 
+    def drop_partial_frame(self) -> None:
+        self._partial.clear()
+
     def error_frame(self, status: int, message: str) -> bytes:
         if self._end == Framing.NDJSON.value:
             return orjson.dumps(self.dialect.error(status, message)) + self._end

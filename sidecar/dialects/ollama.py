@@ -5,7 +5,9 @@ import re
 import orjson
 
 from sidecar.dialects.base import Dialect, Ending, Usage, Work, last_count, last_number
+from sidecar.dialects.ollama_splice import OllamaSplice
 from sidecar.dialects.reading import Json, section
+from sidecar.dialects.splice import Splice
 
 RUNNER_OPTIONS = ("num_ctx", "num_batch", "num_gpu", "main_gpu", "use_mmap", "num_thread")
 _CAPPED = re.compile(rb'"done_reason": ?"length"|"done": ?false\}\s*\Z')
@@ -36,6 +38,12 @@ class Ollama(Dialect):
             return False
         keep_alive = body.get("keep_alive")
         return bool(_ZERO_DURATION.fullmatch(keep_alive)) if isinstance(keep_alive, str) else keep_alive == 0
+
+    def streams(self, body: Json) -> bool:
+        return self.generates and body.get("stream") is not False
+
+    def splice(self, path: str) -> Splice | None:
+        return OllamaSplice() if path == "/api/chat" else None
 
     def answers_in_sse(self, body: Json) -> bool:
         return False

@@ -3,7 +3,9 @@
 import re
 
 from sidecar.dialects.base import Dialect, Ending, Usage, last_count, last_number
+from sidecar.dialects.openai_splice import OpenAISplice
 from sidecar.dialects.reading import Json
+from sidecar.dialects.splice import Splice
 
 _CAPPED = re.compile(rb'"finish_reason": ?"length"')
 _FINISHED = re.compile(rb'^data: ?\[DONE\]|"finish_reason": ?"[^"]', re.MULTILINE)
@@ -14,6 +16,9 @@ class OpenAI(Dialect):
     name = "openai"
     limit_fields: tuple[str, ...] = ("max_tokens", "max_completion_tokens", "n_predict")
     envelope_frames = 2
+
+    def splice(self, path: str) -> Splice | None:
+        return OpenAISplice() if path in ("/v1/chat/completions", "/chat/completions") else None
 
     def usage(self, sample: bytes) -> Usage:
         # Ollama's completions carry a usage of zeros in every chunk.
@@ -38,6 +43,9 @@ class Unknown(OpenAI):
     """A route that we have never heard of: we cannot tell how its streams should end."""
 
     name = "unknown"
+
+    def is_repeatable(self, body: Json) -> bool:
+        return False
 
     def answers_in_sse(self, body: Json) -> bool:
         return False

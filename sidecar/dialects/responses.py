@@ -4,6 +4,7 @@ import re
 
 from sidecar.dialects.base import Ending, Usage, last_count, sse_frame
 from sidecar.dialects.openai import OpenAI
+from sidecar.dialects.reading import Json
 
 _CAPPED = re.compile(rb'"reason": ?"max_output_tokens"')
 _FINISHED = re.compile(rb'"type": ?"response\.(?:completed|incomplete)"')
@@ -14,6 +15,10 @@ class Responses(OpenAI):
     name = "responses"
     limit_fields = ("max_output_tokens",)
     envelope_frames = 8
+
+    def is_repeatable(self, body: Json) -> bool:
+        """The server may run this API's tools itself."""
+        return not (body.get("tools") or body.get("background"))
 
     def usage(self, sample: bytes) -> Usage:
         return Usage(

@@ -98,6 +98,12 @@ class UpstreamConnection(asyncio.Protocol):
                 self._limits.stall_timeout_s if self._head else self._limits.response_timeout_s
             )
 
+    def interrupt(self, reason: Exception) -> bool:
+        """Ends the response here, with `reason` for whoever awaits it. False if it has ended already."""
+        if in_progress := self._receiver is not None:
+            self._fail(reason)
+        return in_progress
+
     def rest(self, timeout_s: float) -> None:
         self._watchdog.set(timeout_s)
 

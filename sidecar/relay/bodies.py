@@ -40,11 +40,12 @@ class BodyBudget:
 class Body:
     """One request's share of the budget. Bytes count as they arrive, so a slow sender reserves nothing."""
 
-    __slots__ = ("_budget", "_held_bytes", "raw")
+    __slots__ = ("_budget", "_encoding", "_held_bytes", "raw")
 
     def __init__(self, budget: BodyBudget) -> None:
         self.raw = b""  # as the client sent it, which is what the backend gets
         self._budget = budget
+        self._encoding = b""
         self._held_bytes = 0
 
     async def read(self, exchange: Exchange, evict: Callable[[], bool]) -> Json:
@@ -60,10 +61,15 @@ class Body:
             budget.held_bytes += len(piece)
             pieces.append(piece)
         plain = self.raw = b"".join(pieces)
-        if encoding := head.fields.get(b"content-encoding"):
-            plain = await asyncio.to_thread(decompress, plain, encoding, budget.max_body_bytes)
+        self._encoding = head.fields.get(b"content-encoding", b"")
+        if self._encoding:
+            plain = await asyncio.to_thread(decompress, plain, self._encoding, budget.max_body_bytes)
             budget.check_size(len(plain))
         return _parse(plain)
+
+    def parsed(self) -> Json:
+        """Parses it again, since a waiting request keeps only its bytes."""
+        return _parse(decompress(self.raw, self._encoding or b"identity", self._budget.max_body_bytes))
 
     def release(self) -> None:
         self._budget.held_bytes -= self._held_bytes

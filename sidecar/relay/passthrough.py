@@ -16,8 +16,10 @@ class Pipe:
 
     def __init__(self, exchange: Exchange) -> None:
         self.exchange = exchange
+        self.connection: UpstreamConnection | None = None
 
     def on_connection(self, connection: UpstreamConnection | None) -> None:
+        self.connection = connection
         self.exchange.on_pressure = connection.pause if connection else None
         if connection and self.exchange.congested:
             connection.pause(True)

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from policies.job import Outcome, ServiceClass
+from sidecar.dialects.barriers import Barrier
 from sidecar.forecaster import Estimate
 
 
@@ -27,6 +28,11 @@ class Record:
     answers: int  # 0 for an embedding; `output_tokens` counts them all
     predicted_tokens: int | None
     estimate: Estimate | None  # for learning only: it is as private as the prompt
+    backend_s: float  # for which it held a slot
+    pauses: int
+    paused_s: float
+    restarted: bool
+    barrier: Barrier | None  # why it could not have been paused
 
     def log_fields(self) -> dict[str, object]:
         return {
@@ -47,6 +53,10 @@ class Record:
             "estimated": self.estimated,
             "capped": self.capped,
             "predicted_tokens": self.predicted_tokens,
+            "pauses": self.pauses,
+            "paused_ms": milliseconds(self.paused_s),
+            "restarted": self.restarted,
+            "unpausable": self.barrier,
         }
 
 

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 
-from policies.decisions import Decision, Refuse
+from policies.decisions import Decision, Refuse, Stop
 from policies.job import Job, Outcome, Phase
 from policies.length import default_length
 from sidecar.backends.backend import Backend
@@ -17,8 +17,9 @@ from sidecar.relay.classifier import allowed_s
 from sidecar.relay.errors import Refused, outcome_of
 from sidecar.relay.identity import Caller, request_id, require_admin
 from sidecar.relay.passthrough import pass_through, upstream_headers
+from sidecar.relay.pausing import Pauser
 from sidecar.relay.record import Record, milliseconds
-from sidecar.relay.reply import Reply
+from sidecar.relay.reply import Interrupted, Reply
 from sidecar.relay.services import Services
 from sidecar.relay.tally import Tally
 
@@ -35,9 +36,8 @@ class QueuedRequest:
         self._loop = asyncio.get_running_loop()
         self._body = Body(services.budget)
         self._reply = Reply(exchange, dialect, self._own_headers)
-        self._job = Job(
-            id=request_id(exchange.head), arrival_s=self._loop.time(), tenant="", progress=self._reply
-        )
+        self._job = Job(id=request_id(exchange.head), arrival_s=self._loop.time(), tenant="")
+        self._job.progress = self._pauser = Pauser(services, self._job, self._reply, self._body)
         self._decision: asyncio.Future[Decision] = self._loop.create_future()
         self._owner = ""
         self._backend: Backend | None = None
@@ -77,18 +77,27 @@ class QueuedRequest:
             return await self._unload()
         self._submit(services.directory.named_by_body(caller, body), body)
         del body  # a second copy of the prompt, which a waiting request does not need
-        retries = len(services.fleet.backends) - 1
+        return await self._run_attempts()
+
+    async def _run_attempts(self) -> Outcome:
+        dispatcher, fleet, job = self._services.dispatcher, self._services.fleet, self._job
+        retries = len(fleet.backends) - 1
         while True:
             backend = await self._turn()
             try:
                 return await self._attempt(backend)
+            except Interrupted:
+                served = await self._pauser.account_for_cut()
+                self._decision = self._loop.create_future()
+                dispatcher.stopped(job, served)
+                self._reply.begin_leg()
             except UpstreamError as error:
-                services.fleet.report_failure(backend, error)
-                if not (isinstance(error, Unreachable) and retries and services.fleet.ready):
+                fleet.report_failure(backend, error)
+                if not (isinstance(error, Unreachable) and retries and fleet.ready and not job.pauses):
                     raise
-            retries -= 1
-            self._decision = self._loop.create_future()
-            services.dispatcher.decline(self._job)
+                retries -= 1
+                self._decision = self._loop.create_future()
+                dispatcher.decline(job)
 
     def _check_head(self, caller: Caller) -> None:
         """Refuses a request before its body is sent, when the headers settle the matter."""
@@ -131,6 +140,7 @@ class QueuedRequest:
                 self._loop.call_soon(self._forecast, work)  # by then the backend is at work
             else:
                 self._forecast(work)
+        self._pauser.consider(exchange.head, self._dialect, body)
         services.tracker.add(self._owner, job)
         services.dispatcher.submit(job, self._on_decision)
         if job.phase is Phase.WAITING:
@@ -149,22 +159,32 @@ class QueuedRequest:
                 self._services.dispatcher.scheduler.resize(job)
 
     def _on_decision(self, decision: Decision) -> None:
-        if not self._decision.done():  # else the client has just left, and `_settle` is about to run
+        if isinstance(decision, Stop):
+            self._pauser.stop(decision)
+        elif not self._decision.done():  # else the client has just left, and `_settle` is about to run
             self._decision.set_result(decision)
 
     async def _turn(self) -> Backend:
-        self._backend = self._queue_s = None
+        if not self._job.pauses:
+            self._backend = self._queue_s = None
         decision = await self._decision
-        self._queue_s = self._loop.time() - self._job.arrival_s
+        self._queue_s = self._waited_s()
         if isinstance(decision, Refuse):
             raise Refused(decision)
         self._backend = self._services.fleet.dispatched_to(self._job.claims[0])
+        self._pauser.running_on(self._backend)
         return self._backend
 
     async def _attempt(self, backend: Backend) -> Outcome:
-        head, body = self._exchange.head, self._body.raw
+        head, resumed = self._exchange.head, self._pauser.resumed_body()
+        body = resumed or self._body.raw
         headers = upstream_headers(head, len(body), backend, keyed=self._services.directory.keyed)
-        await backend.client.request(head.method, head.target, headers, body, self._reply)
+        if resumed:
+            headers = [header for header in headers if header[0].lower() != b"content-encoding"]
+        try:
+            await backend.client.request(head.method, head.target, headers, body, self._reply)
+        finally:
+            self._pauser.abandon_stop()
         backend.answered()
         return self._reply.finish()
 
@@ -187,6 +207,7 @@ class QueuedRequest:
         services, job, tally = self._services, self._job, Tally()
         try:
             self._reply.stop_pinging()
+            self._pauser.abandon_stop()
             if error:
                 self._reply.fail(error)
             tally = self._reply.tally(job, self._loop.time(), whole=outcome is Outcome.COMPLETED)
@@ -215,6 +236,11 @@ class QueuedRequest:
             answers=job.answers,
             predicted_tokens=job.predicted_tokens,
             estimate=self._estimate,
+            backend_s=job.served_s,
+            pauses=job.pauses,
+            paused_s=job.paused_s,
+            restarted=job.restarted,
+            barrier=self._pauser.barrier(),
         )
         for consume in services.on_record:
             consume(record)

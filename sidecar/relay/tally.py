@@ -22,7 +22,8 @@ def tally_of(meter: Meter, job: Job, first_frame_s: float | None, now_s: float, 
         output_tokens = meter.estimated_tokens(complete=whole)
     prompt_tokens = usage.prompt_tokens or job.prompt_tokens
     served = Served(prompt_tokens, output_tokens, usage.prefill_s, usage.decode_s, usage.load_s, whole)
-    if served.decode_s is None and first_frame_s is not None and job.started_s is not None:
+    # The price of a resume is all the wait for its first frame, not only what the engine calls prefill.
+    if (served.decode_s is None or job.pauses) and first_frame_s is not None and job.started_s is not None:
         served.prefill_s, served.decode_s = first_frame_s - job.started_s, now_s - first_frame_s
     # Not every API says when the limit was hit.
     return Tally(served, estimated, usage.capped or output_tokens >= job.length.limit * max(job.answers, 1))

@@ -31,10 +31,10 @@ class Tracker:
         if job is None:
             return None
         now_s = asyncio.get_running_loop().time()
-        if job.phase is not Phase.WAITING:
+        if job.phase is Phase.RUNNING:
             return entry(job, now_s) | {"state": "running"}
         position, wait_s = self._place(job, now_s)
-        return entry(job, now_s) | {"state": "waiting", "position": position, "eta_ms": milliseconds(wait_s)}
+        return entry(job, now_s) | {"state": job.phase, "position": position, "eta_ms": milliseconds(wait_s)}
 
     def _place(self, job: Job, now_s: float) -> tuple[int, float]:
         if now_s >= self._fresh_until_s or (job not in self._places and len(self._places) < _SHORT_QUEUE):
@@ -48,11 +48,13 @@ class Tracker:
 
 
 def entry(job: Job, now_s: float) -> dict[str, object]:
+    waited_until_s = job.started_s if job.phase is Phase.RUNNING and job.started_s is not None else now_s
     return {
         "id": job.id,
         "tenant": job.tenant,
         "class": job.service_class,
         "model": job.model,
         "predicted_tokens": job.predicted_tokens,
-        "waited_ms": milliseconds((now_s if job.started_s is None else job.started_s) - job.arrival_s),
+        "pauses": job.pauses,
+        "waited_ms": milliseconds(waited_until_s - job.arrival_s - job.served_s),
     }

@@ -1,0 +1,46 @@
+"""Proves that an engine would carry an answer on, by having it render the prompt with and without the text.
+
+A template that closes the last turn would start the answer again under status 200, and an Ollama that is
+short of context would drop the user's message without a word. Both show in the rendered prompt.
+"""
+
+import asyncio
+import re
+
+from sidecar.backends.engine import Engine
+from sidecar.dialects import Json
+from sidecar.dialects.barriers import Barrier
+from sidecar.dialects.splice import Splice
+
+CONTEXT_MARGIN_TOKENS = 128
+_PADDING = " a" * CONTEXT_MARGIN_TOKENS  # a token each, in every tokeniser that we know of
+# A model wrote its own thinking tags, which we never saw; all else must match to the byte.
+_THINKING_TAG = re.compile(r"\s*(?:<[^<>\s]{1,32}>|\[[^\[\]\s]{1,32}\])?\s*")
+
+
+async def resume_barrier(engine: Engine, path: str, body: Json, splice: Splice) -> Barrier | None:
+    """None if the answer so far can be resumed, with room to spare. Raises httpx.HTTPError."""
+    thinking, text = splice.thinking, splice.text
+    padded_body = splice.resumed(body, _PADDING)
+    original, padded = await asyncio.gather(engine.render(path, body), engine.render(path, padded_body))
+    if original is None or padded is None:
+        return Barrier.TEMPLATE
+    if continues(original, padded, *((thinking, text + _PADDING) if text else (thinking + _PADDING, ""))):
+        return None if await engine.has_room_for(padded) else Barrier.CONTEXT
+    # Ollama makes room by dropping whole messages, so the prompt then holds less than it should.
+    dropped_some = len(padded) < len(original) + len(text or thinking) + len(_PADDING)
+    return Barrier.CONTEXT if dropped_some else Barrier.TEMPLATE
+
+
+def continues(original: str, resumed: str, thinking: str, text: str) -> bool:
+    """Whether `resumed` is the original prompt and then the answer so far, with its turn left open."""
+    if not thinking:
+        return resumed == original + text
+    if not resumed.startswith(original) or not resumed.endswith(text or thinking):
+        return False
+    added = resumed[len(original) : len(resumed) - len(text)]
+    opening, found, closing = added.partition(thinking.strip())
+    closed_rightly = bool(closing.strip()) == bool(text)
+    return bool(
+        found and closed_rightly and _THINKING_TAG.fullmatch(opening) and _THINKING_TAG.fullmatch(closing)
+    )

@@ -1,0 +1,35 @@
+"""Resuming Ollama's native chat."""
+
+import orjson
+
+from sidecar.dialects.reading import Json, section
+from sidecar.dialects.splice import Piece, Splice, json_object, text_of
+
+
+class OllamaSplice(Splice):
+    def _split(self, frames: bytes) -> list[bytes]:
+        return frames.splitlines(keepends=True)
+
+    def _decode(self, frame: bytes) -> Json | None:
+        return json_object(frame)
+
+    def _encode(self, event: Json) -> bytes:
+        return orjson.dumps(event, option=orjson.OPT_APPEND_NEWLINE)
+
+    def _piece(self, event: Json) -> Piece:
+        message = section(event, "message")
+        final = bool(event.get("done") or "error" in event or message.get("tool_calls"))
+        return Piece(text_of(message, "content"), text_of(message, "thinking"), final)
+
+    def _mend(self, event: Json) -> bool:
+        self._move_tokens(event, "prompt_eval_count", "eval_count")
+        for field in ("eval_duration", "total_duration"):
+            if isinstance(event.get(field), int):
+                event[field] += round(self.earlier_decode_s * 1e9)
+        return True
+
+    def _thinking_field(self) -> str:
+        return "thinking"
+
+    def _with_limit_lowered(self, body: Json) -> Json:
+        return body | {"options": self._lowered(section(body, "options"), ("num_predict",))}

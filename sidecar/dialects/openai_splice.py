@@ -1,0 +1,73 @@
+"""Resuming OpenAI's chat completions."""
+
+import re
+
+import orjson
+
+from sidecar.dialects.reading import Json, section
+from sidecar.dialects.splice import Piece, Splice, json_object, text_of
+
+
+class OpenAISplice(Splice):
+    _FRAME = re.compile(rb".*?\n\r?\n|.+", re.DOTALL)
+    _THINKING_FIELDS = ("reasoning_content", "reasoning")
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._id: object = None
+        self._thinks_in = self._THINKING_FIELDS[0]
+
+    def _split(self, frames: bytes) -> list[bytes]:
+        return [frame for frame in self._FRAME.findall(frames) if not frame.startswith(b":")]
+
+    def _decode(self, frame: bytes) -> Json | None:
+        return json_object(frame.removeprefix(b"data:"))
+
+    def _encode(self, event: Json) -> bytes:
+        return b"data: " + orjson.dumps(event) + b"\n\n"
+
+    def _piece(self, event: Json) -> Piece:
+        self._id = self._id or event.get("id")
+        choice = _first_choice(event)
+        delta = section(choice, "delta")
+        self._thinks_in = next(
+            (field for field in self._THINKING_FIELDS if delta.get(field)), self._thinks_in
+        )
+        final = bool(choice.get("finish_reason") or "error" in event or delta.get("tool_calls"))
+        return Piece(text_of(delta, "content"), text_of(delta, self._thinks_in), final)
+
+    def _mend(self, event: Json) -> bool:
+        if "id" in event:
+            event["id"] = self._id
+        choice, usage, timings = _first_choice(event), section(event, "usage"), section(event, "timings")
+        self._move_tokens(usage, "prompt_tokens", "completion_tokens")
+        if isinstance((details := section(usage, "prompt_tokens_details")).get("cached_tokens"), int):
+            details["cached_tokens"] = min(details["cached_tokens"], usage.get("prompt_tokens", 0))
+        self._mend_timings(timings)
+        delta = section(choice, "delta")
+        only_role = "role" in delta and not any(value for key, value in delta.items() if key != "role")
+        return not only_role or bool(choice.get("finish_reason") or usage)
+
+    def _mend_timings(self, timings: Json) -> None:
+        """llama.cpp's own counts, which split the prompt into cached and evaluated tokens."""
+        if not all(
+            isinstance(timings.get(key), int | float)
+            for key in ("cache_n", "prompt_n", "predicted_n", "predicted_ms")
+        ):
+            return
+        prompt_tokens = max(timings["cache_n"] + timings["prompt_n"] - self.earlier_tokens, 0)
+        timings["cache_n"] = min(timings["cache_n"], prompt_tokens)
+        timings["prompt_n"] = prompt_tokens - timings["cache_n"]
+        timings["predicted_n"] += self.earlier_tokens
+        timings["predicted_ms"] += self.earlier_decode_s * 1000
+
+    def _thinking_field(self) -> str:
+        return self._thinks_in
+
+    def _with_limit_lowered(self, body: Json) -> Json:
+        return self._lowered(body, ("max_tokens", "max_completion_tokens", "n_predict"))
+
+
+def _first_choice(event: Json) -> Json:
+    choices = event.get("choices")
+    return choices[0] if isinstance(choices, list) and choices and isinstance(choices[0], dict) else {}

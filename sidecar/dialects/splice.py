@@ -1,0 +1,141 @@
+"""Joins the legs of a paused answer into one stream. Each API that can be resumed has a subclass.
+
+A splice sees every frame that the client is given. It decodes them only when asked, or when many have
+piled up, so a stream that is never paused costs almost nothing.
+"""
+
+import re
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+
+import orjson
+
+from sidecar.dialects.reading import Json, positive_count
+
+_MAX_UNDECODED_BYTES = 2**16
+_FIRST_FRAMES_BYTES = 2048
+_THINKING = re.compile(rb'"(?:thinking|reasoning|reasoning_content)": ?"[^"]')
+
+
+@dataclass(slots=True)
+class Piece:
+    """What one frame adds to the answer."""
+
+    text: str = ""
+    thinking: str = ""
+    final: bool = False  # the answer is over, or has begun a tool call
+
+
+class Splice(ABC):
+    def __init__(self) -> None:
+        self.text = ""
+        self.thinking = ""
+        self.frames = 0  # that held text or thinking
+        self.final = False
+        self.earlier_tokens = 0  # sent before the current leg
+        self.earlier_decode_s = 0.0
+        self._frames_at_cut = 0
+        self._undecoded = bytearray()
+
+    def delivered(self, frames: bytes) -> None:
+        self._undecoded += frames
+        if len(self._undecoded) > _MAX_UNDECODED_BYTES:
+            self.catch_up()
+
+    def catch_up(self) -> None:
+        """Brings `text`, `thinking`, `frames` and `final` up to date."""
+        frames, self._undecoded = bytes(self._undecoded), bytearray()
+        for frame in self._split(frames):
+            event = self._decode(frame)
+            # If we cannot read a frame, we no longer know what the client holds.
+            piece = Piece(final=True) if event is None else self._piece(event)
+            self.text += piece.text
+            self.thinking += piece.thinking
+            self.frames += bool(piece.text or piece.thinking)
+            self.final |= piece.final or bool(piece.thinking and self.text != piece.text)
+
+    @property
+    def tokens(self) -> int:
+        """Sent so far. Those of the current leg are counted by frames, and a frame may hold several."""
+        return self.earlier_tokens + self.frames - self._frames_at_cut
+
+    def thinks(self) -> bool:
+        """Whether the answer began with thinking, without decoding it."""
+        return bool(self.thinking or _THINKING.search(self._undecoded, 0, _FIRST_FRAMES_BYTES))
+
+    def at_seam(self) -> bool:
+        """Whitespace that ends a prompt is tokenised differently from the same whitespace in an answer."""
+        self.catch_up()
+        last = (self.text or self.thinking)[-1:]
+        return not self.final and last not in ("", "\ufffd") and not last.isspace()
+
+    def cut(self, tokens: int, decode_s: float) -> None:
+        self.earlier_tokens, self._frames_at_cut = tokens, self.frames
+        self.earlier_decode_s += decode_s
+
+    def resumed(self, body: Json, padding: str = "") -> Json:
+        """The request that goes on from the text so far. Key order is kept, since it can shape the prompt."""
+        messages = list(body["messages"])
+        # Engines refuse, or mangle, two assistant turns in a row.
+        opening = messages.pop()["content"] if messages[-1].get("role") == "assistant" else ""
+        turn = {"role": "assistant", "content": opening + self.text + (padding if self.text else "")}
+        if self.thinking:
+            turn[self._thinking_field()] = self.thinking + ("" if self.text else padding)
+        return self._with_limit_lowered(body | {"messages": [*messages, turn]})
+
+    def mend(self, frames: bytes) -> bytes:
+        """Makes a resumed leg's whole frames read as the first leg's."""
+        mended = []
+        for frame in self._split(frames):
+            event = self._decode(frame)
+            if event is None:
+                mended.append(frame)
+            elif self._mend(event):
+                mended.append(self._encode(event))
+        return b"".join(mended)
+
+    def _lowered(self, values: Json, fields: tuple[str, ...]) -> Json:
+        """Never to zero, which means no limit to Ollama."""
+        limits = {field: limit for field in fields if (limit := positive_count(values.get(field)))}
+        return values | {field: max(limit - self.earlier_tokens, 1) for field, limit in limits.items()}
+
+    def _move_tokens(self, counts: Json, prompt_field: str, output_field: str) -> None:
+        """The last leg counts the text already sent as prompt."""
+        if isinstance(counts.get(prompt_field), int) and isinstance(counts.get(output_field), int):
+            counts[prompt_field] = max(counts[prompt_field] - self.earlier_tokens, 0)
+            counts[output_field] += self.earlier_tokens
+
+    @abstractmethod
+    def _split(self, frames: bytes) -> list[bytes]: ...
+
+    @abstractmethod
+    def _decode(self, frame: bytes) -> Json | None: ...
+
+    @abstractmethod
+    def _encode(self, event: Json) -> bytes: ...
+
+    @abstractmethod
+    def _piece(self, event: Json) -> Piece: ...
+
+    @abstractmethod
+    def _mend(self, event: Json) -> bool:
+        """Changes the event in place. False drops it."""
+
+    @abstractmethod
+    def _thinking_field(self) -> str: ...
+
+    @abstractmethod
+    def _with_limit_lowered(self, body: Json) -> Json: ...
+
+
+def json_object(data: bytes) -> Json | None:
+    try:
+        event = orjson.loads(data)
+    except orjson.JSONDecodeError:
+        return None
+    return event if isinstance(event, dict) else None
+
+
+def text_of(values: Json, key: str) -> str:
+    value = values.get(key)
+    return value if isinstance(value, str) else ""

@@ -1,0 +1,179 @@
+"""Answers are paused and resumed on real servers, and the official clients notice nothing."""
+
+import contextlib
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import httpx
+import ollama
+import openai
+import pytest
+
+from benchmarks.pausing import ESSAY, QUESTION
+from benchmarks.servers import Headway, LlamaServer, Ollama
+
+LIMIT = 120
+RUSSIAN = [
+    {"role": "user", "content": "Напиши длинный рассказ о зиме."},
+    {"role": "assistant", "content": "Снег идёт, ёлка ждёт, " * 4 + "Снег"},
+]
+# Opens a thinking block, which this model never closes: all that it writes is thinking.
+THINKING_TEMPLATE = """
+{%- for m in messages %}{{ '<|im_start|>' + m.role + '\\n' }}
+{%- if m.reasoning_content %}{{ '<think>' + m.reasoning_content + '</think>' }}{% endif %}
+{{- m.content + '<|im_end|>\\n' }}{% endfor %}
+{%- if add_generation_prompt %}{{ '<|im_start|>assistant\\n<think>' }}{% endif %}"""
+
+
+@contextlib.contextmanager
+def pausing(server):
+    flags = ["--slots", "1", "--predictor", "benchmarks.pausing:AlwaysLong"]
+    config = {"classes": {"batch": {"pause_despite": ["greedy", "thinking"]}}}
+    environment = {"PYTHONPATH": str(Path(__file__).parents[2])}
+    with server, Headway(server.url, flags=flags, config=config, environment=environment) as headway:
+        yield server, headway
+
+
+@pytest.fixture(scope="module")
+def on_ollama(real_servers):
+    with pausing(Ollama()) as pair:
+        yield pair
+
+
+@pytest.fixture(scope="module")
+def on_llama(real_servers):
+    with pausing(LlamaServer()) as pair:
+        yield pair
+
+
+def interrupted(stream, headway, model="smol", **options):
+    """Reads a stream, asking a question of a higher class once it is under way."""
+    chunks = []
+    for chunk in stream:
+        chunks.append(chunk)
+        if len(chunks) == 6:
+            body = {"model": model, "messages": QUESTION, "max_tokens": 1, "stream": False}
+            path, body = (
+                ("/api/chat", body | {"options": options | {"num_predict": 1}})
+                if options
+                else ("/v1/chat/completions", body)
+            )
+            httpx.post(headway.url + path, json=body, timeout=120, trust_env=False).raise_for_status()
+    return chunks
+
+
+def headers(request_id):
+    return {"X-Headway-Class": "batch", "X-Request-Id": request_id}
+
+
+def openai_chunks(headway, request_id, messages=ESSAY, model="smol"):
+    with openai.OpenAI(
+        base_url=f"{headway.url}/v1", api_key="-", default_headers=headers(request_id)
+    ) as client:
+        options = {"temperature": 0, "max_tokens": LIMIT, "stream_options": {"include_usage": True}}
+        return interrupted(
+            client.chat.completions.create(model=model, messages=messages, stream=True, **options),
+            headway,
+            model,
+        )
+
+
+def prompt_tokens(server, messages):
+    body = {"model": "smol", "messages": messages, "max_tokens": 1}
+    return httpx.post(f"{server.url}/v1/chat/completions", json=body, timeout=60, trust_env=False).json()[
+        "usage"
+    ]["prompt_tokens"]
+
+
+def doctor(headway, server):
+    flags = [
+        "--backend",
+        server.url,
+        "--listen",
+        f"127.0.0.1:{headway.port}",
+        "--admin-listen",
+        headway.admin_url[7:],
+    ]
+    result = subprocess.run(
+        [sys.executable, "-m", "sidecar", "doctor", "--json", *flags], capture_output=True
+    )
+    return [each for each in json.loads(result.stdout)["findings"] if "pausing" in each["subject"]]
+
+
+@pytest.mark.parametrize("engine", ["on_ollama", "on_llama"])
+@pytest.mark.parametrize("messages", [ESSAY, RUSSIAN], ids=["english", "russian prefill"])
+def test_the_openai_client_sees_one_answer(request, engine, messages):
+    server, headway = request.getfixturevalue(engine)
+    chunks = openai_chunks(headway, request.node.name, messages)
+    choices = [chunk.choices[0] for chunk in chunks if chunk.choices]
+
+    assert headway.record(request.node.name)["pauses"] == 1
+    assert len({chunk.id for chunk in chunks}) == 1
+    assert [choice.finish_reason for choice in choices if choice.finish_reason] == ["length"]
+    assert sum(bool(choice.delta.role and not choice.delta.content) for choice in choices[:-1]) <= 1
+    assert (chunks[-1].usage.prompt_tokens, chunks[-1].usage.completion_tokens) == (
+        prompt_tokens(server, messages),
+        LIMIT,
+    )
+
+
+def ollama_parts(headway, request_id, model="smol", messages=ESSAY, **options):
+    client = ollama.Client(headway.url, headers=headers(request_id))
+    stream = client.chat(
+        model, messages, stream=True, options={"temperature": 0, "num_predict": LIMIT, **options}
+    )
+    return interrupted(stream, headway, model, temperature=0, **options)
+
+
+def test_the_ollama_client_sees_one_answer(on_ollama):
+    server, headway = on_ollama
+    parts = ollama_parts(headway, "native")
+    assert headway.record("native")["pauses"] == 1
+    assert [part.done for part in parts] == [False] * LIMIT + [True]
+    assert (parts[-1].prompt_eval_count, parts[-1].eval_count) == (prompt_tokens(server, ESSAY), LIMIT)
+    assert [each["level"] for each in doctor(headway, server)] == ["ok"]
+
+
+def test_a_template_that_closes_the_turn_is_not_paused_and_doctor_says_so(on_ollama):
+    server, headway = on_ollama
+    ollama_parts(headway, "closed", model="base")
+    record = headway.record("closed")
+    assert (record["pauses"], record["unpausable"]) == (0, "template")
+    (finding,) = doctor(headway, server)
+    assert "closes" in finding["found"]
+    assert "TEMPLATE" in finding["change"]
+
+
+def test_a_context_about_to_overflow_is_not_paused_and_doctor_says_so(on_ollama):
+    server, headway = on_ollama
+    ollama_parts(
+        headway, "full", messages=[{"role": "user", "content": ESSAY[0]["content"] * 6}], num_ctx=256
+    )
+    record = headway.record("full")
+    assert (record["pauses"], record["unpausable"]) == (0, "context")
+    assert any(each["level"] == "warning" and "num_ctx" in each["change"] for each in doctor(headway, server))
+
+
+@pytest.mark.parametrize(
+    ("flags", "barrier"), [(["--no-prefill-assistant"], "template"), (["--ctx-size", "256"], "context")]
+)
+def test_llama_server_that_cannot_resume_is_not_paused(real_servers, flags, barrier):
+    with pausing(LlamaServer(flags=flags)) as (server, headway):
+        openai_chunks(headway, "long", [{"role": "user", "content": ESSAY[0]["content"] * 6}])
+        record = headway.record("long")
+        assert (record["pauses"], record["unpausable"]) == (0, barrier)
+        assert any(
+            each["level"] == "warning" and flags[0] in each["change"] for each in doctor(headway, server)
+        )
+
+
+def test_llama_server_resumes_inside_thinking(real_servers):
+    with pausing(LlamaServer(flags=["--jinja", "--chat-template", THINKING_TEMPLATE])) as (_, headway):
+        deltas = [chunk.choices[0].delta for chunk in openai_chunks(headway, "thinks") if chunk.choices]
+        thinking = "".join(getattr(delta, "reasoning_content", None) or "" for delta in deltas)
+        assert headway.record("thinks")["pauses"] == 1
+        assert not any(delta.content for delta in deltas)
+        assert thinking.count(thinking[:60]) == 1
+        assert len(thinking) > LIMIT

@@ -1,0 +1,209 @@
+import random
+from dataclasses import dataclass
+
+import pytest
+
+from policies.decisions import Stop
+from policies.job import Interruption, Phase, ServiceClass, Terms
+from policies.length import Length, default_length
+from policies.ordering import POLICIES, Fifo
+from policies.placement import Capacity
+from policies.rates import Served
+from policies.rules import PauseRules
+from policies.simulation import workload
+from policies.simulation.engine import EngineSpec
+from policies.simulation.simulator import simulate
+from tests.policies.driving import BATCH, INTERACTIVE, STANDARD, Desk, patient, request
+
+RULES = PauseRules()
+
+
+@dataclass
+class Stream:
+    tokens: float = 40
+    how: Interruption = Interruption.PAUSE
+
+    def produced_tokens(self, now_s):
+        return self.tokens
+
+    def interruption(self):
+        return self.how
+
+
+class PausingDesk(Desk):
+    def __init__(self, *arguments, **rules):
+        self.stops = []
+        super().__init__(*arguments, pausing=RULES, **rules)
+
+    def note(self, decisions):
+        self.stops += [each.job for each in decisions if isinstance(each, Stop)]
+        super().note(decisions)
+
+    def stop(self, prefill_s=None):
+        self.note(self.scheduler.stopped(self.stops.pop(), self.now_s, Served(0, 0, prefill_s, whole=False)))
+
+
+@pytest.mark.parametrize(
+    ("running", "waiting", "paused"),
+    [
+        ({}, {}, True),
+        ({}, {"seconds": 15}, False),
+        ({}, {"seconds": 15, "service_class": INTERACTIVE}, True),
+        ({}, {"service_class": BATCH}, False),
+        ({"progress": Stream(tokens=0)}, {}, False),
+        ({"progress": Stream(how=Interruption.NONE)}, {}, False),
+        (
+            {"progress": Stream(tokens=790), "length": default_length(800)},
+            {"service_class": INTERACTIVE},
+            False,
+        ),
+        ({"prompt_tokens": 10_000}, {}, False),
+        ({"seconds": 200}, {"seconds": 40}, False),
+    ],
+    ids=[
+        "short",
+        "as long",
+        "higher",
+        "lower",
+        "in prefill",
+        "unsafe",
+        "nearly done",
+        "dear",
+        "past the bound",
+    ],
+)
+def test_who_is_paused(running, waiting, paused):
+    desk = PausingDesk()
+    long = desk.job("long", running.pop("seconds", 20), progress=Stream())
+    for field, value in running.items():
+        setattr(long, field, value)
+    desk.note(desk.scheduler.submit(long, 0))
+    desk.submit("waiter", **waiting)
+    assert bool(desk.stops) is paused
+
+
+def test_fifo_never_pauses():
+    desk = PausingDesk(Fifo)
+    desk.submit("long", 20, progress=Stream())
+    desk.submit("short", service_class=INTERACTIVE)
+    assert desk.stops == []
+
+
+def test_a_paused_job_lets_short_ones_by_and_goes_before_long_ones():
+    desk = PausingDesk()
+    long = desk.submit("long", 20, progress=Stream())
+    desk.submit("short")
+    desk.stop()
+    desk.submit("another long", 19)
+    desk.submit("another short")
+    assert next(desk.scheduler.waiting(0))[:2] == (long, 0)
+    assert desk.drain() == ["long", "short", "another short", "long", "another long"]
+
+
+def test_it_is_looked_at_again_after_the_first_token():
+    desk, stream = PausingDesk(), Stream(tokens=0)
+    desk.submit("long", 20, progress=stream)
+    desk.submit("short")
+    stream.tokens = 1
+    desk.wait(0.5)
+    assert desk.stops
+
+
+@pytest.mark.parametrize(("delivered", "paused"), [(5, False), (100, True)])
+def test_a_reader_is_paused_only_with_enough_to_read(delivered, paused):
+    desk = PausingDesk()
+    desk.submit("long", 60, progress=Stream(delivered), service_class=INTERACTIVE)
+    desk.submit("short", 5, service_class=INTERACTIVE)
+    assert bool(desk.stops) is paused
+
+
+def test_when_its_time_is_up_it_pauses_whatever_took_its_place():
+    desk = PausingDesk()
+    long = desk.submit("long", 20, progress=Stream())
+    wrong = desk.job("forecast short", progress=Stream(tokens=0))
+    desk.note(desk.scheduler.submit(wrong, 0))
+    desk.stop()
+    wrong.progress.tokens = 1200
+    desk.wait(RULES.max_paused_s)
+    desk.stop()
+    assert (long.phase, wrong.phase) == (Phase.RUNNING, Phase.PAUSED)
+    assert long.paused_s <= RULES.max_paused_s
+
+
+def test_the_price_of_resuming_is_learned():
+    def pauses_a_long_prompt(resume_s):
+        desk = PausingDesk()
+        first = desk.submit("first", 20, prompt_tokens=1000, progress=Stream())
+        desk.submit("short")
+        desk.stop()
+        desk.finish(next(desk.scheduler.placement.running()))
+        desk.finish(first, Served(1040, 1, prefill_s=resume_s, whole=False))
+        desk.submit("second", 20, prompt_tokens=20_000, progress=Stream())
+        desk.submit("short")
+        return bool(desk.stops)
+
+    assert (pauses_a_long_prompt(0.01), pauses_a_long_prompt(1.0)) == (True, False)
+
+
+@pytest.mark.parametrize(
+    ("running", "waiting", "restarted"),
+    [(BATCH, INTERACTIVE, True), (BATCH, STANDARD, False), (STANDARD, INTERACTIVE, False)],
+)
+def test_only_batch_is_restarted_and_only_for_interactive(running, waiting, restarted):
+    desk = PausingDesk()
+    desk.submit("long", 20, progress=Stream(0, Interruption.RESTART), service_class=running)
+    desk.wait(1)
+    desk.submit("short", service_class=waiting)
+    assert bool(desk.stops) is restarted
+
+
+def test_an_answer_that_may_end_soon_has_an_index_below_its_remainder():
+    length = Length(20, 60, 2000, 600)
+    assert length.index(30) < length.remaining(30) / 3
+
+
+@pytest.mark.parametrize("policy", POLICIES.values())
+def test_bounds_hold_in_random_traffic(policy):
+    rng, spec = random.Random(3), EngineSpec(slots=2)
+    requests = [
+        request(
+            rng.choice((5, 40, 600)), service_class=rng.choice(list(ServiceClass)), tenant=rng.choice("ab")
+        )
+        for _ in range(400)
+    ]
+    rows = simulate(workload.as_poisson(requests, 0.9, spec, 0), spec, patient(policy, pausing=RULES)).rows
+    assert [row.output_tokens for row in rows] == [each.output_tokens for each in requests]
+    assert max(row.pauses for row in rows) in ((0,) if policy is Fifo else range(1, RULES.max_pauses + 1))
+    # An answer that cannot be paused in turn is waited for.
+    assert max(row.paused_s for row in rows) <= RULES.max_paused_s + max(row.backend_s for row in rows)
+
+
+def test_slots_and_limits_hold_whatever_the_driver_does_with_a_stop():
+    rng, desk, live = random.Random(0), PausingDesk(capacity=Capacity(2)), []
+    steps_with_a_pause = 0
+    terms = {"a": Terms(), "b": Terms(max_running=1)}
+    for _ in range(6000):
+        desk.wait(rng.expovariate(1))
+        desk.stops = [job for job in desk.stops if job.phase is Phase.RUNNING]
+        action = rng.random()
+        if desk.stops and action < 0.5:
+            desk.stop()
+        elif desk.stops and action < 0.6:
+            desk.note(desk.scheduler.keep_running(desk.stops.pop(), desk.now_s))
+        elif live and action > 1 - len(live) / 8:
+            desk.finish(live.pop(rng.randrange(len(live))))
+        else:
+            tenant, how = rng.choice("aab"), rng.choice(list(Interruption))
+            fields = {
+                "tenant": tenant,
+                "terms": terms[tenant],
+                "service_class": rng.choice(list(ServiceClass)),
+            }
+            live.append(desk.submit("job", rng.choice((1, 25)), progress=Stream(how=how), **fields))
+        running = [job for job in live if job.phase is Phase.RUNNING]
+        assert set(running) == set(desk.scheduler.placement.running())
+        assert len(running) == 2 or not any(job.phase is Phase.PAUSED for job in live)
+        assert len(running) <= 2
+        assert sum(job.tenant == "b" for job in running) <= 1
+        steps_with_a_pause += any(job.phase is Phase.PAUSED for job in live)
+    assert steps_with_a_pause > 50
