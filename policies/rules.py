@@ -25,7 +25,7 @@ DEFAULT_CLASSES: Mapping[ServiceClass, ClassRules] = {
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Rules:
-    stretch: float = 10.0
+    stretch: float = 6.0  # more helps short requests a little, and hurts the p99
     max_requests: int = 10_000
     max_bytes: int = 2**30
     max_warm_wait_s: float = 60.0  # how long others may wait for the sake of a loaded model or cached prompt

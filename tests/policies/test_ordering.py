@@ -15,7 +15,7 @@ from tests.policies.driving import BATCH, INTERACTIVE, Desk
     ],
 )
 def test_only_those_who_come_soon_overtake_an_aged_job(policy, order):
-    desk = Desk(policy)
+    desk = Desk(policy, stretch=10)
     desk.submit("running", 200)
     desk.submit("long", 10)
     desk.wait(50)
