@@ -1,0 +1,212 @@
+"""`headway simulate`: run one workload under several policies, or check that a policy conforms."""
+
+import itertools
+import os
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import click
+import orjson
+from rich.console import Console
+from rich.progress import track
+
+from policies.ordering import POLICIES, Policy, ShortestFirst
+from policies.simulation import arrivals, workload
+from policies.simulation.conformance import examine
+from policies.simulation.engine import EngineSpec
+from policies.simulation.simulator import Result, simulate
+from policies.simulation.workload import Request
+from sidecar.cli.errors import BadInput
+from sidecar.cli.options import settings_from
+from sidecar.config import ConfigError, Settings
+from sidecar.config.plugins import policy_class
+from sidecar.datasets import printable
+from sidecar.simulate import comparison
+from sidecar.simulate.comparison import ORACLE, Comparison
+from sidecar.simulate.sample import sample_requests
+from sidecar.simulate.sources import Source, read_source
+
+_DEFAULT_LOAD, _SAMPLE_REQUESTS = 0.74, 5000
+_PLOT_SUFFIXES = (".png", ".svg", ".pdf")
+_OUTPUT_FILE = click.Path(dir_okay=False, readable=False, writable=True, path_type=Path)
+_COUNT = click.IntRange(1, 10**7)
+
+
+class _Number(click.FloatRange):
+    name = "number"
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        number = super().convert(value, param, ctx)
+        if number != number:  # NaN is in every range
+            self.fail(f"{value} is not a number.", param, ctx)
+        return number
+
+
+_ABOVE_ZERO, _ZERO_OR_MORE = _Number(0.001, 10**9), _Number(0, 10**9)
+
+
+@click.command("simulate")
+@click.argument("files", metavar="[FILE]...", nargs=-1)
+@click.option("--policy", "names", metavar="NAME", multiple=True, help="May be repeated. [default: all]")
+@click.option("--check", is_flag=True, help="Run the conformance suite on each policy instead.")
+@click.option("--requests", "count", type=_COUNT, metavar="N", help="How many. [default: all, or 5,000]")
+@click.option("--load", type=_ABOVE_ZERO, help="1 just fills the engine. [default: as recorded, or 0.74]")
+@click.option("--burst", is_flag=True, help="All requests arrive at once.")
+@click.option("--seed", type=click.IntRange(min=0), default=0, help="Decides every random draw.")
+@click.option("--slots", type=_COUNT, metavar="N", help="Requests that the engine runs at once. [default: 1]")
+@click.option("--prefill", "prefill_tokens_per_s", type=_ABOVE_ZERO, help="Tokens a second. [default: 2000]")
+@click.option("--decode", "decode_tokens_per_s", type=_ABOVE_ZERO, help="Tokens a second. [default: 50]")
+@click.option("--batch-slowdown", type=_ZERO_OR_MORE, help="For each further sequence. [default: 0.1]")
+@click.option("--resident-models", type=_COUNT, metavar="N", help="Swap models as Ollama does, keeping N.")
+@click.option("--swap-seconds", type=_ZERO_OR_MORE, help="To load a model. [default: 5]")
+@click.option("--config", type=Path, metavar="FILE", help="Tenants, classes and limits, as for `serve`.")
+@click.option("--model", metavar="DIR", help="A model from `headway train`. [default: bundled]")
+@click.option("--predictor", metavar="module:Class", help="A predictor of your own.")
+@click.option("--plot", "plot_file", type=_OUTPUT_FILE, help="Draw the latencies: .png, .svg or .pdf.")
+@click.option("--rows", "rows_file", type=_OUTPUT_FILE, help="Write a CSV row for each request.")
+@click.option("--json", "as_json", is_flag=True, help="Print JSON instead of a table.")
+def command(
+    files: tuple[str, ...],
+    names: tuple[str, ...],
+    check: bool,
+    count: int | None,
+    load: float | None,
+    burst: bool,
+    seed: int,
+    resident_models: int | None,
+    swap_seconds: float | None,
+    config: Path | None,
+    model: str | None,
+    predictor: str | None,
+    plot_file: Path | None,
+    rows_file: Path | None,
+    as_json: bool,
+    **engine_flags: Any,
+) -> None:
+    """Compare policies on a simulated engine. The first is the baseline.
+
+    Each FILE holds requests with their "output_tokens", an arrival trace, or the log of `headway serve`,
+    which also gives the engine's slots and speeds. With no FILE, a built-in workload is used.
+
+    A policy is a built-in name, module:Class, or `oracle`: sjf with true lengths.
+    """
+    if burst and load:
+        raise BadInput("--burst and --load are both set; choose one")
+    if swap_seconds is not None and not resident_models:
+        raise BadInput("--swap-seconds needs --resident-models")
+    if check and (files or plot_file or rows_file):
+        raise BadInput("--check makes its own traffic, so it takes no FILE, --plot or --rows")
+    if plot_file and plot_file.suffix.lower() not in _PLOT_SUFFIXES:
+        raise BadInput(f"--plot must end in {', '.join(_PLOT_SUFFIXES)}")
+    _check_outputs([plot_file, rows_file], inputs=[*map(Path, files), config])
+    try:
+        policies = _policies(names or [*POLICIES, *([] if check else [ORACLE])])
+        if check:
+            _check(policies, as_json)
+            return
+        settings = settings_from({"config": config, "model": model, "predictor": predictor})
+        if files:
+            source = read_source(files, settings, seed, by_model=resident_models is not None)
+        else:
+            source = Source(sample_requests(count or _SAMPLE_REQUESTS, seed))
+    except ConfigError as error:
+        raise BadInput(printable(str(error))) from None
+    if source.skipped:
+        click.echo(f"Left out, because they never ran and so have no size: {source.skipped:,}", err=True)
+
+    given = {name: value for name, value in engine_flags.items() if value is not None}
+    engine = replace(source.engine or EngineSpec(), **given)
+    if resident_models:
+        load_s = 5.0 if swap_seconds is None else swap_seconds
+        engine = replace(engine, slots_per_model=True, max_resident_models=resident_models, load_s=load_s)
+    requests = _on_terms(_drawn(source, count, seed), settings)
+    if burst:
+        requests = workload.as_burst(requests)
+    elif not source.timed:
+        requests = workload.as_poisson(requests, load or _DEFAULT_LOAD, engine, seed)
+    elif load:
+        requests = workload.at_load(requests, load, engine)
+
+    console = Console(stderr=True)
+    steps = track(
+        policies.items(), "Simulating", console=console, transient=True, disable=not console.is_terminal
+    )
+    results = {name: _run(name, policy, requests, engine, settings) for name, policy in steps}
+    _report(Comparison(requests, engine, results), as_json, plot_file, rows_file)
+
+
+def _policies(names: Sequence[str]) -> dict[str, type[Policy]]:
+    return {name: ShortestFirst if name == ORACLE else policy_class(name) for name in names}
+
+
+def _check(policies: Mapping[str, type[Policy]], as_json: bool) -> None:
+    faults = {name: examine(policy) for name, policy in policies.items()}
+    if as_json:
+        click.echo(orjson.dumps({"faults": faults}, option=orjson.OPT_INDENT_2))
+    else:
+        for name, checks in faults.items():
+            failed = {check: fault for check, fault in checks.items() if fault}
+            click.echo(f"{printable(name)}: passed {len(checks) - len(failed)} of {len(checks)} checks")
+            for check, fault in failed.items():
+                click.echo(f'  failed "{check}": {printable(fault)}')
+    if failing := [name for name, checks in faults.items() if any(checks.values())]:
+        raise click.ClickException(printable(f"does not conform: {', '.join(failing)}"))
+
+
+def _drawn(source: Source, count: int | None, seed: int) -> list[Request]:
+    if source.timed:
+        return source.requests[:count]
+    return list(itertools.islice(arrivals.shuffled(source.requests, seed), count or len(source.requests)))
+
+
+def _on_terms(requests: Sequence[Request], settings: Settings) -> list[Request]:
+    terms = {tenant: settings.terms_of(tenant) for tenant in {request.tenant for request in requests}}
+    return [replace(request, terms=terms[request.tenant]) for request in requests]
+
+
+def _run(
+    name: str, policy: type[Policy], requests: list[Request], engine: EngineSpec, settings: Settings
+) -> Result:
+    if name == ORACLE:
+        requests = workload.with_true_lengths(requests)
+    try:
+        return simulate(requests, engine, policy(settings.scheduler_rules()))
+    except Exception as error:
+        if policy in POLICIES.values():
+            raise
+        cause = f"{name} raised {type(error).__name__}: {error}; --check may say more"
+        raise click.ClickException(printable(cause)) from error
+
+
+def _report(outcome: Comparison, as_json: bool, plot_file: Path | None, rows_file: Path | None) -> None:
+    try:
+        if rows_file:
+            _write(comparison.export_rows, outcome, rows_file)
+        if plot_file:
+            from sidecar.simulate.plot import plot_latencies  # matplotlib takes a second to import
+
+            _write(plot_latencies, outcome, plot_file)
+    finally:  # a full disk must not cost the report, nor a closed pipe the files
+        if as_json:
+            click.echo(comparison.as_json(outcome))
+        else:
+            comparison.print_table(outcome, Console())
+
+
+def _write(writer: Callable[[Comparison, Path], None], outcome: Comparison, path: Path) -> None:
+    try:
+        writer(outcome, path)
+    except OSError as error:
+        raise BadInput(printable(f"cannot write {path}: {error.strerror or error}")) from error
+
+
+def _check_outputs(outputs: Sequence[Path | None], inputs: Sequence[Path | None]) -> None:
+    taken = {os.path.realpath(path) for path in inputs if path}
+    for path in filter(None, outputs):
+        if os.path.realpath(path) in taken:
+            raise BadInput(f"{printable(str(path))} is named twice, and would be overwritten")
+        if not path.parent.is_dir():
+            raise BadInput(f"{printable(str(path))}: its folder is missing")
+        taken.add(os.path.realpath(path))

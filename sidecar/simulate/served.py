@@ -1,0 +1,80 @@
+"""What a log of `headway serve` shows: the requests, and the engine that served them."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.optimize import nnls
+
+from policies.length import UNFORECAST, Length
+from policies.simulation.engine import EngineSpec
+from sidecar.datasets import Line
+from sidecar.simulate.files import time_in, tokens_in
+
+_JITTER_S = 0.02  # a line is stamped a little after its slot went to the next request
+_FASTEST_TOKENS_PER_S = 1e6
+
+
+@dataclass(frozen=True, slots=True)
+class Entry:
+    """A request that a backend worked on. One that was cut off counts as far as it got."""
+
+    line: Line
+    arrival_s: float
+    started_s: float
+    ended_s: float
+    prompt_tokens: int
+    output_tokens: int
+    length: Length | None
+
+
+def entries_in(lines: Sequence[Line]) -> list[Entry]:
+    """Leaves out the requests that never ran, since the log cannot know their size."""
+    entries = []
+    for line in lines:
+        prompt_tokens, output_tokens = tokens_in(line, "prompt_tokens"), tokens_in(line, "output_tokens")
+        if prompt_tokens or output_tokens:
+            ended_s = time_in(line, "time")
+            arrival_s = ended_s - line.amount("total_ms") / 1000
+            started_s = min(arrival_s + line.amount("queue_ms") / 1000, ended_s)
+            entries.append(
+                Entry(line, arrival_s, started_s, ended_s, prompt_tokens, output_tokens, _forecast(line))
+            )
+    return entries
+
+
+def fitted_engine(entries: Sequence[Entry], *, slots_per_model: bool) -> EngineSpec:
+    """The speeds are those seen at the log's own batch sizes, so they include any slowdown."""
+    tokens = np.array([(entry.prompt_tokens, max(entry.output_tokens - 1, 0)) for entry in entries], float)
+    seconds = np.array([entry.ended_s - entry.started_s for entry in entries])
+    scale = np.sqrt(np.maximum(tokens.sum(axis=1), 1))  # or the longest few would decide
+    s_per_token, _ = nnls(tokens / scale[:, None], seconds / scale)
+    if (fitted_s := (tokens @ s_per_token).sum()) > 0:
+        s_per_token *= seconds.sum() / fitted_s  # the total sets the load, on which waits depend most
+    prefill, decode = (1 / np.maximum(s_per_token, 1 / _FASTEST_TOKENS_PER_S)).tolist()
+    return EngineSpec(_most_at_once(entries, slots_per_model), prefill, decode, batch_slowdown=0.0)
+
+
+def _most_at_once(entries: Sequence[Entry], per_model: bool) -> int:
+    changes = sorted(
+        (at_s, change, str(entry.line.body.get("model")) if per_model else "")
+        for entry in entries
+        if entry.ended_s - entry.started_s > 2 * _JITTER_S
+        for at_s, change in ((entry.started_s + _JITTER_S, 1), (entry.ended_s - _JITTER_S, -1))
+    )
+    running: Counter[str] = Counter()
+    most = 1
+    for _, change, lane in changes:
+        running[lane] += change
+        most = max(most, running[lane])
+    return most
+
+
+def _forecast(line: Line) -> Length | None:
+    """The log keeps only the median, so the spread around it is that of ordinary chat."""
+    if line.body.get("predicted_tokens") is None:
+        return None
+    median = tokens_in(line, "predicted_tokens")
+    low, mean = (median * tokens / UNFORECAST.median for tokens in (UNFORECAST.low, UNFORECAST.mean))
+    return Length(low, median, 2 * mean, mean)
