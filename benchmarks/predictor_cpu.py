@@ -121,8 +121,9 @@ async def _measure(router_path: str, bodies: list[dict[str, Any]]) -> dict[str, 
     encoded = [orjson.dumps(body) for body in bodies]
     port, backend_port = free_port(), free_port()
     await asyncio.start_server(_backend, "127.0.0.1", backend_port)
-    flags = f"""--host 127.0.0.1 --port {port} --worker-urls http://127.0.0.1:{backend_port}
-        --policy round_robin --prometheus-host 127.0.0.1 --prometheus-port {free_port()} --log-level warning"""
+    flags = f"""--host 127.0.0.1 --port {port} --policy round_robin
+        --worker-urls http://127.0.0.1:{backend_port}
+        --prometheus-host 127.0.0.1 --prometheus-port {free_port()} --log-level warning"""
     router = psutil.Popen([router_path, *flags.split()], stdout=subprocess.DEVNULL)
     results: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
     try:

@@ -16,7 +16,7 @@ def outcomes_of(bundle: Bundle, examples: Sequence[Example]) -> list[Outcome]:
 
 
 def train_without(source: str, sources: Mapping[str, Sequence[Example]]) -> Bundle:
-    """From scratch, since the bundled model may have seen the source, and without the groups that it shares."""
+    """From scratch, since the bundled model may have seen the source, and without its groups."""
     groups = {example.group for example in sources[source]} - {""}
     others = {
         name: [example for example in examples if example.group not in groups]

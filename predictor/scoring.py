@@ -18,7 +18,7 @@ class Outcome(NamedTuple):
 
 
 class Scores(NamedTuple):
-    """A score is None where the outcomes cannot give it. The scheduler orders by the mean, so ranks use it."""
+    """None where the outcomes cannot give a score. Ranks use the mean, as the scheduler does."""
 
     rows: int
     tau: float | None  # Kendall's tau-b
