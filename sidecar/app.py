@@ -13,6 +13,7 @@ import httpx
 from policies.scheduler import Scheduler
 from sidecar.admin.api import create_app
 from sidecar.admin.metrics import Metrics
+from sidecar.admin.predictor import PredictorMetrics
 from sidecar.asgi import serving
 from sidecar.backends.backend import Backend
 from sidecar.backends.engine import Unhealthy
@@ -25,6 +26,7 @@ from sidecar.http.client import describe_failure
 from sidecar.http.open_files import allow_many_connections
 from sidecar.http.origin import join_address, listen_on
 from sidecar.http.server import Server, ServerLimits
+from sidecar.learning.learner import Learner
 from sidecar.relay.bodies import BodyBudget
 from sidecar.relay.handler import INSTANCE_PATH, Relay
 from sidecar.relay.record import Record
@@ -61,6 +63,9 @@ class Headway:
             )
             metrics = Metrics(services)
             services.on_record.append(metrics.observe)
+            self.learner = learner = await stack.enter_async_context(Learner(settings, services.forecaster))
+            services.on_record.append(learner.observe)
+            metrics.registry.register(PredictorMetrics(learner))
 
             relay = Relay(settings, services)
             limits = ServerLimits(
@@ -74,7 +79,8 @@ class Headway:
             stack.push_async_callback(self._cut_off)
             await asyncio.gather(*(_refuse_loop(each, relay.instance_id) for each in fleet.backends.values()))
             await fleet.start()
-            await stack.enter_async_context(serving(create_app(settings, services, metrics), admin_socket))
+            admin = create_app(settings, services, metrics, learner)
+            await stack.enter_async_context(serving(admin, admin_socket))
             self._stack = stack.pop_all()
         return self
 

@@ -15,6 +15,7 @@ from sidecar.backends.ollama import Ollama
 from sidecar.config import Settings
 from sidecar.http.client import describe_failure
 from sidecar.http.origin import is_loopback, listen_on, split_address
+from sidecar.learning.store import Store, StoreError
 from sidecar.relay.handler import INSTANCE_PATH
 
 
@@ -37,7 +38,12 @@ async def examine(settings: Settings) -> list[Finding]:
     for name, each in settings.named_backends().items():
         async with contextlib.aclosing(_examine_backend(Backend(name, each, settings.timeouts))) as found:
             findings += [finding async for finding in found]
-    return [*findings, *await _examine_ports(settings), *_examine_predictor(settings)]
+    return [
+        *findings,
+        *await _examine_ports(settings),
+        *_examine_predictor(settings),
+        _examine_state(settings),
+    ]
 
 
 async def _examine_backend(backend: Backend) -> AsyncGenerator[Finding, None]:
@@ -110,6 +116,17 @@ async def _headway_runs_at(address: str) -> bool:
         async with httpx.AsyncClient(timeout=1, trust_env=False) as http:
             return "id" in (await http.get(f"http://{reachable}{INSTANCE_PATH}")).json()
     return False
+
+
+def _examine_state(settings: Settings) -> Finding:
+    store = Store(settings.state_directory())
+    try:
+        store.check(for_writing=settings.learning)
+    except StoreError as error:
+        return Finding(Level.WARNING, "state", str(error), "Pass --state-dir DIR, to keep what is learned.")
+    return Finding(
+        Level.OK, "state", f"{store.directory}; learning is {'on' if settings.learning else 'off'}"
+    )
 
 
 def _examine_predictor(settings: Settings) -> Iterator[Finding]:

@@ -5,9 +5,14 @@ import math
 from dataclasses import dataclass
 
 from policies.length import Length
-from predictor import BundleError, Predictor, Prompt, load_predictor
+from predictor import BundleError, Forecast, Predictor, Prompt, load_predictor
+from predictor.bundle import Bundle
+from predictor.features import Features, extract_features
+from predictor.learning.calibration import Calibration
+from predictor.learning.kinds import Kind, kind_of
 from sidecar.config import ConfigError, Settings
 from sidecar.config.plugins import import_class
+from sidecar.learning.lineage import Generation
 
 log = logging.getLogger("headway")
 
@@ -16,22 +21,38 @@ log = logging.getLogger("headway")
 class Estimate:
     """What was expected of one answer."""
 
-    length: Length
+    length: Length  # for the scheduler: it allows for clients that hang up early
+
+    # For learning.
+    raw: Forecast
+    answer: Forecast  # `raw`, calibrated
+    token_limit: int | None
+    kind: Kind
+    features: Features | None  # None from a custom predictor
+    calibration: Calibration  # of the model that gave `raw`
 
 
 class Forecaster:
     def __init__(self, settings: Settings) -> None:
         self.failures = 0
-        self._predictor = _custom(settings.predictor) if settings.predictor else _bundled(settings)
+        predictor = _custom(settings.predictor) if settings.predictor else _bundled(settings)
+        self.serving = None if predictor is None else Generation(predictor)  # the learner swaps it
 
     def estimate(self, prompt: Prompt, tenant: str) -> Estimate | None:
-        if self._predictor is None:
+        if self.serving is None:
             return None
+        predictor, calibration = self.serving.predictor, self.serving.calibration
         try:
-            forecast = self._predictor.predict(prompt)
-            if not all(0 <= tokens < math.inf for tokens in forecast):
+            if isinstance(predictor, Bundle):
+                features = extract_features(prompt)
+                raw = predictor.forecast(features)
+            else:
+                features, raw = None, Forecast(*map(float, predictor.predict(prompt)))
+            if not all(0 <= tokens < math.inf for tokens in raw):
                 raise ValueError("a forecast must be finite and not negative")
-            return Estimate(Length(*forecast, limit=prompt.token_limit))
+            kind, limit = kind_of(prompt, tenant), prompt.token_limit
+            answer, held = calibration.apply(kind, raw)
+            return Estimate(Length(*held, limit=limit), raw, answer, limit, kind, features, calibration)
         except Exception as error:
             if not self.failures:  # the exception's text could quote the prompt
                 log.error(f"the predictor raised {type(error).__name__}; such requests get a default size")

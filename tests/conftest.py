@@ -11,6 +11,15 @@ def pytest_addoption(parser):
     )
 
 
+@pytest.fixture(autouse=True)
+def state_dir(tmp_path_factory, monkeypatch):
+    """The default state directory, of the test and of what it starts: never the developer's own."""
+    home = tmp_path_factory.mktemp("state")
+    monkeypatch.setenv("XDG_STATE_HOME", str(home))
+    monkeypatch.delenv("HEADWAY_STATE_DIR", raising=False)
+    return home / "headway"
+
+
 @pytest.fixture(scope="session")
 def real_servers(request):
     """Whatever starts Ollama or llama-server depends on this."""

@@ -8,14 +8,16 @@ from fastapi import APIRouter, Depends, FastAPI, HTTPException, Request, Respons
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from sidecar.admin.metrics import Metrics
+from sidecar.admin.predictor import predictor_routes
 from sidecar.admin.queue import queue_view
 from sidecar.config import Settings
 from sidecar.http.hosts import HostGuard
 from sidecar.http.origin import is_loopback, split_address
+from sidecar.learning.learner import Learner
 from sidecar.relay.services import Services
 
 
-def create_app(settings: Settings, services: Services, metrics: Metrics) -> FastAPI:
+def create_app(settings: Settings, services: Services, metrics: Metrics, learner: Learner) -> FastAPI:
     # FastAPI's documentation pages load scripts from a CDN.
     app = FastAPI(title="Headway", openapi_url=None)
     api = APIRouter(dependencies=[Depends(_Access(settings))])
@@ -47,6 +49,7 @@ def create_app(settings: Settings, services: Services, metrics: Metrics) -> Fast
         view = queue_view(services.dispatcher.scheduler, asyncio.get_running_loop().time())
         return Response(orjson.dumps(view), media_type="application/json")
 
+    api.include_router(predictor_routes(learner))
     app.include_router(api)
     return app
 

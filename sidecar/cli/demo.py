@@ -3,7 +3,9 @@
 import asyncio
 import contextlib
 import signal
+import tempfile
 from collections.abc import AsyncIterator, Iterator
+from pathlib import Path
 from typing import Any
 
 import click
@@ -36,12 +38,17 @@ def command(simulated: bool, duration_s: float | None, **flags: Any) -> None:
         raise BadInput(f"--duration must be above zero, not {duration_s}")
     if simulated and flags["backend"]:
         raise BadInput("--simulated and --backend are both given; choose one")
+    if flags["state_dir"]:
+        raise BadInput("the demo keeps nothing that it learns, so it takes no --state-dir")
     settings = settings_from(flags)
     if not simulated and len(settings.backends) > 1:
         raise BadInput("the demo runs on one backend; name it with --backend")
     console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
     try:
-        run(_demo(settings, simulated, duration_s, console))
+        # Sample traffic must not teach the user's own proxy.
+        with tempfile.TemporaryDirectory(prefix="headway-demo-") as scratch:
+            settings = settings.model_copy(update={"state_dir": Path(scratch)})
+            run(_demo(settings, simulated, duration_s, console))
     except ConfigError as error:
         raise BadInput(str(error)) from None
     except EndpointError as error:

@@ -19,6 +19,7 @@ _SETTING_FLAGS = {
     "slots": "N",
     "model": "DIR",
     "predictor": "module:Class",
+    "state_dir": "DIR",
 }
 
 

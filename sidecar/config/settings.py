@@ -4,6 +4,7 @@ import math
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
+import platformdirs
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, PositiveInt, model_validator
 
 from policies.job import ServiceClass
@@ -120,6 +121,12 @@ class Settings(Section):
     """A predictor bundle to use in place of the one that ships."""
     predictor: str | None = None
     """A predictor of your own, as `module:Class`."""
+    learning: bool = True
+    """Learn from traffic. `off` serves with what has been learned, and changes none of it."""
+    state_dir: Path | None = None
+    """Where what is learned is kept. By default the user's state directory, as in ~/.local/state/headway."""
+    keep_observations: bool = False
+    """Keep the requests that retraining reads on disk too. Their hashed n-grams reveal prompts' words."""
     queue: QueueSettings = QueueSettings()
     classes: ClassesSettings = ClassesSettings()
     limits: LimitSettings = LimitSettings()
@@ -139,6 +146,12 @@ class Settings(Section):
             backend.name or f"backend-{number}": backend.model_copy(update=override)
             for number, backend in enumerate(self.backends, 1)
         }
+
+    def state_directory(self) -> Path:
+        try:
+            return (self.state_dir or platformdirs.user_state_path("headway", appauthor=False)).expanduser()
+        except RuntimeError:  # a user with no home, as in many containers
+            return self.state_dir or Path("/var/lib/headway")
 
     def guards_hosts(self, address: str) -> bool:
         """As Ollama does, a port that is open to the network answers to any name, unless names are listed."""

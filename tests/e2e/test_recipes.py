@@ -32,6 +32,7 @@ class Service(Headway):
         assert directives("Environment", self._unit) == [
             f"HEADWAY_BACKEND={backend_url}",
             f"HEADWAY_LISTEN=127.0.0.1:{self.port}",
+            "HEADWAY_STATE_DIR=%S/headway",
         ]
 
     def _command(self):
@@ -40,6 +41,7 @@ class Service(Headway):
 
     def _environment(self):
         variables = dict(pair.split("=", 1) for pair in directives("Environment", self._unit))
+        variables["HEADWAY_STATE_DIR"] = variables["HEADWAY_STATE_DIR"].replace("%S", str(self.folder))
         admin = {"HEADWAY_ADMIN_LISTEN": self.admin_url.removeprefix("http://")}
         return super()._environment() | variables | admin
 

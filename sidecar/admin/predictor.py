@@ -1,0 +1,80 @@
+"""The predictor on the admin port: how accurate it is, what it has learned, and rolling that back."""
+
+import dataclasses
+from collections.abc import Iterator
+
+from fastapi import APIRouter, Depends, HTTPException, Request
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from predictor.learning.accuracy import Ranking
+from sidecar.learning.learner import CannotRollBack, Learner
+
+
+def predictor_routes(learner: Learner) -> APIRouter:
+    router = APIRouter(prefix="/api/v1/predictor")
+
+    @router.get("")
+    async def predictor() -> dict[str, object]:
+        return _view(learner)
+
+    @router.post("/rollback", dependencies=[Depends(_refuse_other_origins)])
+    async def rollback() -> dict[str, object]:
+        try:
+            await learner.roll_back()
+        except CannotRollBack as reason:
+            raise HTTPException(409, str(reason)) from None
+        return _view(learner)
+
+    return router
+
+
+async def _refuse_other_origins(request: Request) -> None:
+    """Any page can make a browser POST to loopback, but the browser then says where the page is from."""
+    headers = request.headers
+    if site := headers.get("sec-fetch-site"):
+        is_ours = site == "same-origin"
+    else:
+        is_ours = "origin" not in headers or headers["origin"].partition("://")[2] == headers.get("host")
+    if not is_ours:
+        raise HTTPException(403, "a page from another origin may not do this")
+
+
+def _view(learner: Learner) -> dict[str, object]:
+    keeper, verdict = learner.keeper, learner.last_verdict
+    return {
+        "learning": learner.is_on,
+        "generation": learner.generations[-1].number if learner.generations else None,
+        "accuracy": learner.accuracy.summary()._asdict(),
+        "observations": len(learner.observations),
+        "retraining": learner.is_retraining,
+        "last_retraining": verdict._asdict() if verdict else None,
+        "counts": dataclasses.asdict(learner.counts),
+        "state_dir": str(keeper.directory) if keeper else None,
+        "state_problem": keeper.problem if keeper else None,
+    }
+
+
+class PredictorMetrics(Collector):
+    def __init__(self, learner: Learner) -> None:
+        self._learner = learner
+
+    def collect(self) -> Iterator[Metric]:
+        learner, accuracy = self._learner, self._learner.accuracy.summary()
+        beats_chance = None if accuracy.ranking is Ranking.UNKNOWN else accuracy.ranking is Ranking.BETTER
+        generation = learner.generations[-1].number if learner.generations else None
+        state_ok = learner.keeper.problem is None if learner.keeper else None
+        for name, description, value in (
+            ("rank_correlation", "Kendall's tau over the latest answers.", accuracy.tau),
+            ("beats_chance", "0 if ranking is no better than chance.", beats_chance),
+            ("coverage_ratio", "The latest answers from p10 to p90; 0.8 is right.", accuracy.coverage),
+            ("raw_error_tokens", "Mean absolute error before calibration.", accuracy.raw_error_tokens),
+            ("error_tokens", "Mean absolute error after calibration.", accuracy.error_tokens),
+            ("generation", "The model that serves; 0 until one is learned.", generation),
+            ("state_ok", "0 if the state directory cannot be used.", state_ok),
+        ):
+            yield GaugeMetricFamily(f"headway_predictor_{name}", description, value)
+        retrainings = CounterMetricFamily("headway_predictor_retrainings", "By result.", labels=["result"])
+        for result in ("promoted", "rejected", "failed"):
+            retrainings.add_metric([result], getattr(learner.counts, result))
+        yield retrainings

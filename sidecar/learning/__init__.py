@@ -1,0 +1,1 @@
+"""Learning's dealings with the world: the state directory, the child process, and swapping models."""

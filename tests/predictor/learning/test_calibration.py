@@ -1,0 +1,138 @@
+import json
+import math
+import random
+
+import pytest
+
+from predictor import Forecast
+from predictor.learning.calibration import MOST_ACCOUNTS, MOST_CELLS, Calibration
+from predictor.learning.kinds import Kind
+from predictor.learning.observations import Ending
+
+SIGMA = 0.5
+RAW = Forecast(100 * math.exp(-1.28 * SIGMA), 100, 100 * math.exp(1.28 * SIGMA), 100 * math.exp(SIGMA**2 / 2))
+
+
+def kind(tenant="t", template=1, model="m", options=0):
+    return Kind(model, tenant, options, 10 + 2 * template, 11 + 2 * template)
+
+
+def teach(calibration, of, median, count=200, sigma=SIGMA, cut=math.inf, ending=Ending.CAPPED, raw=RAW):
+    chance = random.Random(1)
+    for _ in range(count):
+        tokens = chance.lognormvariate(math.log(median), sigma)
+        calibration.learn(of, raw, min(tokens, cut), ending if tokens >= cut else Ending.FINISHED)
+    return calibration
+
+
+def median(calibration, of):
+    return calibration.apply(of, RAW).answer.p50
+
+
+def test_with_nothing_learned_a_forecast_is_unchanged():
+    assert Calibration().apply(kind(), RAW) == (RAW, RAW)
+
+
+@pytest.mark.parametrize("truth", [3, 100, 300, 5000])
+def test_it_finds_the_median_and_the_mean(truth):
+    answer = teach(Calibration(), kind(), truth).apply(kind(), RAW).answer
+    assert answer.p50 == pytest.approx(truth, rel=0.15)
+    assert answer.mean == pytest.approx(truth * math.exp(SIGMA**2 / 2), rel=0.15)
+
+
+@pytest.mark.parametrize("raw", [RAW, Forecast(100, 100, 100, 100)])
+@pytest.mark.parametrize("sigma", [0.15, 0.5, 1.2])
+def test_it_widens_or_narrows_the_quantiles_to_cover_four_in_five(sigma, raw):
+    calibration, chance, outside = Calibration(), random.Random(2), []
+    for _ in range(1500):
+        tokens, answer = chance.lognormvariate(math.log(300), sigma), calibration.apply(kind(), raw).answer
+        outside.append((tokens < answer.p10, tokens > answer.p90))
+        calibration.learn(kind(), raw, tokens, Ending.FINISHED)
+    assert [sum(side) / 1200 for side in zip(*outside[300:], strict=True)] == pytest.approx(
+        [0.1, 0.1], abs=0.03
+    )
+
+
+def test_one_answer_moves_it_only_part_of_the_way():
+    assert 100 < median(teach(Calibration(), kind(), 1000, count=1, sigma=0), kind()) < 400
+
+
+def test_it_follows_a_change():
+    calibration = teach(teach(Calibration(), kind(), 100, count=2000), kind(), 400, count=100)
+    assert median(calibration, kind()) == pytest.approx(400, rel=0.2)
+
+
+def test_newcomers_inherit_from_their_model_and_no_other():
+    calibration = teach(Calibration(), kind(), 300)
+    assert median(calibration, kind("new", 2)) == pytest.approx(300, rel=0.15)
+    assert median(calibration, kind(model="other")) == 100
+
+
+def test_templates_are_told_apart_even_if_only_their_tail_is_steady():
+    calibration = Calibration()
+    for nonce in range(100, 300):
+        for tail, tokens in ((1, 20), (2, 700)):
+            calibration.learn(Kind("m", "t", 0, 1000 * tail + nonce, tail), RAW, tokens, Ending.FINISHED)
+    assert [median(calibration, Kind("m", "t", 0, 9, tail)) for tail in (1, 2)] == pytest.approx(
+        [20, 700], rel=0.15
+    )
+
+
+def test_a_flood_leaves_other_tenants_their_forecasts():
+    calibration = Calibration()
+    for tenant in "abcd":
+        teach(calibration, kind(tenant), 300, count=30)
+    before = median(calibration, kind("a"))
+    teach(calibration, kind("flood"), 3, count=10_000)
+    assert median(calibration, kind("a")) == pytest.approx(before, rel=0.03)
+    assert median(calibration, kind("new")) > 90  # one vote in five, for all its requests
+
+
+def test_invented_names_are_bounded_and_evict_only_each_other():
+    calibration = teach(Calibration(), kind(), 300)
+    before = median(calibration, kind())
+    for number in range(5000):
+        calibration.learn(kind(f"t{number}", model=f"m{number}"), RAW, 5, Ending.FINISHED)
+        calibration.learn(kind(template=number + 2, options=number + 10**6), RAW, 5, Ending.FINISHED)
+    assert len(calibration._votes) <= len(calibration._accounts) <= MOST_ACCOUNTS
+    assert len(calibration._accounts["m", "t"].cells) <= MOST_CELLS
+    assert median(calibration, kind()) == pytest.approx(before, rel=0.03)
+
+
+@pytest.mark.parametrize("ending", [Ending.CAPPED, Ending.HUNG_UP])
+def test_a_cut_off_answer_is_a_lower_bound(ending):
+    def learned(truth, cut):
+        return median(teach(Calibration(), kind(), truth, 600, cut=cut, ending=ending), kind())
+
+    assert learned(5000, cut=10) == 100  # nearly any answer would have passed 10
+    assert learned(5000, cut=400) > 400
+    assert learned(300, cut=280) == pytest.approx(300, rel=0.2)
+
+
+def test_a_client_that_hangs_up_teaches_how_long_it_holds_a_slot():
+    autocomplete, chat = kind(options=1), kind(template=2)
+    calibration = teach(Calibration(), autocomplete, 5000, count=20, cut=12, ending=Ending.HUNG_UP)
+    answer, held = calibration.apply(autocomplete, RAW)
+    assert answer == RAW
+    assert held == pytest.approx([12] * 4, rel=0.05)
+    assert calibration.apply(chat, RAW).held == RAW
+
+
+def test_it_is_stored_without_the_templates_of_few_requests():
+    calibration = teach(teach(Calibration(), kind(), 300), kind(template=500), 20, count=19)
+    rows = json.loads(json.dumps(calibration.to_rows()))
+    assert [key for key, _ in rows[0][3]] == list(kind()[2:])
+    assert Calibration.from_rows(rows).apply(kind(), RAW).answer == pytest.approx(
+        calibration.apply(kind(), RAW).answer
+    )
+
+
+@pytest.mark.parametrize(
+    "raw", [Forecast(0, 0, 0, 0), Forecast(9, 5, 1, 0), Forecast(0, 1e300, 1e308, 1e308)]
+)
+def test_odd_forecasts_and_lengths_give_ordered_finite_figures(raw):
+    calibration, chance = Calibration(), random.Random(0)
+    for _ in range(500):
+        calibration.learn(kind(), raw, chance.choice([1, 10**12]), chance.choice(list(Ending)))
+    for p10, p50, p90, mean in calibration.apply(kind(), raw):
+        assert 0 <= p10 <= p50 <= p90 < math.inf and 0 <= mean < math.inf
