@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from predictor.features import COUNT_NAMES, Features
 from predictor.window import MOST_NGRAMS
 
-SCORES = ("length_score", "short_score", "long_score")
+SCORES = ("length_score", "short_score", "long_score", "model_gap_score")
 INPUT_NAMES = (*COUNT_NAMES, *SCORES, "wordiness", "model_known")
 UNKNOWN_WORDINESS = 0.0
 
@@ -39,13 +39,15 @@ class Lookup:
     def inputs(self, features: Features) -> bytes:
         """Little-endian float32, one for each of INPUT_NAMES."""
         rows = self.ngrams.take(np.frombuffer(features.ngrams, "<i4"), axis=0)
-        length, short, long, rarity = _ONES[: len(rows)].dot(rows).tolist()  # quicker than sum()
+        length, short, long, gap, rarity = _ONES[: len(rows)].dot(rows).tolist()  # quicker than sum()
         norm = math.sqrt(rarity)
         wordiness, known = (
             self.wordiness.get(features.model, UNKNOWN_WORDINESS),
             features.model in self.wordiness,
         )
-        return features.counts + _LOOKED_UP.pack(length / norm, short / norm, long / norm, wordiness, known)
+        return features.counts + _LOOKED_UP.pack(
+            length / norm, short / norm, long / norm, gap / norm, wordiness, known
+        )
 
 
 def pack_lookups(lookups: tuple[Lookup, ...]) -> bytes:

@@ -8,6 +8,7 @@ them exactly from the tables here. Any change to this file needs a new `FORMAT_V
 import string
 
 import numpy as np
+from numpy.typing import NDArray
 
 # The last turn, the system prompt, the user's turn before the last, and the latest answer.
 FIELD_BYTES = (448, 96, 64, 32)
@@ -104,10 +105,10 @@ def hash_ngrams(window: bytes) -> bytes:
     pairs = hashes[2, 1:]
     pairs += hashes[1, :-1]
     hashes >>= _SHIFT
-    buckets = hashes.astype("<i4").ravel()
+    buckets: NDArray[np.int32] = hashes.astype("<i4").ravel()
     buckets.sort()
     rest = buckets[1:]
-    return buckets[:1].tobytes() + rest[rest != buckets[:-1]].tobytes()
+    return buckets[:1].tobytes() + rest.compress(rest != buckets[:-1]).tobytes()
 
 
 def count_bytes(window: bytes) -> list[int]:

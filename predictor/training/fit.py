@@ -24,7 +24,7 @@ _FOLDS = 5
 _LINE_INPUTS = slice(INPUT_NAMES.index(SCORES[0]), None)  # all but the counts
 _LINE_PENALTY = 2.0
 _WORDINESS_PRIOR_WEIGHT = 5.0
-_HIDDEN_NAME_SHARE = 0.5
+_HIDDEN_NAME_SHARE = 0.35
 _CHECKED_ROWS = 2000
 
 
@@ -82,7 +82,10 @@ def _fit_stage(
     lengths = fill_in(observed, cut_short, guesses, weights, random)
     wordiness = _wordiness(rows, lengths - guesses, weights)
     row_wordiness = np.array([wordiness.get(row.model, UNKNOWN_WORDINESS) for row in rows])
-    table, scores = ridge.fit(_score_targets(lengths - explained - row_wordiness, lengths - row_wordiness))
+    gaps = ridge.gaps(lengths) * np.sign(ridge.gaps(row_wordiness).round(6))
+    table, scores = ridge.fit(
+        _score_targets(lengths - explained - row_wordiness, lengths - row_wordiness, gaps)
+    )
 
     on_step(STEPS[2])
     known = np.array([row.model in wordiness for row in rows], float)
@@ -125,10 +128,14 @@ def _assign_folds(examples: Sequence[Example], random: np.random.Generator) -> I
     return random.permutation(len(numbers))[members] % _FOLDS
 
 
-def _score_targets(errors: Floats, lengths: Floats) -> Floats:
-    """One column for each of SCORES. Words that mark a very short answer are not those of a very long one."""
+def _score_targets(errors: Floats, lengths: Floats, model_gaps: Floats) -> Floats:
+    """One column for each of SCORES.
+
+    Words that mark a very short answer are not those of a very long one. The last column is how far
+    the wordier models outwrite the terser on the same text, which can be nothing, or even reversed.
+    """
     short, long = (np.log(tokens + LOG_OFFSET_TOKENS) for tokens in (150, 300))
-    return np.column_stack((errors, np.minimum(lengths, short), np.maximum(lengths, long)))
+    return np.column_stack((errors, np.minimum(lengths, short), np.maximum(lengths, long), model_gaps))
 
 
 def _wordiness(rows: Sequence[Features], errors: Floats, weights: Floats) -> dict[str, float]:

@@ -10,7 +10,7 @@ from predictor.features import Features
 from predictor.training.arrays import Floats, Indices
 from predictor.window import BUCKETS
 
-_PENALTY = 0.4
+_PENALTY = 0.5
 _ITERATIONS = 25
 
 
@@ -48,14 +48,21 @@ class NgramRidge:
         scores = (self._matrix @ solution).reshape(-1, self._fits, count)
         return table.astype(np.float32), scores[self._text_of, self._folds]
 
+    def gaps(self, values: Floats) -> Floats:
+        """Each row's value, less the mean of the rows with its text."""
+        means = np.bincount(self._text_of, values) / np.bincount(self._text_of)
+        gaps: Floats = values - means[self._text_of]
+        return gaps
+
     def _solve(self, weights: Floats, sums: Floats) -> Floats:
         def dot(left: Floats, right: Floats) -> Floats:
             products: Floats = np.einsum("ij,ij->j", left, right) + np.float32(1e-20)
             return products
 
         matrix = self._matrix
-        residual = matrix.T @ sums
-        solution, direction, size = np.zeros_like(residual), residual.copy(), dot(residual, residual)
+        residual: Floats = matrix.T @ sums
+        solution: Floats = np.zeros_like(residual)
+        direction, size = residual.copy(), dot(residual, residual)
         for _ in range(_ITERATIONS):
             image = matrix.T @ (weights * (matrix @ direction)) + _PENALTY * direction
             step = size / dot(direction, image)

@@ -10,13 +10,13 @@ from predictor.training.stage import sum_trees
 
 _QUANTILES = (0.1, 0.5, 0.9)
 _COMMON = {"nthread": 1, "max_bin": 64, "seed": 0}
-_SHIFT = {"max_depth": 5, "eta": 0.15, "min_child_weight": 10, "lambda": 20, "colsample_bynode": 0.4}
-_MOST_SHIFT_TREES = 70
+_SHIFT = {"max_depth": 8, "eta": 0.2, "min_child_weight": 3, "lambda": 20, "colsample_bynode": 0.6}
+_MOST_SHIFT_TREES = 45  # each costs CPU on every request
 _PATIENCE_TREES = 15
 _FIGURE = {"max_depth": 4, "eta": 0.3, "min_child_weight": 60}
 _FIGURE_TREES = 12
-_OFFSET_PRIOR_WEIGHT = 10.0
-_LARGEST_RATIO = 5.0  # one runaway generation must not move the mean of every request like it
+_OFFSET_PRIOR_WEIGHT = 30.0
+_LARGEST_RATIO = 3.0  # one runaway generation must not move the mean of every request like it
 
 
 def fit_shift(
@@ -51,11 +51,15 @@ def fit_figures(
     """Trees and an offset for each figure, from its column of held-out errors in log tokens."""
     # A few examples say little about the tails, so they move a prior's spread only part of the way.
     trust = weights.sum() / (weights.sum() + _OFFSET_PRIOR_WEIGHT * has_prior)
+    # A tree that cannot split would only undo that caution.
+    parameters = {**_COMMON, **_FIGURE} | (
+        {"eta": 0} if weights.sum() < 2 * _FIGURE["min_child_weight"] else {}
+    )
     forests, offsets = [], []
 
     def fit(objective: dict[str, Any], targets: Floats, offset: float) -> None:
         matrix = _matrix(inputs, targets, weights, offset)
-        trees = xgboost.train({**_COMMON, **_FIGURE, **objective}, matrix, _FIGURE_TREES)
+        trees = xgboost.train(parameters | objective, matrix, _FIGURE_TREES)
         forests.append(trees)
         offsets.append(offset)
 
@@ -64,7 +68,11 @@ def fit_figures(
         fit({"objective": "reg:quantileerror", "quantile_alpha": quantile}, column, offset)
     # The gamma loss is least at the mean of the ratio itself, where a fit to its log would fall short.
     ratios = np.minimum(np.exp(errors[:, -1]), _LARGEST_RATIO)
-    fit({"objective": "reg:gamma", "max_delta_step": 1}, ratios, np.log(np.average(ratios, weights=weights)))
+    fit(
+        {"objective": "reg:gamma", "max_delta_step": 1},
+        ratios,
+        trust * np.log(np.average(ratios, weights=weights)),
+    )
     return forests, np.array(offsets)
 
 
