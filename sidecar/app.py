@@ -14,6 +14,7 @@ from policies.ordering import Policy
 from policies.scheduler import Scheduler
 from sidecar.admin.api import create_app
 from sidecar.admin.metrics import Metrics
+from sidecar.admin.predictor import PredictorMetrics
 from sidecar.asgi import serving
 from sidecar.backends.backend import Backend
 from sidecar.backends.engine import Unhealthy
@@ -26,6 +27,7 @@ from sidecar.http.client import describe_failure
 from sidecar.http.open_files import allow_many_connections
 from sidecar.http.origin import join_address, listen_on
 from sidecar.http.server import Server, ServerLimits
+from sidecar.learning.learner import Learner
 from sidecar.relay.handler import INSTANCE_PATH, Relay
 from sidecar.relay.record import Record
 from sidecar.relay.services import Services
@@ -71,7 +73,9 @@ class Headway:
             stack.push_async_callback(fleet.close)
             self.services = services = Services(settings, dispatcher, fleet, Forecaster(settings))
             metrics = Metrics(services)
-            services.on_record += [*self._on_record, metrics.observe]
+            self.learner = learner = await stack.enter_async_context(Learner(settings, services.forecaster))
+            services.on_record += [*self._on_record, metrics.observe, learner.observe]
+            metrics.registry.register(PredictorMetrics(learner))
 
             relay = Relay(services)
             self.server = Server(relay, _server_limits(settings))
@@ -79,7 +83,8 @@ class Headway:
             stack.push_async_callback(self._cut_off)
             await asyncio.gather(*(_refuse_loop(each, relay.instance_id) for each in fleet.backends.values()))
             await fleet.start()
-            await stack.enter_async_context(serving(create_app(services, metrics), admin_socket))
+            admin = create_app(services, metrics, learner)
+            await stack.enter_async_context(serving(admin, admin_socket))
             self._stack = stack.pop_all()
         return self
 

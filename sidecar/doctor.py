@@ -20,6 +20,7 @@ from sidecar.dialects.barriers import Barrier
 from sidecar.dialects.openai_splice import OpenAISplice
 from sidecar.http.client import describe_failure
 from sidecar.http.origin import is_loopback, listen_on, split_address
+from sidecar.learning.store import Store, StoreError
 from sidecar.relay.handler import INSTANCE_PATH
 
 
@@ -45,7 +46,12 @@ async def examine(settings: Settings) -> list[Finding]:
             _examine_backend(backend, lost_s, checks_pausing=settings.preempt == "auto")
         ) as found:
             findings += [finding async for finding in found]
-    return [*findings, *await _examine_ports(settings), *_examine_predictor(settings)]
+    return [
+        *findings,
+        *await _examine_ports(settings),
+        *_examine_predictor(settings),
+        _examine_state(settings),
+    ]
 
 
 async def _examine_backend(
@@ -170,6 +176,17 @@ async def _headway_runs_at(address: str) -> bool:
     with contextlib.suppress(httpx.HTTPError, ValueError, TypeError):
         return "id" in (await _get(address, INSTANCE_PATH)).json()
     return False
+
+
+def _examine_state(settings: Settings) -> Finding:
+    store = Store(settings.state_directory())
+    try:
+        store.check(for_writing=settings.learning)
+    except StoreError as error:
+        return Finding(Level.WARNING, "state", str(error), "Pass --state-dir DIR, to keep what is learned.")
+    return Finding(
+        Level.OK, "state", f"{store.directory}; learning is {'on' if settings.learning else 'off'}"
+    )
 
 
 def _examine_predictor(settings: Settings) -> Iterator[Finding]:

@@ -20,6 +20,7 @@ _SETTING_FLAGS = {
     "preempt": "auto|off",
     "model": "DIR",
     "predictor": "module:Class",
+    "state_dir": "DIR",
 }
 
 
