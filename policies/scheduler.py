@@ -10,9 +10,10 @@ from collections.abc import Iterator
 
 from policies import outlook
 from policies.admission import TenantLimits
+from policies.choice import choose
 from policies.decisions import Decision, Refuse, Start
 from policies.gate import Gate
-from policies.job import CLASS_RANK, Interruption, Job, Phase
+from policies.job import Interruption, Job, Phase
 from policies.lane import Lane
 from policies.ordering import Policy
 from policies.pauses import Pauses
@@ -186,7 +187,6 @@ class Scheduler:
             if job.phase is Phase.WAITING:
                 self._dequeue(job)
             decisions.append(self._start(job, host, now_s))
-            self._held_until_s = math.inf
         self._pauses.look_at_s = math.inf
         if self.preempts and (self._lanes or self._pauses.paused):
             waiters = [
@@ -204,37 +204,16 @@ class Scheduler:
         return {name: first for name in self._lanes if (first := self._first(name))}
 
     def _choose(self, now_s: float) -> tuple[Job, Host] | None:
-        if self._pauses.paused and (choice := self._pauses.next_on_free_slot(self._first, now_s)):
-            return choice
+        if self._pauses.paused and (resumed := self._pauses.next_on_free_slot(self._first, now_s)):
+            return resumed
         if not self._lanes:
             return None
-        firsts = self._firsts()
-        contest = Contest(self.policy, self.rates, self._lanes, firsts, now_s)
-        for first in sorted(firsts.values(), key=lambda job: self._precedence(job, now_s)):
-            for host in self.placement.free_hosts(first.lane):
-                claim = self._claim_on(host, first, contest)
-                if isinstance(claim, Job):
-                    return claim, host
-                self._held_until_s = min(self._held_until_s, claim)
+        contest = Contest(self.policy, self.rates, self._lanes, self._firsts(), now_s)
+        choice = choose(contest, self.placement, self._tenants.at_limit)
+        if isinstance(choice, tuple):
+            return choice
+        self._held_until_s = choice
         return None
-
-    def _precedence(self, first: Job, now_s: float) -> tuple[float, int, tuple[float, int]]:
-        """Between lanes: the longest overdue, then by class, then by key."""
-        since_s = self._lanes[first.lane].passed_over_since_s
-        overdue = self.policy.keeps_warm and now_s - since_s >= self.policy.rules.max_warm_wait_s
-        rank = CLASS_RANK[first.service_class] if self.policy.class_order.has_precedence else 0
-        return since_s if overdue else math.inf, rank, first.order
-
-    def _claim_on(self, host: Host, first: Job, contest: Contest) -> Job | float:
-        """The job that takes a free slot, or until when the slot is kept."""
-        now_s = contest.now_s
-        if (ready_at_s := host.residency.ready_at_s(first, host.running, contest)) > now_s:
-            return ready_at_s
-        if not self.policy.keeps_warm:
-            return first
-        speed = self.rates.of(first.lane)
-        claim = host.caches.claim_on_slot(first, host.free_slots(first.lane), self.policy, speed, now_s)
-        return first if isinstance(claim, Job) and claim.tenant in self._tenants.at_limit else claim
 
     # Changing phase
 

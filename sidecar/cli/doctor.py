@@ -14,7 +14,9 @@ from rich.text import Text
 from sidecar.cli.errors import BadInput
 from sidecar.cli.options import proxy_options, settings_from
 from sidecar.config import ConfigError
-from sidecar.doctor import Finding, Level, examine
+from sidecar.datasets import printable
+from sidecar.doctor import examine
+from sidecar.doctor.finding import Finding, Level
 
 _COLOURS = {Level.OK: "green", Level.WARNING: "yellow", Level.PROBLEM: "red"}
 
@@ -39,7 +41,7 @@ def _table(findings: list[Finding]) -> Table:
     table = Table(box=None, show_header=False)
     for finding in findings:
         # A backend chooses some of this text.
-        text = Text("".join(char if char.isprintable() else "?" for char in finding.found))
+        text = Text(printable(finding.found))
         if finding.change:
             text.append(f"\n{finding.change}", "bold")
         table.add_row(Text(finding.level, _COLOURS[finding.level]), finding.subject, text)

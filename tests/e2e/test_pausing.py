@@ -15,9 +15,10 @@ from benchmarks.pausing import ESSAY, QUESTION
 from benchmarks.servers import Headway, LlamaServer, Ollama
 
 LIMIT = 120
-RUSSIAN = [
-    {"role": "user", "content": "Напиши длинный рассказ о зиме."},
-    {"role": "assistant", "content": "Снег идёт, ёлка ждёт, " * 4 + "Снег"},
+# Each emoji is several tokens in one frame, so counting frames would get the usage and the limit wrong.
+EMOJI = [
+    {"role": "user", "content": "Continue this numbered list up to 100."},
+    {"role": "assistant", "content": "1. pear 🍐\n2. pear 🍐\n3. pear 🍐\n4. pear 🍐\n5."},
 ]
 # Opens a thinking block, which this model never closes: all that it writes is thinking.
 THINKING_TEMPLATE = """
@@ -103,7 +104,7 @@ def doctor(headway, server):
 
 
 @pytest.mark.parametrize("engine", ["on_ollama", "on_llama"])
-@pytest.mark.parametrize("messages", [ESSAY, RUSSIAN], ids=["english", "russian prefill"])
+@pytest.mark.parametrize("messages", [ESSAY, EMOJI], ids=["english", "emoji after a prefill"])
 def test_the_openai_client_sees_one_answer(request, engine, messages):
     server, headway = request.getfixturevalue(engine)
     chunks = openai_chunks(headway, request.node.name, messages)

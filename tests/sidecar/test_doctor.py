@@ -4,7 +4,9 @@ import socket
 from click.testing import CliRunner
 
 from sidecar.cli import main
-from sidecar.doctor import Level, _network_listener, examine
+from sidecar.doctor import examine
+from sidecar.doctor.backend import _network_listener
+from sidecar.doctor.finding import Level
 from tests.support.backend import ScriptedBackend
 from tests.support.proxy import settings_for
 

@@ -9,7 +9,8 @@ import pytest
 from predictor import load_predictor
 from predictor.learning.observations import Ending
 from sidecar.config import Settings, load_settings
-from sidecar.doctor import Level, _examine_state
+from sidecar.doctor.finding import Level
+from sidecar.doctor.proxy import examine_state
 from sidecar.forecaster import Forecaster
 from sidecar.learning.learner import CannotRollBack, Learner
 from sidecar.learning.store import DATABASE
@@ -176,7 +177,7 @@ async def test_a_newer_format_is_left_untouched(learned, caplog):
         assert (running.generation, running.learner.counts.answers) == (0, 5)
     (line,) = complaints(caplog)
     assert "has format version 2; this Headway reads 1" in line
-    assert "has format version 2" in _examine_state(Settings()).found
+    assert "has format version 2" in examine_state(Settings()).found
     assert contents(learned) == before
 
 
@@ -191,8 +192,8 @@ async def test_a_damaged_database_is_set_aside(learned, caplog):
 
 
 def test_doctor_tries_the_directory_without_making_it(state_dir, tmp_path):
-    assert _examine_state(Settings()).found == f"{state_dir}; learning is on"
+    assert examine_state(Settings()).found == f"{state_dir}; learning is on"
     assert not list(state_dir.parent.iterdir())
     (tmp_path / "file").touch()
-    finding = _examine_state(Settings(state_dir=tmp_path / "file" / "state"))
+    finding = examine_state(Settings(state_dir=tmp_path / "file" / "state"))
     assert finding.level is Level.WARNING and "Not a directory" in finding.found

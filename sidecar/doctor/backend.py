@@ -1,0 +1,54 @@
+"""What a backend is, and whether it is set up to be proxied."""
+
+import contextlib
+from collections.abc import Iterator
+
+import psutil
+
+from sidecar.backends.backend import Backend
+from sidecar.backends.engine import UNKNOWN_SLOTS
+from sidecar.backends.ollama import Ollama
+from sidecar.doctor.finding import Finding, Level
+from sidecar.http.origin import is_loopback
+
+
+def examine_backend(backend: Backend) -> Iterator[Finding]:
+    name, url, engine = backend.name, backend.settings.url, backend.engine
+    if backend.problem:
+        yield Finding(Level.PROBLEM, name, f"{url} {backend.problem}", "Start it, or pass --backend URL.")
+        return
+    yield Finding(Level.OK, name, " ".join(filter(None, (engine.kind, engine.version, "at", url))))
+    yield _slots(backend)
+    if isinstance(engine, Ollama) and not engine.installed:
+        yield Finding(Level.WARNING, f"{name} models", "none installed", "Run `ollama pull MODEL`.")
+    if is_loopback(backend.origin.host) and (address := _network_listener(backend.origin.port)):
+        found = f"it listens on {address}, so other machines and containers can bypass the queue"
+        change = "Bind it to 127.0.0.1, and give Headway its address with --listen."
+        yield Finding(Level.WARNING, f"{name} bypass", found, change)
+
+
+def _slots(backend: Backend) -> Finding:
+    engine, subject = backend.engine, f"{backend.name} slots"
+    if engine.fixed_slots:
+        return Finding(Level.OK, subject, f"{engine.fixed_slots}, as configured")
+    if isinstance(engine, Ollama):
+        return Finding(Level.OK, subject, "found for each model once its requests queue")
+    if engine.known_slots() == UNKNOWN_SLOTS:
+        found = f"not reported, so requests queue only past {UNKNOWN_SLOTS} at once"
+        return Finding(Level.WARNING, subject, found, "Pass --slots N, the number that it runs at once.")
+    return Finding(Level.OK, subject, f"{engine.known_slots()}, as it reports")
+
+
+def _network_listener(port: int) -> str | None:
+    """An address off loopback on which this machine listens at `port`."""
+    with contextlib.suppress(psutil.AccessDenied):
+        for each in psutil.net_connections("tcp"):
+            local = each.laddr
+            if (
+                each.status == psutil.CONN_LISTEN
+                and local
+                and local.port == port
+                and not is_loopback(local.ip)
+            ):
+                return local.ip
+    return None

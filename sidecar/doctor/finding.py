@@ -1,0 +1,18 @@
+"""One line of the report."""
+
+from dataclasses import dataclass
+from enum import StrEnum, auto
+
+
+class Level(StrEnum):
+    OK = auto()
+    WARNING = auto()
+    PROBLEM = auto()
+
+
+@dataclass(frozen=True, slots=True)
+class Finding:
+    level: Level
+    subject: str
+    found: str
+    change: str = ""

@@ -1,0 +1,65 @@
+"""Whether a backend's answers can be paused, and if not, how to make them so."""
+
+import contextlib
+
+import httpx
+from prometheus_client.parser import text_string_to_metric_families
+
+from sidecar.backends.backend import Backend
+from sidecar.backends.ollama import Ollama
+from sidecar.backends.resuming import CONTEXT_MARGIN_TOKENS, resume_barrier
+from sidecar.config import Settings
+from sidecar.dialects import Json
+from sidecar.dialects.barriers import Barrier
+from sidecar.dialects.openai_splice import OpenAISplice
+from sidecar.doctor.finding import Finding, Level
+from sidecar.doctor.proxy import get_local
+
+
+async def examine_pausing(backend: Backend, lost_s: dict[str, float]) -> list[Finding]:
+    engine = backend.engine
+    if not engine.resumes:
+        return []
+    # Rendering loads a model, and would evict another; so only those that are loaded.
+    models = sorted(engine.loaded) if isinstance(engine, Ollama) else [""]
+    findings = [finding for model in models if (finding := await _template(backend, model))]
+    if context_s := lost_s.get(Barrier.CONTEXT):
+        found = f"answers that took {context_s:.0f} s could not be paused: their context was nearly full"
+        findings.append(Finding(Level.WARNING, f"{backend.name} pausing", found, engine.context_advice))
+    return findings
+
+
+async def _template(backend: Backend, model: str) -> Finding | None:
+    engine, subject, splice = backend.engine, f"{backend.name} pausing", OpenAISplice()
+    body: Json = {"model": model, "messages": [{"role": "user", "content": "Hello"}]}
+    splice.text = "Once upon a time"
+    if isinstance(engine, Ollama):
+        body["options"] = engine.loaded_options(model)
+    try:
+        barrier = await resume_barrier(engine, "/api/chat" if model else "/v1/chat/completions", body, splice)
+    except httpx.HTTPError:
+        return None
+    what = model or "its model"
+    if barrier is Barrier.CONTEXT:
+        return Finding(
+            Level.WARNING, subject, f"{what} has too little context to be paused", engine.context_advice
+        )
+    if barrier:
+        found = f"{what} is never paused: its template closes the last turn, or it does not chat"
+        return Finding(Level.WARNING, subject, found, engine.template_advice)
+    return Finding(
+        Level.OK, subject, f"{what} can be paused while {CONTEXT_MARGIN_TOKENS} tokens of context are free"
+    )
+
+
+async def unpausable_seconds(settings: Settings) -> dict[str, float]:
+    """By reason, from the metrics of a Headway that is running with these settings."""
+    with contextlib.suppress(httpx.HTTPError, ValueError):
+        families = text_string_to_metric_families((await get_local(settings.admin_listen, "/metrics")).text)
+        samples = (sample for family in families for sample in family.samples)
+        return {
+            each.labels["pausable"]: each.value
+            for each in samples
+            if each.name == "headway_backend_seconds_total"
+        }
+    return {}
