@@ -38,6 +38,8 @@ class Ledger:
     def charge(self, tenant: str, weighted_s: float, typical_s: float) -> None:
         if self._full_credit is None:
             self._full_credit = self.level - ALLOWANCE_REQUESTS * typical_s
+        # If requests turn out smaller than was thought, all lose the same credit, so leads are kept.
+        self.level = min(self.level, self._full_credit + ALLOWANCE_REQUESTS * typical_s)
         self._spent[tenant] = max(self.spent(tenant), self._full_credit) + weighted_s
 
     def top_up(self, least_spent: float, typical_s: float) -> None:

@@ -48,9 +48,12 @@ class _ClassQueue:
     def first(self, at_limit: Container[str], typical_s: float) -> Job | None:
         while True:
             if entry := self._in_credit.first():
-                if entry[1] not in at_limit and (first := self.jobs[entry[1]].first()):
+                if self.ledger.spent(entry[1]) > self.ledger.level:  # the level has fallen
+                    self.file(entry[1])
+                elif entry[1] not in at_limit and (first := self.jobs[entry[1]].first()):
                     return first[1]
-                self._in_credit.discard(entry[1])
+                else:
+                    self._in_credit.discard(entry[1])
             elif not (debtor := self._debtors.first()):
                 return None
             elif debtor[1] in at_limit:

@@ -43,6 +43,12 @@ def test_all_get_the_same_allowance_while_the_typical_request_drifts():
     assert ledger.spent("early") == ledger.spent("late")
 
 
+def test_one_huge_first_request_does_not_set_everyones_allowance():
+    requests = [request(20_000, tenant="first"), *[request()] * 1000, *[request(tenant="second")] * 1000]
+    got = shares(simulate(requests, EngineSpec(), patient()).rows, "tenant", until_s=1400)
+    assert got["second"] == pytest.approx(got["default"], rel=0.05)
+
+
 def test_tenants_in_credit_go_by_size():
     desk = Desk()
     for seconds in (9, 4, 3, 2, 1):
