@@ -1,0 +1,81 @@
+"""The scheduler's time for a decision, with a small queue and a huge one; and the simulator's speed.
+
+A decision is one turn of a full queue: a job ends, the next is chosen and started, and a new one joins.
+The time is the mean over enough turns to replace the huge queue, so it includes every top-up of credit,
+heap compaction and garbage collection.
+"""
+
+import random
+import time
+
+import click
+
+from policies.decisions import Start
+from policies.job import Job, ServiceClass, Terms
+from policies.ordering import POLICIES, Fair, Policy
+from policies.placement import Capacity
+from policies.rates import Served
+from policies.rules import UNLIMITED
+from policies.scheduler import Scheduler
+from policies.simulation.engine import EngineSpec
+from policies.simulation.simulator import simulate
+from policies.simulation.workload import as_poisson, exactly
+from sidecar.simulate.sample import sample_requests
+
+SMALL, HUGE = (1000, 10), (100_000, 1000)  # waiting jobs, and tenants
+TURNS = 100_000
+MAX_RATIO = 3.0
+
+
+def decision_s(policy: Policy, waiting: int, tenants: int) -> float:
+    rng, now_s = random.Random(0), 0.0
+    terms = [Terms(weight=rng.randint(1, 3)) for _ in range(tenants)]
+    lengths = [exactly(rng.lognormvariate(5, 1)) for _ in range(1000)]
+    classes = list(ServiceClass)
+
+    def new_job(service_class: ServiceClass) -> Job:
+        tenant = rng.randrange(tenants)
+        return Job(
+            id="",
+            arrival_s=now_s,
+            tenant=str(tenant),
+            terms=terms[tenant],
+            service_class=service_class,
+            prompt_tokens=200,
+            length=rng.choice(lengths),
+        )
+
+    scheduler = Scheduler(policy)
+    scheduler.set_capacity("gpu", Capacity(1), now_s)
+    running = scheduler.submit(new_job(ServiceClass.STANDARD), now_s)[0].job
+    for _ in range(waiting):
+        scheduler.submit(new_job(rng.choice(classes)), now_s)
+    spent_s = 0.0
+    for _ in range(TURNS):
+        now_s += running.size_s
+        newcomer, served = new_job(running.service_class), Served(200, running.expected_tokens)
+        began_s = time.perf_counter()
+        (decision,) = scheduler.finish(running, now_s, served) + scheduler.submit(newcomer, now_s)
+        spent_s += time.perf_counter() - began_s
+        assert isinstance(decision, Start) and scheduler.waiting_count == waiting
+        running = decision.job
+    return spent_s / TURNS
+
+
+@click.command(help=__doc__)
+@click.option("--policy", "names", type=click.Choice(list(POLICIES)), multiple=True, default=["fair"])
+def main(names: tuple[str, ...]) -> None:
+    for name in names:
+        small_s, huge_s = (decision_s(POLICIES[name](UNLIMITED), *size) for size in (SMALL, HUGE))
+        for (waiting, tenants), seconds in ((SMALL, small_s), (HUGE, huge_s)):
+            click.echo(f"{name}: {waiting:,} waiting from {tenants:,} tenants: {seconds * 1e6:.1f} µs")
+        click.echo(f"{name}: ratio {huge_s / small_s:.2f} (target <= {MAX_RATIO:g})")
+
+    requests = as_poisson(sample_requests(100_000, seed=0), 0.9, EngineSpec(), seed=0)
+    began_s = time.perf_counter()
+    simulate(requests, EngineSpec(), Fair(UNLIMITED))
+    click.echo(f"Simulating {len(requests):,} requests under fair: {time.perf_counter() - began_s:.1f} s")
+
+
+if __name__ == "__main__":
+    main()
