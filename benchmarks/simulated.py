@@ -23,7 +23,7 @@ from policies.fairness import ALLOWANCE_REQUESTS
 from policies.job import ServiceClass, Terms
 from policies.length import Length
 from policies.ordering import POLICIES, Fair, ShortestFirst
-from policies.rules import UNLIMITED
+from policies.rules import UNLIMITED, PauseRules
 from policies.simulation import arrivals, workload
 from policies.simulation.engine import EngineSpec
 from policies.simulation.report import SHORT_TOKENS, Spread, spread
@@ -108,6 +108,38 @@ def real_prompts(data: Data) -> Table:
         ratios = (f"{ours / theirs:.3f}" for ours, theirs in zip(figures(policy, tenants), fifo, strict=True))
         yield f"`{policy}`" + f", {tenants} tenants" * (tenants > 1), *ratios
     yield "Target for `fair`", "0.25", "0.53", "", "1.06"
+
+
+def pausing(data: Data) -> Table:
+    yield (
+        "Workload",
+        "Short p50 to `fifo`",
+        "p99 to `fifo`",
+        "Mean to `--preempt off`",
+        "Extra work",
+        "Pauses a request",
+    )
+    real = data.real(100_000, seed=0)
+    workloads = {
+        "As above": (real, ENGINE),
+        "Prefill only 4 times as fast as decode": (real[:30_000], replace(ENGINE, prefill_tokens_per_s=200)),
+        "4,000 more tokens in every prompt": (
+            [replace(each, prompt_tokens=each.prompt_tokens + 4000) for each in real[:30_000]],
+            ENGINE,
+        ),
+    }
+    for name, (requests, engine) in workloads.items():
+        steady = workload.as_poisson(requests, LOAD, engine, seed=0)
+        fifo, off = (run(policy, steady, engine).rows for policy in ("fifo", "fair"))
+        rows = simulate(steady, engine, Fair(replace(UNLIMITED, pausing=PauseRules()))).rows
+        yield (
+            name,
+            f"{latency(short(rows)).p50 / latency(short(fifo)).p50:.3f}",
+            f"{latency(rows).p99 / latency(fifo).p99:.3f}",
+            f"{latency(rows).mean / latency(off).mean:.3f}",
+            f"{sum(row.backend_s for row in rows) / sum(row.backend_s for row in off) - 1:.1%}",
+            f"{statistics.fmean(row.pauses for row in rows):.3f}",
+        )
 
 
 def overloaded(data: Data, load: float) -> list[Request]:
@@ -276,6 +308,7 @@ TABLES: dict[str, Callable[[Data], Table]] = {
     table.__name__: table
     for table in (
         real_prompts,
+        pausing,
         overload,
         overload_levels,
         tenants,

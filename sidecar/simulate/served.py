@@ -28,6 +28,10 @@ class Entry:
     output_tokens: int
     length: Length | None
 
+    @property
+    def paused_s(self) -> float:
+        return self.line.amount("paused_ms") / 1000 if "paused_ms" in self.line.body else 0.0
+
 
 def entries_in(lines: Sequence[Line]) -> list[Entry]:
     """Leaves out the requests that never ran, since the log cannot know their size."""
@@ -47,7 +51,7 @@ def entries_in(lines: Sequence[Line]) -> list[Entry]:
 def fitted_engine(entries: Sequence[Entry], *, slots_per_model: bool) -> EngineSpec:
     """The speeds are those seen at the log's own batch sizes, so they include any slowdown."""
     tokens = np.array([(entry.prompt_tokens, max(entry.output_tokens - 1, 0)) for entry in entries], float)
-    seconds = np.array([entry.ended_s - entry.started_s for entry in entries])
+    seconds = np.array([max(entry.ended_s - entry.started_s - entry.paused_s, 0) for entry in entries])
     scale = np.sqrt(np.maximum(tokens.sum(axis=1), 1))  # or the longest few would decide
     s_per_token, _ = nnls(tokens / scale[:, None], seconds / scale)
     if (fitted_s := (tokens @ s_per_token).sum()) > 0:
@@ -60,7 +64,8 @@ def _most_at_once(entries: Sequence[Entry], per_model: bool) -> int:
     changes = sorted(
         (at_s, change, str(entry.line.body.get("model")) if per_model else "")
         for entry in entries
-        if entry.ended_s - entry.started_s > 2 * _JITTER_S
+        # The log does not say when a paused request gave its slot up.
+        if entry.ended_s - entry.started_s > 2 * _JITTER_S and not entry.paused_s
         for at_s, change in ((entry.started_s + _JITTER_S, 1), (entry.ended_s - _JITTER_S, -1))
     )
     running: Counter[str] = Counter()
