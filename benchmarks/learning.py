@@ -26,6 +26,7 @@ from predictor import Prompt, load_predictor
 from predictor.evaluation import train_without
 from predictor.learning.accuracy import kendall_tau
 from predictor.learning.observations import Ending
+from sidecar.app import run
 from sidecar.config import Settings
 from sidecar.datasets import read_examples, read_lines
 from sidecar.forecaster import Estimate, Forecaster
@@ -62,6 +63,7 @@ class Replay:
 @contextlib.asynccontextmanager
 async def replaying(model: Path | None = None) -> AsyncIterator[Replay]:
     """A new installation. The learner's timers are not started, so the caller says when time passes."""
+    load_predictor(model)  # raises, where the forecaster would fall back to the bundled model
     with tempfile.TemporaryDirectory() as state_dir:
         settings = Settings(model=model, state_dir=Path(state_dir))
         forecaster = Forecaster(settings)
@@ -181,7 +183,7 @@ async def recovered_taus(
 def cost(test_dir: Path) -> None:
     """The event loop's processor time for a request, and what a retraining on a full set costs."""
     rows = shuffled([row for name in _REAL_PROMPT_SOURCES for row in read_rows(test_dir, name)])
-    asyncio.run(_cost(rows))
+    run(_cost(rows))
 
 
 async def _cost(rows: Sequence[Row]) -> None:

@@ -1,3 +1,6 @@
+import os
+import tempfile
+
 import pytest
 
 from benchmarks import servers
@@ -9,6 +12,13 @@ def pytest_addoption(parser):
         action="store_true",
         help="fail the tests that need real servers if those are missing, rather than skip them",
     )
+
+
+def pytest_configure(config):
+    """For whatever reads the environment before `state_dir` has run."""
+    home = tempfile.TemporaryDirectory()
+    os.environ["XDG_STATE_HOME"] = home.name
+    config.add_cleanup(home.cleanup)
 
 
 @pytest.fixture(autouse=True)

@@ -15,7 +15,7 @@ from predictor.prompt import Prompt
 from predictor.training import train
 from predictor.window import BUCKETS
 
-FEWEST_PROMPTS_SHARING = 5
+FEWEST_PROMPTS_SHARING = 10
 _NEGLIGIBLE_RARITY = 1e-3
 
 

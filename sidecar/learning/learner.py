@@ -60,7 +60,6 @@ class Learner:
             stored = await self.keeper.load()
             self.counts = stored.counts
             self._serve(stored.generations)
-            self._unsaved = bool(stored.counts.answers)  # which erases observations that are no longer wanted
             for observation in stored.observations:
                 self._keep(observation)
             self._tasks = [asyncio.create_task(work()) for work in (self._keep_saving, self._keep_retraining)]

@@ -8,6 +8,7 @@ A save is one transaction, so a crash or a full disk leaves the save before it.
 """
 
 import contextlib
+import os
 import shutil
 import sqlite3
 import tempfile
@@ -100,6 +101,10 @@ class Store:
                     _observation(*row) for row in database.execute(query, [FEATURES_VERSION])
                 ]
             return stored
+
+    def has_unfinished_save(self) -> bool:
+        """Ask before `load`, which rolls it back."""
+        return os.path.exists(f"{self._database}-journal")  # noqa: PTH110 (pathlib's raises if access is denied)
 
     def claim(self) -> None:
         """Makes the directory and takes its lock, which the system frees however this process ends."""

@@ -85,3 +85,9 @@ def test_bad_input_is_one_line(arguments, message):
         result = CliRunner().invoke(main, ["demo", "--simulated", *FREE_PORTS, *arguments.split()])
     assert (result.exit_code, result.output.count("\n")) == (2, 1)
     assert message in result.output
+
+
+async def test_sample_traffic_does_not_teach_the_users_proxy(state_dir):
+    async with demo("--simulated", "--duration", "0.5") as process:
+        assert await process.wait() == 0
+    assert not state_dir.exists()

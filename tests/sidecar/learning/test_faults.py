@@ -142,6 +142,7 @@ async def test_killing_the_proxy_during_a_save(serve, learned):
     await served.crash_and_restart()
     status = await served.status()
     assert (status["generation"], status["counts"]["answers"], status["state_problem"]) == (1, 300, None)
+    assert "was cut short; the one before it stands" in await served.only_complaint()
     assert await served.knows_the_animals()
 
 
