@@ -8,8 +8,8 @@ import pytest
 from click.testing import CliRunner
 
 from policies.job import Outcome, ServiceClass
-from policies.ordering import POLICIES, Fifo
-from policies.rules import Rules
+from policies.ordering import POLICIES, Aging, Fifo
+from policies.rules import PauseRules, Rules
 from policies.simulation.engine import EngineSpec
 from policies.simulation.simulator import simulate
 from policies.simulation.workload import as_poisson
@@ -169,6 +169,17 @@ def test_a_log_replayed_under_its_own_policy_gives_its_own_latencies(folder, slo
     assert found["fifo"]["groups"]["all"]["latency_s"]["mean"] == pytest.approx(mean_s, rel=tolerance)
     assert p50(found["fair"], "interactive") < p50(found["fifo"], "interactive")
     assert "never ran and so have no size: 1" in run("log", "--policy", "fifo").stderr
+
+
+def test_a_paused_request_in_a_log_is_not_taken_for_a_second_slot(folder):
+    spec = EngineSpec()
+    rows = simulate(
+        as_poisson(sample_requests(300, 1), 0.8, spec, 1), spec, Aging(Rules(pausing=PauseRules()))
+    ).rows
+    (folder / "log").write_text(jsonl(log_line(row, paused_ms=round(row.paused_s * 1000)) for row in rows))
+    engine = report("log", "--policy", "fifo")["engine"]
+    assert any(row.pauses for row in rows)
+    assert (engine["slots"], engine["decode_tokens_per_s"]) == (1, pytest.approx(50, rel=0.05))
 
 
 def test_a_logged_forecast_is_the_one_used(folder):
