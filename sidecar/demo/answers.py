@@ -63,6 +63,12 @@ def answer(prompt: Prompt) -> Answer:
     return Answer(prompt_tokens, tokens, len(tokens) < len(rest), _digest(questions[0]))
 
 
+def render(prompt: Prompt) -> str:
+    """Its chat template, which leaves a last assistant turn open."""
+    rendered = "".join(f"<{role}>{text}" for role, text in prompt.turns)
+    return rendered if prompt.turns and prompt.turns[-1].role == "assistant" else f"{rendered}<assistant>"
+
+
 def embedding(text: str) -> list[float]:
     """A unit vector that depends on the text and means nothing."""
     rng = random.Random(_digest(text))

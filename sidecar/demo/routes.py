@@ -67,7 +67,10 @@ class _Routes:
     async def generate(self, reply_type: type[Reply], request: Request) -> Response:
         body = await _read(request)
         model = self._models[0] if reply_type is replies.LlamaCppCompletion else self._model_of(body)
-        answer = answers.answer(read_prompt(body))
+        prompt = read_prompt(body)
+        if body.get("_debug_render_only"):
+            return JSONResponse({"_debug_info": {"rendered_template": answers.render(prompt)}})
+        answer = answers.answer(prompt)
         job = Job(answer.prompt_tokens, len(answer.tokens), model, answer.conversation)
         reply = reply_type(body, answer, job)
         stream = body.get("stream")

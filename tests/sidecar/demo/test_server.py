@@ -11,6 +11,8 @@ import pytest
 
 from policies.simulation.engine import EngineSpec
 from sidecar.demo.server import MODEL, SimulatedServer
+from tests.support.proxy import eventually
+from tests.support.resumable import events_in, text_in
 
 FAST = EngineSpec(prefill_tokens_per_s=1e6, decode_tokens_per_s=1e5)
 QUESTION = "Explain how tides work."
@@ -205,3 +207,16 @@ async def test_stopping_drops_open_requests_and_frees_the_port():
             await call
         async with SimulatedServer(FAST, port=httpx.URL(server.url).port):
             assert (await http.get(f"{server.url}/api/version")).json() == {"version": "0.24.0"}
+
+
+async def test_an_answer_that_headway_pauses_is_the_one_given_directly(start, http):
+    essay = [{"role": "user", "content": "9000: write a 200-word essay."}]
+    direct = await chat(http, essay)
+    async with SimulatedServer(EngineSpec(decode_tokens_per_s=200)) as server:
+        proxy = await start(server)
+        long = proxy.post({"model": MODEL, "messages": essay}, "/api/chat")
+        await eventually(lambda: any(job.produced_tokens(0) for job in proxy.scheduler.placement.running()))
+        await proxy.post({"model": MODEL, "prompt": "1: yes or no?"}, "/api/generate")
+        events = events_in((await long).content)
+    assert (await proxy.record(1)).pauses == 1
+    assert (text_in(events), events[-1]["eval_count"]) == (direct["message"]["content"], direct["eval_count"])
