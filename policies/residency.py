@@ -111,10 +111,15 @@ class Residency:
         if self.loading is not None and self.loading != lane and not self._fit(lane, self.loading):
             return math.inf  # it may be on its way out, and a request now would bring it back
         for other, challenger in contest.firsts.items():
-            challenges = other not in self.loaded and self._fit(other, lane) is False
-            if challenges and self._turn_at_s(challenger, lane, contest) <= contest.now_s:
+            if self._keeps_out(lane, other) and self._turn_at_s(challenger, lane, contest) <= contest.now_s:
                 return math.inf
         return contest.now_s
+
+    def _keeps_out(self, holder: str, other: str) -> bool:
+        """A load that keeps failing never ends while its lane has work, so it must give up its turn too."""
+        if holder == self.loading and other != holder and model_of(other) in self._installed:
+            return other not in self.loaded or not self._fit(other, holder)
+        return other not in self.loaded and self._fit(other, holder) is False
 
     def _turn_at_s(self, challenger: Job, holder: str, contest: Contest) -> float:
         """When the challenger takes the turn from a loaded lane."""

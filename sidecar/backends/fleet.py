@@ -4,8 +4,10 @@ import asyncio
 import contextlib
 import logging
 
+from policies.residency import model_of
+from sidecar.backends.aliases import Aliases
 from sidecar.backends.backend import Backend
-from sidecar.backends.ollama import Ollama
+from sidecar.backends.ollama import Ollama, full_name
 from sidecar.backends.slot_search import SlotSearch
 from sidecar.config import Settings
 from sidecar.dialects import Work
@@ -26,6 +28,7 @@ class Fleet:
         self._dispatcher = dispatcher
         self._searches: dict[str, SlotSearch] = {}
         self._check_soon = {name: asyncio.Event() for name in self.backends}
+        self._answered: dict[str, str] = {}  # by backend: a loading model that has given a whole answer
         self._watchers: list[asyncio.Task[None]] = []
         for backend in self.backends.values():
             self._publish(backend)
@@ -61,6 +64,12 @@ class Fleet:
     def check_soon(self, backend: Backend) -> None:
         self._check_soon[backend.name].set()
 
+    def answered(self, name: str, model: str) -> None:
+        loading = self._dispatcher.scheduler.placement.hosts[name].residency.loading
+        if loading is not None and model_of(loading) == full_name(model):
+            self._answered[name] = model_of(loading)
+            self.check_soon(self.backends[name])
+
     def dispatched_to(self, name: str) -> Backend:
         if self._is_loading(name):  # the scheduler holds other models back until it hears what was evicted
             self.check_soon(self.backends[name])
@@ -94,13 +103,14 @@ class Fleet:
             await backend.close()
 
     async def _watch(self, backend: Backend, checked: asyncio.Event) -> None:
-        check_soon, was_up = self._check_soon[backend.name], None
+        check_soon, was_up, aliases = self._check_soon[backend.name], None, Aliases()
         while True:
             check_soon.clear()
+            at_work = self._answered.pop(backend.name, None) or self._streaming_loader(backend.name)
             await backend.check()
             self._follow_engine(backend)
             self._publish(backend)
-            self._dispatcher.observe(backend.name, backend.engine.loaded)
+            self._dispatcher.observe(backend.name, aliases.resident(backend.engine.loaded, at_work))
             checked.set()
             if was_up != (backend.problem is None):
                 was_up = backend.problem is None
@@ -114,6 +124,15 @@ class Fleet:
 
     def _is_loading(self, name: str) -> bool:
         return self._dispatcher.scheduler.placement.hosts[name].residency.loading is not None
+
+    def _streaming_loader(self, name: str) -> str | None:
+        """The model that the scheduler takes to be loading, if it has begun to answer."""
+        host, now_s = self._dispatcher.scheduler.placement.hosts[name], asyncio.get_running_loop().time()
+        if (lane := host.residency.loading) is None:
+            return None
+        return (
+            model_of(lane) if any(job.produced_tokens(now_s) for job in host.running.get(lane, ())) else None
+        )
 
     def _follow_engine(self, backend: Backend) -> None:
         """Keeps one slot search for each Ollama whose slots are not given."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+from policies.job import Outcome
 from sidecar.backends.fleet import Fleet
 from sidecar.config import Settings
 from sidecar.dispatcher import Dispatcher
@@ -23,7 +24,7 @@ class Services:
         self.forecaster = forecaster
         self.budget = BodyBudget()
         self.tracker = Tracker(dispatcher.scheduler)
-        self.on_record: list[Callable[[Record], None]] = []
+        self.on_record: list[Callable[[Record], None]] = [self._tell_fleet]
         self.draining = False
         self.shutting_down = False  # the time for draining has run out
         self.configure(settings)
@@ -36,3 +37,7 @@ class Services:
         self.directory = Directory(settings)
         self.classifier = Classifier(settings.rules, keyed=self.directory.keyed)
         self.budget.set_limits(settings.limits.max_body_bytes, settings.queue.max_bytes)
+
+    def _tell_fleet(self, record: Record) -> None:
+        if record.backend and record.outcome is Outcome.COMPLETED:
+            self.fleet.answered(record.backend, record.model)

@@ -98,3 +98,14 @@ def test_a_model_that_is_not_installed_waits_for_nothing():
     desk.submit("loading", lane="b")
     desk.submit("unknown", lane="typo")
     assert desk.started == ["loading", "unknown"]
+
+
+def test_a_busy_model_that_never_shows_as_loaded_starves_nobody():
+    desk = ollama_desk()
+    flood = [desk.submit(f"b{number}", 10, lane="b") for number in range(20)]
+    desk.submit("waiter", lane="a")
+    for job in flood[:7]:
+        desk.wait(10)
+        desk.finish(job)
+        desk.observe("a")
+    assert "waiter" in desk.started
