@@ -31,8 +31,10 @@ class Classifier:
             if work is None and rule.reads_body:
                 return None
             if work is None or _matches_body(rule, work):
-                # A caller chooses its own headers and prompt, so they alone must not beat its key.
-                may_raise = not self._keyed or rule.tenant is not None
+                # A caller chooses its headers, its prompt and a delegate's `user`: none may beat its key.
+                may_raise = not self._keyed or (
+                    rule.tenant is not None and _fits(caller.delegate or caller.tenant, rule.tenant)
+                )
                 assigned = rule.service_class if may_raise else lower_of(rule.service_class, assigned)
                 return lower_of(assigned, requested or assigned)
         if requested is None:
@@ -68,16 +70,16 @@ def _matches_head(rule: RuleSettings, exchange: Exchange, caller: Caller) -> boo
     return (
         (
             rule.tenant is None
-            or fnmatchcase(caller.tenant, rule.tenant)
-            or fnmatchcase(caller.owner, rule.tenant)
+            or _fits(caller.tenant, rule.tenant)
+            or _fits(caller.delegate or caller.tenant, rule.tenant)
         )
-        and (rule.path is None or fnmatchcase(head.path, rule.path))
+        and (rule.path is None or _fits(head.path, rule.path))
         and (
             rule.address is None
             or (bool(exchange.peer) and ipaddress.ip_address(exchange.peer) in rule.address)
         )
         and all(
-            (key := name.lower().encode()) in head.fields and fnmatchcase(head.text(key), pattern)
+            (key := name.lower().encode()) in head.fields and _fits(head.text(key), pattern)
             for name, pattern in rule.header.items()
         )
     )
@@ -86,11 +88,23 @@ def _matches_head(rule: RuleSettings, exchange: Exchange, caller: Caller) -> boo
 def _matches_body(rule: RuleSettings, work: Work) -> bool:
     prefix, turns, model = rule.prompt_prefix, work.prompt.turns, work.prompt.model
     return (
-        (rule.model is None or fnmatchcase(model, rule.model) or fnmatchcase(model, f"{rule.model}:latest"))
+        (rule.model is None or _is_model(model, rule.model))
         and (rule.min_prompt_tokens is None or work.prompt_tokens >= rule.min_prompt_tokens)
         and (rule.max_prompt_tokens is None or work.prompt_tokens <= rule.max_prompt_tokens)
         and (prefix is None or any(_begins_with(turn.text, prefix) for turn in (*turns[:1], *turns[-1:])))
     )
+
+
+def _fits(text: str, pattern: str) -> bool:
+    """Only `*` is special."""
+    return fnmatchcase(text, pattern.replace("[", "[[]").replace("?", "[?]"))
+
+
+def _is_model(name: str, pattern: str) -> bool:
+    """Ollama ignores case, and takes a name with no tag for `:latest`."""
+    name = name.lower().removesuffix(":latest")
+    spellings = (name,) if ":" in name else (name, f"{name}:latest")
+    return any(_fits(each, pattern.lower()) for each in spellings)
 
 
 def _begins_with(text: str, prefix: str) -> bool:

@@ -25,6 +25,7 @@ class Caller:
     service_class: ServiceClass
     owner: str  # who may look its requests up: for a delegate's people, the delegate
     admin: bool
+    delegate: str | None = None  # the tenant whose key it came with, if that key named another
     unnamed_delegate: bool = False  # the body may yet name the tenant
 
 
@@ -86,7 +87,7 @@ class Directory:
             return replace(delegate, unnamed_delegate=True)
         listed = self._tenants.get(name, delegate)
         service_class = lower_of(listed.service_class, delegate.service_class)
-        return Caller(name, listed.terms, service_class, delegate.owner, delegate.admin)
+        return Caller(name, listed.terms, service_class, delegate.owner, delegate.admin, delegate.tenant)
 
 
 def lower_of(one: ServiceClass, other: ServiceClass) -> ServiceClass:

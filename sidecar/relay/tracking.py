@@ -15,19 +15,22 @@ _SHORT_QUEUE = 200
 class Tracker:
     def __init__(self, scheduler: Scheduler) -> None:
         self._scheduler = scheduler
-        self._jobs: dict[tuple[str, str], Job] = {}
+        self._jobs: dict[tuple[str, str], dict[Job, None]] = {}  # a client may use one id twice
         self._places: dict[Job, tuple[int, float]] = {}
         self._fresh_until_s = -math.inf
 
     def add(self, owner: str, job: Job) -> None:
-        self._jobs[owner, job.id] = job
+        self._jobs.setdefault((owner, job.id), {})[job] = None
 
     def remove(self, owner: str, job: Job) -> None:
-        if self._jobs.get((owner, job.id)) is job:  # a client may use one id twice
-            del self._jobs[owner, job.id]
+        namesakes = self._jobs.get((owner, job.id), {})
+        namesakes.pop(job, None)
+        if not namesakes:
+            self._jobs.pop((owner, job.id), None)
 
     def look_up(self, owner: str, request_id: str) -> dict[str, object] | None:
-        job = self._jobs.get((owner, request_id))
+        newest_first = reversed(self._jobs.get((owner, request_id), {}))
+        job = next((each for each in newest_first if each.phase is not Phase.DONE), None)
         if job is None:
             return None
         now_s = asyncio.get_running_loop().time()

@@ -104,6 +104,8 @@ async def test_managing_models_needs_an_admin(start, seen, method, path):
     [
         ({"tenant": "e*"}, {"headers": {"X-Headway-Tenant": "etl"}}, {}),
         ({"model": "big"}, {"body": chat(model="big:latest")}, {}),
+        ({"model": "big:latest"}, {"body": chat(model="BIG")}, {"body": chat(model="big:7b")}),
+        ({"model": "big[1m]"}, {"body": chat(model="big[1m]")}, {"body": chat(model="big1")}),
         ({"path": "*/embed*"}, {"path": "/v1/embeddings"}, {}),
         ({"header": {"X-Job": "night*"}}, {"headers": {"x-job": "nightly"}}, {"headers": {"x-job": "day"}}),
         ({"min_prompt_tokens": 100}, {"body": chat("word " * 100)}, {}),
@@ -125,6 +127,13 @@ async def test_with_keys_only_a_rule_that_names_tenants_raises_a_class(start, se
     proxy = await start(tenants=TENANTS, rules=rules)
     assert await identity(proxy, key("ops")) == ("ops", "interactive")
     assert await identity(proxy, key("etl")) == ("etl", "batch")
+
+
+async def test_a_delegates_user_cannot_claim_the_rule_of_another_tenant(start, seen):
+    rules = [{"class": "interactive", "tenant": "ops"}, {"class": "batch", "tenant": "u1"}]
+    proxy = await start(tenants=TENANTS, rules=rules)
+    assert await identity(proxy, key("gateway"), chat(user="ops")) == ("ops", "standard")
+    assert await identity(proxy, key("gateway"), chat(user="u1")) == ("u1", "batch")
 
 
 async def test_a_rate_limit_says_when_to_come_back(start, seen):

@@ -2,6 +2,7 @@ import json
 
 import pytest
 
+from policies.job import Job, Phase
 from tests.support.proxy import chat, wire
 
 STREAMED = chat(stream=True)
@@ -72,3 +73,16 @@ async def test_ndjson_and_unstreamed_requests_are_never_pinged(start, backend, p
     proxy.post()
     await backend.next_call()
     assert (await proxy.post(body, path)).status_code == 503
+
+
+async def test_a_request_is_still_found_when_its_namesake_has_ended(proxy, backend):
+    proxy.post(headers={"X-Request-Id": "same"})
+    await backend.next_call()
+    await proxy.post(headers={"X-Request-Id": "same", "X-Headway-Deadline-Ms": "20"})
+    assert (await proxy.http.get("/headway/requests/same")).json()["state"] == "running"
+
+
+async def test_a_request_that_was_refused_but_has_not_settled_has_no_place(proxy):
+    tracker = proxy.headway.services.tracker
+    tracker.add("owner", Job(id="late", arrival_s=0, phase=Phase.DONE))
+    assert tracker.look_up("owner", "late") is None
