@@ -20,7 +20,7 @@ from sidecar.backends.backend import Backend
 from sidecar.backends.engine import Unhealthy
 from sidecar.backends.fleet import Fleet
 from sidecar.config import ConfigError, Settings
-from sidecar.config.plugins import policy_class
+from sidecar.config.plugins import make_policy
 from sidecar.dispatcher import Dispatcher
 from sidecar.forecaster import Forecaster
 from sidecar.http.client import describe_failure
@@ -37,18 +37,9 @@ Result = TypeVar("Result")
 
 _SELF_CHECK_S = 1.0
 _RELOADED = (
-    *(
-        "admin_token",
-        "allowed_hosts",
-        "backends",
-        "slots",
-        "policy",
-        "queue",
-        "classes",
-        "limits",
-        "timeouts",
-    ),
-    *("tenants", "other_tenants", "anonymous", "identity", "rules", "preempt", "pausing"),
+    *("admin_token", "allowed_hosts", "backends", "slots", "limits", "timeouts"),
+    *("policy", "queue", "classes", "preempt", "pausing"),
+    *("tenants", "other_tenants", "anonymous", "identity", "rules"),
 )
 
 
@@ -92,7 +83,7 @@ class Headway:
         await self._stack.aclose()
 
     def reconfigure(self, settings: Settings) -> None:
-        """Drops no request. Those already waiting keep their tenant and class, and are ordered afresh."""
+        """Drops no request. Those waiting keep their tenant, class and terms, and are ordered afresh."""
         kept = {name: getattr(self.settings, name) for name in _fixed_at_start(self.settings, settings)}
         settings = settings.model_copy(update=kept)
         if kept:
@@ -147,7 +138,7 @@ def run(main: Coroutine[Any, Any, Result]) -> Result:
 
 
 def _policy(settings: Settings) -> Policy:
-    return policy_class(settings.policy)(settings.scheduler_rules())
+    return make_policy(settings.policy, settings.scheduler_rules())
 
 
 def _server_limits(settings: Settings) -> ServerLimits:

@@ -62,8 +62,10 @@ class Document:
         merged: dict[str, Any] = {}
         own: dict[str, Any] = {}
         for key, value in node.value:
-            if key.tag == _MERGE and isinstance(value, yaml.MappingNode):
-                merged |= self._mapping(value, location)
+            sources = value.value if isinstance(value, yaml.SequenceNode) else [value]
+            if key.tag == _MERGE and all(isinstance(each, yaml.MappingNode) for each in sources):
+                for source in reversed(sources):
+                    merged |= self._mapping(source, location)
                 continue
             name = key.value if isinstance(key, yaml.ScalarNode) else "?"
             earlier_line, self._lines[*location, name] = (
@@ -86,7 +88,8 @@ class Document:
 
 
 def _syntax_error(file: Path, error: yaml.MarkedYAMLError) -> str:
-    problem, mark = error.problem or "", error.problem_mark
+    # What looks like an alias may be a key that begins with a star.
+    problem, mark = re.sub(r"(?<=alias) '.*", "", error.problem or ""), error.problem_mark
     if "'\\t'" in problem:
         fix = "indent with spaces, not tabs"
     elif mark and "\xa0" in (mark.buffer or ""):

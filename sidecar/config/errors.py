@@ -17,6 +17,7 @@ _PLAIN_WORDS = {
     "int_parsing": "must be a whole number, with no unit or separator",
     "float_parsing": "must be a number, with a decimal point and no unit",
     "string_pattern_mismatch": "is used in headers; write it in ASCII letters, digits and dashes",
+    "ip_any_network": "must be an address, or a network with its host bits zero, such as 10.8.0.0/16",
     "bool_parsing": "must be true or false",
 }
 

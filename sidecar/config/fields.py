@@ -51,9 +51,16 @@ def _slots(value: Any, validate: ValidatorFunctionWrapHandler) -> Any:
         raise ValueError("must be auto, or a whole number from 1") from None
 
 
+def in_home(path: Path) -> Path:
+    try:
+        return path.expanduser()
+    except RuntimeError:
+        raise ValueError("begins with ~, but that user has no home directory; write the whole path") from None
+
+
 def _beside_file(path: Path, info: ValidationInfo) -> Path:
     directory: Path = (info.context or {}).get("directory", Path())
-    return directory / path.expanduser()
+    return directory / in_home(path)
 
 
 def _secret(value: SecretStr, info: ValidationInfo) -> SecretStr:

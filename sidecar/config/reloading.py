@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import re
 import signal
 import sys
 from collections.abc import Callable
@@ -14,6 +15,7 @@ from sidecar.config.settings import Settings
 log = logging.getLogger("headway")
 
 _POLL_S = 0.5
+_COMMENT = re.compile(rb"#.*")
 
 
 async def follow(file: Path | None, load: Callable[[], Settings], apply: Callable[[Settings], None]) -> None:
@@ -31,11 +33,13 @@ async def follow(file: Path | None, load: Callable[[], Settings], apply: Callabl
             hangup.clear()
             loaded = current
             try:
-                if file and not current.strip():
+                if file and not _COMMENT.sub(b"", current).strip():
                     raise ConfigError(f"{file} is empty or cannot be read")
                 apply(await asyncio.to_thread(load))
             except ConfigError as error:
                 log.error(f"keeping the old configuration: {error}")
+            except Exception:
+                log.exception("keeping the old configuration: reading the new one failed")
             else:
                 log.info("configuration reloaded")
         previous = current

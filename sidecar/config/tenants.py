@@ -28,6 +28,8 @@ class KeySettings(Section):
             raise ValueError(
                 "sha256: must be followed by 64 hex digits; `printf %s KEY | sha256sum` gives them"
             )
+        if self.digest() == hashlib.sha256().digest():
+            raise ValueError("is the hash of an empty key, which would admit everyone; hash the key again")
         return self
 
     def digest(self) -> bytes:
@@ -38,6 +40,8 @@ class KeySettings(Section):
 
 
 def _bare_key(value: Any) -> Any:
+    if isinstance(value, dict) and "key" not in value:  # what it holds instead may be the key
+        raise ValueError("must be the key in quotes, or hold `key:` and `delegate:`")
     return {"key": value} if isinstance(value, str) else value
 
 
@@ -101,7 +105,7 @@ class RuleSettings(Section):
     address: IPvAnyNetwork | None = None
     """The client's address, or a network such as `10.0.0.0/8`."""
     model: str | None = None
-    """The model that the request names."""
+    """The model that the request names, in any case, with or without `:latest`."""
     path: str | None = None
     """The request's path."""
     header: dict[HeaderName, str] = {}
@@ -112,6 +116,12 @@ class RuleSettings(Section):
     """The prompt's estimated size, at most."""
     prompt_prefix: str | None = Field(default=None, min_length=1)
     """How the first or the last message begins."""
+
+    @model_validator(mode="after")
+    def _check_sizes(self) -> Self:
+        if self.max_prompt_tokens is not None and (self.min_prompt_tokens or 0) > self.max_prompt_tokens:
+            raise ValueError("min_prompt_tokens is above max_prompt_tokens, so it matches nothing; swap them")
+        return self
 
     @property
     def reads_body(self) -> bool:

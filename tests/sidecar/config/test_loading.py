@@ -1,3 +1,4 @@
+import hashlib
 import json
 import re
 from pathlib import Path
@@ -49,6 +50,13 @@ def load(tmp_path):
         ("queue:\n\tstretch: 1", "indent with spaces, not tabs"),
         ("slots: 1\npolicy:\xa0fair\nqueue: {}", "holds no-break spaces"),
         ("version: 2", "1: version: must be less than or equal to 1"),
+        (f"tenants:\n- {{name: a, keys: ['sha256:{hashlib.sha256().hexdigest()}']}}", "of an empty key"),
+        ("\nstate_dir: ~no-such-user/x", "2: state_dir: begins with ~"),
+        ("admin_token: file:~no-such-user/x", "1: admin_token: begins with ~"),
+        ("rules:\n- {class: batch, address: 10.8.0.1/16}", "2: rules[0].address: must be an address"),
+        ("rules:\n- {class: batch, min_prompt_tokens: 9, max_prompt_tokens: 1}", "2: rules[0]: min_prompt"),
+        ("admin_token: *s3cret", "1: not valid YAML"),
+        ("tenants:\n- {name: a, keys: [{s3cret}]}", "2: tenants[0].keys[0]: "),
         ("a: &a [*a]", "an alias contains itself"),
     ],
 )
@@ -84,6 +92,36 @@ def test_variables_reach_into_sections_and_are_named_when_wrong(load):
     assert (queue.stretch, queue.max_requests) == (3, 7)
     with pytest.raises(ConfigError, match="HEADWAY_SLOTS: must be auto"):
         load("", HEADWAY_SLOTS="0")
+
+
+def test_variables_reach_a_class_and_one_that_names_the_release_is_ignored(load):
+    text = "classes: {batch: {weight: 7}}"
+    batch = load(text, HEADWAY_CLASSES_BATCH_FLOOR="0.3", HEADWAY_VERSION="0.1.0").classes.batch
+    assert (batch.floor, batch.weight) == (0.3, 7)
+    with pytest.raises(ConfigError, match="HEADWAY_CLASSES_BATCH_FLOOR: must be"):
+        load(text, HEADWAY_CLASSES_BATCH_FLOOR="9")
+
+
+def test_several_anchors_merge_and_the_first_wins(load):
+    text = "tenants:\n- &a {name: a, weight: 2}\n- &b {name: b, weight: 3, admin: true}\n"
+    tenant = load(text + "- {<<: [*a, *b], name: c}").tenants[2]
+    assert (tenant.name, tenant.weight, tenant.admin) == ("c", 2, True)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("predictor: nowhere:Thing", "h.yaml:1: predictor: cannot load"),
+        ("model: nowhere", "h.yaml:1: model: is not a directory"),
+        (
+            "backends:\n- {url: 'https://localhost:1', ca_file: no.pem}",
+            "h.yaml:2: backends[0].ca_file: is not",
+        ),
+    ],
+)
+def test_what_would_stop_serve_from_starting_is_a_fault(load, text, message):
+    with pytest.raises(ConfigError, match=re.escape(message)):
+        load(text)
 
 
 def test_check_prints_the_settings_without_secrets():
