@@ -128,7 +128,8 @@ async def tap(port: int, bodies: list[dict[str, Any]]) -> AsyncIterator[str]:
     async def serve(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         from_engine, to_engine = await asyncio.open_connection("127.0.0.1", port)
         parser = httptools.HttpRequestParser(_BodyRecorder(bodies))
-        await asyncio.gather(copy(reader, to_engine, parser.feed_data), copy(from_engine, writer, len))
+        with contextlib.suppress(asyncio.CancelledError):  # asyncio would log it
+            await asyncio.gather(copy(reader, to_engine, parser.feed_data), copy(from_engine, writer, len))
 
     server = await asyncio.start_server(serve, "127.0.0.1", 0)
     with contextlib.closing(server):
@@ -148,7 +149,9 @@ async def _seams(
     engine: servers.Server, paths: Sequence[str], prompts: Sequence[Messages], wanted: int
 ) -> Counter[str]:
     rng, counts, bodies = random.Random(0), Counter[str](), list[dict[str, Any]]()
-    async with httpx.AsyncClient(timeout=300, trust_env=False) as http, tap(engine.port, bodies) as tap_url:
+    # llama-server closes a connection after a stream, without saying so.
+    http = httpx.AsyncClient(timeout=300, trust_env=False, limits=httpx.Limits(max_keepalive_connections=0))
+    async with http, tap(engine.port, bodies) as tap_url:
         headway = servers.Headway(
             tap_url,
             flags=["--slots", "1", "--predictor", "benchmarks.pausing:AlwaysLong"],
@@ -179,6 +182,9 @@ async def _seams(
                 whole = await ask(http, engine.url + path, messages, _SEAM_TOKENS)
                 rendered = await render(http, engine, legs[-1]) == await render(http, engine, messages) + sent
                 counts.update(_findings(paused, whole, sent, rendered))
+                click.echo(
+                    f"{type(engine).__name__}: {counts['paused']} of {counts['tried']} paused", err=True
+                )
     return counts
 
 
