@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 
 from policies import preemption
 from policies.decisions import Stop
-from policies.job import CLASS_RANK, Job
+from policies.job import CLASS_RANK, Job, Phase
 from policies.ordering import Policy
 from policies.placement import Host, Placement
 from policies.preemption import Paused, Waiter
@@ -73,6 +73,13 @@ class Pauses:
 
     def asked_of(self, job: Job) -> Stop:
         return self._stopping[job][0]
+
+    def is_stopping(self, job: Job) -> bool:
+        return job in self._stopping
+
+    def is_awaited(self, job: Job) -> bool:
+        """Whether the job for whose sake this one is being stopped still has no slot."""
+        return job in self._stopping and self._stopping[job][1].phase in (Phase.WAITING, Phase.PAUSED)
 
     def pause(self, job: Job, host: Host, now_s: float) -> None:
         _, waiter, rules = self._stopping[job]

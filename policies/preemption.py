@@ -53,6 +53,8 @@ def choose_stop(
         how = job.progress.interruption() if job.progress else Interruption.NONE
         if not _may_stop(waiter.job, job, how, policy, rules):
             continue
+        if how is Interruption.RESTART and not _can_queue_again(job, policy, now_s + waiter.job.size_s):
+            continue
         assert job.started_s is not None
         elapsed_s, prefill_s = now_s - job.started_s, speed.seconds(job.prompt_tokens - job.cached_tokens, 0)
         # The longer an answer has run, the longer it takes for that to change the picture.
@@ -102,6 +104,12 @@ def _may_stop(waiter: Job, job: Job, how: Interruption, policy: Policy, rules: P
             and not job.restarted
         )
     return CLASS_RANK[waiter.service_class] <= CLASS_RANK[job.service_class] and job.pauses < rules.max_pauses
+
+
+def _can_queue_again(job: Job, policy: Policy, until_s: float) -> bool:
+    """Its limits on waiting count from its arrival, so the queue might refuse it, not run it again."""
+    max_wait_s = policy.rules.classes[job.service_class].max_wait_s
+    return job.deadline_s is None and until_s < job.arrival_s + max_wait_s
 
 
 def _restart_gain_s(waiter: Waiter, job: Job, speed: Speed, decoding_s: float) -> float:

@@ -54,6 +54,14 @@ class Scheduler:
     def has_waiters(self, lane: str) -> bool:
         return lane in self._lanes
 
+    def is_stopping(self, job: Job) -> bool:
+        """The driver has yet to answer a Stop."""
+        return self._pauses.is_stopping(job)
+
+    def still_wants_stopped(self, job: Job) -> bool:
+        """A Stop takes a while to carry out, and the reason for it may be gone by then."""
+        return self.preempts and self._pauses.is_awaited(job)
+
     def starts_at_once(self, job: Job) -> bool:
         """Such a job's size decides nothing, so its forecast can be made after it starts."""
         return self._uncontended_host(job) is not None

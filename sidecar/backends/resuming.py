@@ -23,7 +23,9 @@ async def resume_barrier(engine: Engine, path: str, body: Json, splice: Splice) 
     thinking, text = splice.thinking, splice.text
     padded_body = splice.resumed(body, _PADDING)
     original, padded = await asyncio.gather(engine.render(path, body), engine.render(path, padded_body))
-    if original is None or padded is None:
+    if original is None:  # it is busy, wants a key or is too old; that says nothing of the template
+        return Barrier.API
+    if padded is None:
         return Barrier.TEMPLATE
     if continues(original, padded, *((thinking, text + _PADDING) if text else (thinking + _PADDING, ""))):
         return None if await engine.has_room_for(padded) else Barrier.CONTEXT

@@ -30,7 +30,7 @@ _CAREFUL_AFTER_REST_S, _LONG_PROMPT_TOKENS = 20.0, 2000
 class _Finding(Enum):
     SPARE_SLOT = auto()
     FULL = auto()
-    UNCLEAR = auto()  # an answer ended during the probe
+    UNCLEAR = auto()  # an answer ended, or was being stopped, during the probe
 
 
 class SlotSearch:
@@ -96,9 +96,13 @@ class SlotSearch:
         attempts = [job.started_s for job in holders]
 
         def undisturbed() -> bool:
-            return all(job.phase is Phase.RUNNING for job in holders) and attempts == [
-                job.started_s for job in holders
-            ]
+            # One that is being paused has let go of its real slot before the scheduler hears of it.
+            return all(
+                job.phase is Phase.RUNNING
+                and job.started_s == started_s
+                and not self._scheduler.is_stopping(job)
+                for job, started_s in zip(holders, attempts, strict=True)
+            )
 
         # A request that has shown no output may not have reached its slot yet, and a probe could win
         # the race for it. It cannot win twice.

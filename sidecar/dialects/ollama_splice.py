@@ -18,8 +18,8 @@ class OllamaSplice(Splice):
 
     def _piece(self, event: Json) -> Piece:
         message = section(event, "message")
-        final = bool(event.get("done") or "error" in event or message.get("tool_calls"))
-        return Piece(text_of(message, "content"), text_of(message, "thinking"), final)
+        ends, calls_tool = bool(event.get("done") or "error" in event), bool(message.get("tool_calls"))
+        return Piece(text_of(message, "content"), text_of(message, "thinking"), ends, calls_tool)
 
     def _mend(self, event: Json) -> bool:
         self._move_tokens(event, "prompt_eval_count", "eval_count")

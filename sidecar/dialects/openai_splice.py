@@ -33,8 +33,9 @@ class OpenAISplice(Splice):
         self._thinks_in = next(
             (field for field in self._THINKING_FIELDS if delta.get(field)), self._thinks_in
         )
-        final = bool(choice.get("finish_reason") or "error" in event or delta.get("tool_calls"))
-        return Piece(text_of(delta, "content"), text_of(delta, self._thinks_in), final)
+        ends = bool(choice.get("finish_reason") or "error" in event)
+        calls_tool = bool(delta.get("tool_calls"))
+        return Piece(text_of(delta, "content"), text_of(delta, self._thinks_in), ends, calls_tool)
 
     def _mend(self, event: Json) -> bool:
         if "id" in event:

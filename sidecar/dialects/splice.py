@@ -10,9 +10,11 @@ from dataclasses import dataclass
 
 import orjson
 
+from sidecar.dialects.barriers import Barrier
 from sidecar.dialects.reading import Json, positive_count
 
 _MAX_UNDECODED_BYTES = 2**16
+_MAX_KEPT_CHARS = 2**19  # a server that shifts its context can go on for ever
 _FIRST_FRAMES_BYTES = 2048
 _THINKING = re.compile(rb'"(?:thinking|reasoning|reasoning_content)": ?"[^"]')
 
@@ -23,7 +25,8 @@ class Piece:
 
     text: str = ""
     thinking: str = ""
-    final: bool = False  # the answer is over, or has begun a tool call
+    ends: bool = False
+    calls_tool: bool = False
 
 
 class Splice(ABC):
@@ -31,28 +34,33 @@ class Splice(ABC):
         self.text = ""
         self.thinking = ""
         self.frames = 0  # that held text or thinking
-        self.final = False
+        self.final = False  # there will be no more seams
+        self.barrier: Barrier | None = None  # why not, unless the answer is simply over
         self.earlier_tokens = 0  # sent before the current leg
         self.earlier_decode_s = 0.0
         self._frames_at_cut = 0
         self._undecoded = bytearray()
 
     def delivered(self, frames: bytes) -> None:
-        self._undecoded += frames
+        if not self.final:
+            self._undecoded += frames
         if len(self._undecoded) > _MAX_UNDECODED_BYTES:
             self.catch_up()
 
     def catch_up(self) -> None:
-        """Brings `text`, `thinking`, `frames` and `final` up to date."""
+        """Brings the public fields up to date."""
         frames, self._undecoded = bytes(self._undecoded), bytearray()
         for frame in self._split(frames):
+            if self.final:
+                return
             event = self._decode(frame)
-            # If we cannot read a frame, we no longer know what the client holds.
-            piece = Piece(final=True) if event is None else self._piece(event)
-            self.text += piece.text
-            self.thinking += piece.thinking
-            self.frames += bool(piece.text or piece.thinking)
-            self.final |= piece.final or bool(piece.thinking and self.text != piece.text)
+            piece = None if event is None else self._piece(event)
+            self.barrier = self._barrier_at(piece)
+            if piece:
+                self.text += piece.text
+                self.thinking += piece.thinking
+                self.frames += bool(piece.text or piece.thinking)
+            self.final = piece is None or piece.ends or self.barrier is not None
 
     @property
     def tokens(self) -> int:
@@ -93,6 +101,15 @@ class Splice(ABC):
             elif self._mend(event):
                 mended.append(self._encode(event))
         return b"".join(mended)
+
+    def _barrier_at(self, piece: Piece | None) -> Barrier | None:
+        if piece is None:  # we no longer know what the client holds
+            return Barrier.API
+        if piece.calls_tool:
+            return Barrier.TOOLS
+        if piece.thinking and self.text:  # a turn has one place for thinking, before its text
+            return Barrier.THINKING
+        return Barrier.CONTEXT if len(self.text) + len(self.thinking) > _MAX_KEPT_CHARS else None
 
     def _lowered(self, values: Json, fields: tuple[str, ...]) -> Json:
         """Never to zero, which means no limit to Ollama."""

@@ -44,8 +44,12 @@ async def _template(backend: Backend, model: str) -> Finding | None:
         return Finding(
             Level.WARNING, subject, f"{what} has too little context to be paused", engine.context_advice
         )
+    if barrier is Barrier.API:
+        found = f"{what} is never paused: the server would not render a chat prompt for it"
+        advice = "If it is a chat model, give the backend its api_key, or update the server."
+        return Finding(Level.WARNING, subject, found, advice)
     if barrier:
-        found = f"{what} is never paused: its template closes the last turn, or it does not chat"
+        found = f"{what} is never paused: its template closes the last turn"
         return Finding(Level.WARNING, subject, found, engine.template_advice)
     return Finding(
         Level.OK, subject, f"{what} can be paused while {CONTEXT_MARGIN_TOKENS} tokens of context are free"

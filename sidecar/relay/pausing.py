@@ -2,6 +2,8 @@
 
 import asyncio
 import contextlib
+import functools
+import logging
 
 import httpx
 import orjson
@@ -13,10 +15,14 @@ from sidecar.backends.backend import Backend
 from sidecar.backends.resuming import CONTEXT_MARGIN_TOKENS, resume_barrier
 from sidecar.dialects import Dialect, Json
 from sidecar.dialects.barriers import Barrier, barriers_in
+from sidecar.dialects.splice import Splice
 from sidecar.http.messages import RequestHead
+from sidecar.http.upstream import UpstreamError
 from sidecar.relay.bodies import Body
 from sidecar.relay.reply import Reply
 from sidecar.relay.services import Services
+
+log = logging.getLogger("headway")
 
 _PATIENCE_S = 3.0  # for the check and a place to cut; and again for counting tokens
 _MIN_TOKENS_LEFT = 8
@@ -61,7 +67,7 @@ class Pauser:
 
     def running_on(self, backend: Backend) -> None:
         self._backend = backend
-        if self._barrier is None and not backend.engine.resumes:
+        if self._barrier is None and not backend.engine.resumes and not self._job.pauses:
             self._barrier, self._reply.splice = Barrier.API, None
 
     def produced_tokens(self, now_s: float) -> float:
@@ -81,11 +87,10 @@ class Pauser:
         """Why the request was not pausable, as far as is known."""
         if self._job.pauses:
             return None
-        if self._barrier or self._reply.splice is None:
-            return self._barrier
-        if self._reply.splice.thinks() and not self._may_cut_thinking:
-            return Barrier.THINKING
-        return self._verdict()
+        splice = self._reply.splice
+        if self._barrier or splice is None:
+            return self._barrier or Barrier.API
+        return Barrier.THINKING if splice.thinks() and not self._cuts_thinking() else self._verdict()
 
     def stop(self, decision: Stop) -> None:
         self._stopping = self._loop.create_task(self._stop(decision.how))
@@ -114,51 +119,77 @@ class Pauser:
             job.prompt_tokens + earlier_tokens, tokens - earlier_tokens, prefill_s, decode_s, whole=False
         )
 
-    def resumed_body(self) -> bytes | None:
-        """None if the request starts from the beginning."""
+    async def resumed_body(self) -> bytes:
+        """For an attempt after a pause. Raises UpstreamError if the answer might start again instead."""
         splice = self._reply.splice
-        return orjson.dumps(splice.resumed(self._body.parsed())) if splice and splice.earlier_tokens else None
+        assert splice
+        if self._verdict() is not None:  # the server has been away since the check, and may have changed
+            barrier: Barrier | None = Barrier.UNCHECKED
+            with contextlib.suppress(httpx.HTTPError):
+                barrier = await self._check(splice)
+            if barrier:
+                raise UpstreamError("can no longer resume this answer, which was paused")
+        return orjson.dumps(splice.resumed(self._request))
+
+    @functools.cached_property
+    def _request(self) -> Json:
+        """Kept from the first check on, so that the request which is resumed is the one that was checked."""
+        return self._body.parsed()
 
     async def _stop(self, how: Interruption) -> None:
-        stopped = False
-        with contextlib.suppress(httpx.HTTPError, TimeoutError):
+        """Always answers the scheduler, which asks nothing more of the lane until then."""
+        try:
             async with asyncio.timeout(_PATIENCE_S):
-                stopped = self._restart() if how is Interruption.RESTART else await self._pause()
-        if not stopped:
-            self._services.dispatcher.keep_running(self._job)
+                ready = self._reply.meter is None if how is Interruption.RESTART else await self._find_cut()
+        except (httpx.HTTPError, TimeoutError):
+            ready = False
+        except Exception:
+            log.exception("an answer could not be paused")
+            ready, self._barrier = False, Barrier.API
+        dispatcher = self._services.dispatcher
+        if not (ready and dispatcher.scheduler.still_wants_stopped(self._job) and self._reply.interrupt()):
+            dispatcher.keep_running(self._job)
 
-    def _restart(self) -> bool:
-        return self._reply.meter is None and self._reply.interrupt()
-
-    async def _pause(self) -> bool:
-        splice, backend = self._reply.splice, self._backend
-        if splice is None or backend is None:
+    async def _find_cut(self) -> bool:
+        """True if the answer can be cut where it now stands."""
+        splice = self._reply.splice
+        if splice is None or self._reply.leg_first_frame_s is None or not await self._reach_seam(splice):
             return False
+        in_thinking, checked_frames = not splice.text, splice.frames
+        if in_thinking and not self._cuts_thinking():
+            return False
+        if barrier := await self._check(splice):
+            if not in_thinking:  # else its text may yet be pausable
+                self._barrier = barrier
+            return False
+        # The answer ran on during the check. The proof holds within the same part, and the margin.
+        return (
+            await self._reach_seam(splice)
+            and in_thinking == (not splice.text)
+            and splice.frames - checked_frames < CONTEXT_MARGIN_TOKENS / 2
+            and self._job.length.limit - splice.tokens >= _MIN_TOKENS_LEFT
+        )
+
+    async def _reach_seam(self, splice: Splice) -> bool:
         while not splice.at_seam():
             if splice.final:
-                self._barrier = Barrier.TOOLS if self._has_tools else Barrier.API
+                self._barrier = splice.barrier
                 return False
             await self._reply.next_frames()
-        in_thinking, checked_frames = not splice.text, splice.frames
-        if in_thinking and not (self._may_cut_thinking and backend.engine.resumes_thinking):
-            return False
-        if barrier := await resume_barrier(backend.engine, self._path, self._body.parsed(), splice):
-            if barrier is Barrier.TEMPLATE and not splice.thinking:
-                backend.engine.remember_template(self._template_key(), barrier)
-            if not in_thinking:
-                self._barrier = (
-                    Barrier.THINKING if splice.thinking and barrier is Barrier.TEMPLATE else barrier
-                )
-            return False
-        backend.engine.remember_template(self._template_key(), None)
-        # The answer ran on during the check. The proof holds within the same part, and the margin.
-        while not splice.at_seam() and not splice.final:
-            await self._reply.next_frames()
-        proven = (
-            in_thinking == (not splice.text) and splice.frames - checked_frames < CONTEXT_MARGIN_TOKENS / 2
-        )
-        worth_it = self._job.length.limit - splice.tokens >= _MIN_TOKENS_LEFT
-        return proven and worth_it and not splice.final and self._reply.interrupt()
+        return True
+
+    async def _check(self, splice: Splice) -> Barrier | None:
+        assert self._backend
+        engine, has_thinking = self._backend.engine, bool(splice.thinking)
+        barrier = await resume_barrier(engine, self._path, self._request, splice)
+        if barrier is Barrier.TEMPLATE and has_thinking:  # it may do for answers that have none
+            return Barrier.THINKING
+        if barrier in (None, Barrier.TEMPLATE):
+            engine.remember_template(self._template_key(), barrier)
+        return barrier
+
+    def _cuts_thinking(self) -> bool:
+        return self._may_cut_thinking and self._backend is not None and self._backend.engine.resumes_thinking
 
     async def _count_tokens(self) -> int | None:
         """Frames undercount, since an engine holds back half a character or what may begin a stop string."""
@@ -167,7 +198,7 @@ class Pauser:
         plain = splice.text.isascii() and "<" not in splice.text and not splice.thinking
         if plain and not backend.engine.counts_without_a_slot:
             return None
-        body = self._body.parsed()
+        body = self._request
         with_text = await backend.engine.count_prompt(self._path, splice.resumed(body))
         self._original_tokens = self._original_tokens or await backend.engine.count_prompt(self._path, body)
         return max(with_text - self._original_tokens, 1) if with_text and self._original_tokens else None

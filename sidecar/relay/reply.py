@@ -34,6 +34,7 @@ class Reply(Pipe):
         self.first_frame_s: float | None = None
         self._dialect = dialect
         self._own_headers = own_headers
+        self._ping_interval_s = 0.0
         self._ping_timer: asyncio.TimerHandle | None = None
         self._refusal: bytearray | None = None  # the body of a backend's error that came after our 200
         self._in_stream = False
@@ -56,9 +57,11 @@ class Reply(Pipe):
         self.leg_first_frame_s = None
         if self.meter:
             self.meter.drop_partial_frame()
+            if self._ping_interval_s:
+                self.ping_every(self._ping_interval_s)
 
     def ping_every(self, interval_s: float) -> None:
-        """Keeps a waiting SSE stream from falling silent, until the backend's first bytes."""
+        """Keeps a waiting or paused SSE stream from falling silent, until the backend's first bytes."""
 
         def ping() -> None:
             if self.exchange.status is None:
@@ -69,6 +72,7 @@ class Reply(Pipe):
             self.exchange.flush()
             self.ping_every(interval_s)
 
+        self._ping_interval_s = interval_s
         self._ping_timer = asyncio.get_running_loop().call_later(interval_s, ping)
 
     def stop_pinging(self) -> None:
@@ -129,7 +133,10 @@ class Reply(Pipe):
             message = f"the backend answered {self._backend_status}: {self._refusal.decode(errors='replace')}"
             self.fail(HttpError(self._backend_status, message))
             return Outcome.BACKEND_ERROR
-        rest = self.meter.flush()
+        rest = b""
+        if self._later_leg and self.splice and (unterminated := self._later_leg.flush()):
+            rest = self.meter.feed(self.splice.mend(unterminated))
+        rest += self.meter.flush()
         ending = self.meter.ending()
         # After a pause, an answer that just stops may be our doing, and must not pass for a short one.
         if ending is Ending.MISSING or (ending is Ending.UNMARKED and self._later_leg):

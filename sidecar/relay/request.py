@@ -93,6 +93,7 @@ class QueuedRequest:
                 self._reply.begin_leg()
             except UpstreamError as error:
                 fleet.report_failure(backend, error)
+                self._pauser.abandon_stop()  # that may have asked for one
                 if not (isinstance(error, Unreachable) and retries and fleet.ready and not job.pauses):
                     raise
                 retries -= 1
@@ -176,7 +177,8 @@ class QueuedRequest:
         return self._backend
 
     async def _attempt(self, backend: Backend) -> Outcome:
-        head, resumed = self._exchange.head, self._pauser.resumed_body()
+        head = self._exchange.head
+        resumed = await self._pauser.resumed_body() if self._job.pauses else None
         body = resumed or self._body.raw
         headers = upstream_headers(head, len(body), backend, keyed=self._services.directory.keyed)
         if resumed:

@@ -1,5 +1,5 @@
 import random
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import pytest
 
@@ -9,7 +9,7 @@ from policies.length import Length, default_length
 from policies.ordering import POLICIES, Fifo
 from policies.placement import Capacity
 from policies.rates import Served
-from policies.rules import PauseRules
+from policies.rules import DEFAULT_CLASSES, PauseRules
 from policies.simulation import workload
 from policies.simulation.engine import EngineSpec
 from policies.simulation.simulator import simulate
@@ -155,6 +155,19 @@ def test_only_batch_is_restarted_and_only_for_interactive(running, waiting, rest
     desk.wait(1)
     desk.submit("short", service_class=waiting)
     assert bool(desk.stops) is restarted
+
+
+@pytest.mark.parametrize("deadline_s", [None, 1e9])
+def test_a_request_that_the_queue_might_refuse_is_not_restarted(deadline_s):
+    max_wait_s = 60
+    desk = PausingDesk(
+        classes=DEFAULT_CLASSES | {BATCH: replace(DEFAULT_CLASSES[BATCH], max_wait_s=max_wait_s)}
+    )
+    progress = Stream(0, Interruption.RESTART)
+    desk.submit("long", 2 * max_wait_s, progress=progress, service_class=BATCH, deadline_s=deadline_s)
+    desk.wait(1 if deadline_s else max_wait_s)
+    desk.submit("short", service_class=INTERACTIVE)
+    assert desk.stops == []
 
 
 def test_an_answer_that_may_end_soon_has_an_index_below_its_remainder():
