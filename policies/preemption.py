@@ -75,7 +75,7 @@ def choose_stop(
 def pause(job: Job, host: Host, waiter: Job, speed: Speed, rules: PauseRules, now_s: float) -> Paused:
     tokens = job.produced_tokens(now_s)
     price_s = speed.resume_s(job.prompt_tokens + tokens)
-    due_s = now_s + _allowance_s(job, waiter, tokens, speed, rules) - price_s
+    due_s = now_s + _allowance_s(job, waiter, tokens, speed, rules, now_s) - price_s
     job.pauses += 1
     job.resumed_tokens = job.prompt_tokens + tokens
     job.repeated_s += price_s
@@ -128,7 +128,9 @@ def _pause_gain_s(waiter: Waiter, job: Job, speed: Speed, rules: PauseRules, now
     left_s = speed.seconds(0, job.length.index(tokens))
     if job.repeated_s + price_s > _MAX_REPEATED_SHARE * (speed.seconds(job.prompt_tokens, tokens) + left_s):
         return 0.0
-    if waiter.job.size_s + waiter.owed_s + price_s > _allowance_s(job, waiter.job, tokens, speed, rules):
+    if waiter.job.size_s + waiter.owed_s + price_s > _allowance_s(
+        job, waiter.job, tokens, speed, rules, now_s
+    ):
         return 0.0
     if waiter.overdue_on or waiter.job.service_class is not job.service_class:
         return left_s if left_s > price_s else 0.0
@@ -138,9 +140,15 @@ def _pause_gain_s(waiter: Waiter, job: Job, speed: Speed, rules: PauseRules, now
     return left_s if worth_it else 0.0
 
 
-def _allowance_s(job: Job, waiter: Job, tokens: float, speed: Speed, rules: PauseRules) -> float:
+def _allowance_s(
+    job: Job, waiter: Job, tokens: float, speed: Speed, rules: PauseRules, now_s: float
+) -> float:
     """How long the job's stream may fall silent now."""
     allowance_s = rules.max_paused_s - job.paused_s
+    if job.deadline_s is not None:
+        allowance_s = min(
+            allowance_s, job.deadline_s - now_s - speed.seconds(0, job.length.remaining(tokens))
+        )
     if job.service_class is waiter.service_class is ServiceClass.INTERACTIVE:
         unread_s = tokens / _READING_TOKENS_PER_S - speed.seconds(0, tokens) - job.paused_s
         return min(allowance_s, max(unread_s, rules.reader_grace_s))

@@ -40,6 +40,8 @@ class QueuedRequest:
         self._job.progress = self._pauser = Pauser(services, self._job, self._reply, self._body)
         self._decision: asyncio.Future[Decision] = self._loop.create_future()
         self._owner = ""
+        self._keyed = services.directory.keyed  # a reload must not turn its key into one to forward
+        self._unforecast: Work | None = None
         self._backend: Backend | None = None
         self._queue_s: float | None = None
         self._estimate: Estimate | None = None
@@ -118,9 +120,7 @@ class QueuedRequest:
     async def _unload(self) -> Outcome:
         fleet = self._services.fleet
         self._backend, self._queue_s = fleet.default_backend(), 0.0
-        await pass_through(
-            self._exchange, self._backend, self._body.raw, keyed=self._services.directory.keyed
-        )
+        await pass_through(self._exchange, self._backend, self._body.raw, keyed=self._keyed)
         fleet.check_soon(self._backend)
         return Outcome.COMPLETED
 
@@ -137,10 +137,11 @@ class QueuedRequest:
 
         scheduler = services.dispatcher.scheduler
         if work.answers and work.prompt.turns and scheduler.policy.uses_size:
+            self._unforecast = work
             if scheduler.starts_at_once(job):
-                self._loop.call_soon(self._forecast, work)  # by then the backend is at work
+                self._loop.call_soon(self._forecast)  # by then the backend is at work
             else:
-                self._forecast(work)
+                self._forecast()
         self._pauser.consider(exchange.head, self._dialect, body)
         services.tracker.add(self._owner, job)
         services.dispatcher.submit(job, self._on_decision)
@@ -151,8 +152,10 @@ class QueuedRequest:
         if interval_s and self._dialect.answers_in_sse(body) and b"origin" not in exchange.head.fields:
             self._reply.ping_every(interval_s)
 
-    def _forecast(self, work: Work) -> None:
-        job = self._job
+    def _forecast(self) -> None:
+        job, work, self._unforecast = self._job, self._unforecast, None
+        if work is None:
+            return
         self._estimate = estimate = self._services.forecaster.estimate(work.prompt, job.tenant)
         if estimate:
             job.length, job.predicted_tokens = estimate.length, round(estimate.length.median)
@@ -180,7 +183,7 @@ class QueuedRequest:
         head = self._exchange.head
         resumed = await self._pauser.resumed_body() if self._job.pauses else None
         body = resumed or self._body.raw
-        headers = upstream_headers(head, len(body), backend, keyed=self._services.directory.keyed)
+        headers = upstream_headers(head, len(body), backend, keyed=self._keyed)
         if resumed:
             headers = [header for header in headers if header[0].lower() != b"content-encoding"]
         try:
@@ -191,6 +194,7 @@ class QueuedRequest:
         return self._reply.finish()
 
     def _own_headers(self) -> Headers:
+        self._forecast()  # a quick backend can answer before the one that was put off has run
         job = self._job
         headers = [
             (b"X-Request-Id", job.id.encode()),

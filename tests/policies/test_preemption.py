@@ -58,6 +58,7 @@ class PausingDesk(Desk):
             False,
         ),
         ({"prompt_tokens": 10_000}, {}, False),
+        ({"deadline_s": 20}, {}, False),
         ({"seconds": 200}, {"seconds": 40}, False),
     ],
     ids=[
@@ -69,6 +70,7 @@ class PausingDesk(Desk):
         "unsafe",
         "nearly done",
         "dear",
+        "would miss its deadline",
         "past the bound",
     ],
 )

@@ -109,3 +109,13 @@ async def test_a_real_process_follows_its_file_and_rotates_a_key_on_sighup(tmp_p
     finally:
         process.kill()
         await process.wait()
+
+
+async def test_removing_the_keys_forwards_no_waiting_requests_key(start, backend):
+    proxy = await start(tenants=[{"name": "a", "keys": ["k"]}])
+    proxy.post(headers={"x-api-key": "k"})
+    running = await backend.next_call()
+    await proxy.enqueue(headers={"x-api-key": "k"})
+    proxy.headway.reconfigure(settings_for(backend))
+    running.reply()
+    assert (await backend.next_call()).header("x-api-key") is None
