@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from predictor.features import Features, extract_features
 from predictor.forecast import Forecast
-from predictor.lookups import INPUT_NAMES, Lookup, pack_lookups, unpack_lookups
+from predictor.lookups import INPUT_NAMES, JoinedLookups, Lookup, pack_lookups, unpack_lookups
 from predictor.manifest import GRAPH, LOOKUPS, BundleError, read_files, write_files
 from predictor.prompt import Prompt
 
@@ -30,7 +30,8 @@ class Bundle:
         os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # read when onnxruntime is first imported
         import onnxruntime
 
-        self.graph, self.lookups = graph, lookups
+        self._joined = JoinedLookups(lookups)
+        self.graph, self.lookups = graph, self._joined.stages
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = options.inter_op_num_threads = 1
         options.log_severity_level = 4  # its failures are raised, and need not be printed too
@@ -68,8 +69,8 @@ class Bundle:
 
     def forecast(self, features: Features) -> Forecast:
         with self._buffers_lock:
-            for stage, lookup in enumerate(self.lookups):
-                self._input_bytes[stage][:] = lookup.inputs(features)
+            for stage, inputs in enumerate(self._joined.inputs(features)):
+                self._input_bytes[stage][:] = inputs
             self._session.run_with_iobinding(self._binding)
             return _to_forecast(*self._output.tolist())
 
@@ -80,9 +81,10 @@ class Bundle:
         """The graph's own output, a row for each request."""
         if not rows:
             return np.empty((0, FIGURES), np.float32)
+        by_stage = zip(*map(self._joined.inputs, rows), strict=True)
         inputs = {
-            name: np.frombuffer(b"".join(map(lookup.inputs, rows)), "<f4").reshape(len(rows), -1)
-            for name, lookup in zip(self._input_names, self.lookups, strict=True)
+            name: np.frombuffer(b"".join(stage), "<f4").reshape(len(rows), -1)
+            for name, stage in zip(self._input_names, by_stage, strict=True)
         }
         figures: NDArray[np.float32] = self._session.run(None, inputs)[0]
         return figures

@@ -7,7 +7,7 @@ import io
 import json
 import math
 import struct
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -36,18 +36,28 @@ class Lookup:
     ngrams: NDArray[np.float32]  # stored in half precision
     wordiness: Mapping[str, float]
 
-    def inputs(self, features: Features) -> bytes:
-        """Little-endian float32, one for each of INPUT_NAMES."""
-        rows = self.ngrams.take(np.frombuffer(features.ngrams, "<i4"), axis=0)
-        length, short, long, gap, rarity = _ONES[: len(rows)].dot(rows).tolist()  # quicker than sum()
-        norm = math.sqrt(rarity)
-        wordiness, known = (
-            self.wordiness.get(features.model, UNKNOWN_WORDINESS),
-            features.model in self.wordiness,
-        )
-        return features.counts + _LOOKED_UP.pack(
-            length / norm, short / norm, long / norm, gap / norm, wordiness, known
-        )
+
+class JoinedLookups:
+    """Every stage's n-gram table side by side, so that a request fetches each of its buckets once."""
+
+    def __init__(self, lookups: Sequence[Lookup]) -> None:
+        self._ngrams = np.hstack([lookup.ngrams for lookup in lookups])
+        views = np.hsplit(self._ngrams, len(lookups))
+        self.stages = tuple(Lookup(view, each.wordiness) for view, each in zip(views, lookups, strict=True))
+
+    def inputs(self, features: Features) -> list[bytes]:
+        """For each stage, little-endian float32: one for each of INPUT_NAMES."""
+        ngrams, counts, model = features
+        rows = self._ngrams.take(np.frombuffer(ngrams, "<i4"), axis=0)
+        sums = _ONES[: len(rows)].dot(rows).tolist()  # quicker than sum()
+        inputs = []
+        for stage in self.stages:
+            length, short, long, gap, rarity, *sums = sums
+            norm = math.sqrt(rarity)
+            wordiness, known = stage.wordiness.get(model, UNKNOWN_WORDINESS), model in stage.wordiness
+            scores = _LOOKED_UP.pack(length / norm, short / norm, long / norm, gap / norm, wordiness, known)
+            inputs.append(counts + scores)
+        return inputs
 
 
 def pack_lookups(lookups: tuple[Lookup, ...]) -> bytes:

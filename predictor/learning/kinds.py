@@ -7,6 +7,7 @@ Any change to these keys needs a new version of the store.
 
 import re
 import zlib
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from predictor.prompt import Prompt
@@ -42,15 +43,21 @@ def kind_of(prompt: Prompt, tenant: str) -> Kind:
         text, chars = turns[0].text, _SYSTEM_CHARS
     else:
         text, chars = turns[-1].text if turns else "", _ASK_CHARS
-    head, tail = _steady(text[:_READ_CHARS])[:chars], _steady(text[-_READ_CHARS:])[-chars:]
+    head = " ".join(_steady(text[:_READ_CHARS].split(), chars))[:chars]
+    tail = " ".join(_steady(reversed(text[-_READ_CHARS:].split()), chars)[::-1])[-chars:]
     return Kind(prompt.model, tenant, options, options | _HEAD | _hash(head), options | _TAIL | _hash(tail))
 
 
-def _steady(text: str) -> str:
-    """Without the words that hold a digit: nonces, ids, dates and times."""
-    if not _has_digit(text):
-        return " ".join(text.split())
-    return " ".join([word for word in text.split() if word.isalpha() or not _has_digit(word)])
+def _steady(words: Iterable[str], chars: int) -> list[str]:
+    """Enough words to fill `chars`, without those that hold a digit: nonces, ids, dates and times."""
+    steady = []
+    for word in words:
+        if word.isalpha() or not _has_digit(word):
+            steady.append(word)
+            chars -= len(word) + 1
+            if chars < 0:
+                break
+    return steady
 
 
 def _hash(text: str) -> int:
