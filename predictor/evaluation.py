@@ -12,7 +12,10 @@ def outcomes_of(bundle: Bundle, examples: Sequence[Example]) -> list[Outcome]:
     """For the replies that ran to their end; the others have no length to compare."""
     finished = [example for example in examples if not example.cut_short]
     forecasts = bundle.forecast_many([example.features for example in finished])
-    return [Outcome(forecast, example.tokens) for forecast, example in zip(forecasts, finished, strict=True)]
+    return [
+        Outcome(forecast.capped(example.token_limit), example.tokens)  # as it would be served
+        for forecast, example in zip(forecasts, finished, strict=True)
+    ]
 
 
 def train_without(source: str, sources: Mapping[str, Sequence[Example]]) -> Bundle:

@@ -16,6 +16,7 @@ class Example(NamedTuple):
     weight: float = 1.0  # 1 is one independent observation
     group: str = ""  # related examples, such as a conversation's, share one; empty if it stands alone
     cut_short: bool = False  # cancelled or capped, so `tokens` is only a lower bound
+    token_limit: int | None = None
 
 
 def balance(sources: Mapping[str, Sequence[Example]]) -> list[Example]:

@@ -18,10 +18,11 @@ from predictor.example import Example
 from predictor.features import extract_features
 from sidecar.cli.errors import BadInput
 from sidecar.dialects import read_prompt
+from sidecar.dialects.reading import ALL_LIMIT_FIELDS, section
 
 _GZIP_FIRST_BYTE = b"\x1f"  # no JSON text starts with it, and a pipe may offer only one byte to peek at
 _CUT_SHORT_REASONS = ("length", "cancelled")
-_MOST_OUTPUT_TOKENS = 10_000_000
+_MOST_TOKENS = 10_000_000
 
 
 class Line(NamedTuple):
@@ -43,41 +44,62 @@ class Line(NamedTuple):
             raise self.error(f'"{field}" must be a number, zero or more')
         return float(value)
 
+    def tokens(self, field: str) -> float:
+        if (tokens := self.amount(field)) > _MOST_TOKENS:
+            raise self.error(f'"{field}" is over {_MOST_TOKENS:,}')
+        return tokens
+
     def prompt(self) -> Prompt:
         """The line as a request body of any API."""
         prompt = read_prompt(self.body)
         if not prompt.turns and not isinstance(self.body.get("prompt"), str):
             raise self.error('expected "messages" (a list of turns) or "prompt" (text)')
+        for field in ALL_LIMIT_FIELDS:
+            limit = (section(self.body, "options") if field == "num_predict" else self.body).get(field)
+            if isinstance(limit, str):  # it would pass for no limit
+                raise self.error(f'"{field}" must be a number, without quotes')
         return prompt
 
 
 def read_lines(paths: Iterable[str | Path]) -> Iterator[Line]:
     """Each line of each file, in order. Raises `BadInput`, which names the file and the line."""
     for path in map(str, paths):
-        file = "stdin" if path == "-" else path
-        try:
-            for number, raw in enumerate(_raw_lines(path), start=1):
-                if text := raw.removeprefix(codecs.BOM_UTF8).strip():
-                    yield Line(_parse(text, file, number), file, number)
-        except (EOFError, zlib.error, gzip.BadGzipFile) as error:
-            raise BadInput(f"{printable(file)}: damaged gzip data ({error})") from error
-        except OSError as error:
-            raise BadInput(f"{printable(file)}: {error.strerror or error}") from error
+        file = name_of(path)
+        for number, text in numbered_lines(path):
+            yield Line(_parse(text, file, number), file, number)
+
+
+def numbered_lines(path: str) -> Iterator[tuple[int, bytes]]:
+    """The lines that are not blank, without their endings or a BOM. Raises `BadInput`."""
+    file = name_of(path)
+    try:
+        for number, raw in enumerate(_raw_lines(path), start=1):
+            if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+                raise _bad_line(file, number, "the file is UTF-16; save it as UTF-8")
+            if text := raw.removeprefix(codecs.BOM_UTF8).strip():
+                yield number, text
+    except (EOFError, zlib.error, gzip.BadGzipFile) as error:
+        raise BadInput(f"{printable(file)}: damaged gzip data ({error})") from error
+    except OSError as error:
+        raise BadInput(f"{printable(file)}: {error.strerror or error}") from error
+
+
+def name_of(path: str) -> str:
+    return "stdin" if path == "-" else path
 
 
 def read_examples(paths: Iterable[str | Path]) -> dict[str, list[Example]]:
     """Requests with their "output_tokens", by their "source" or else their file's name."""
     sources: dict[str, list[Example]] = {}
     for line in read_lines(paths):
-        prompt, tokens = line.prompt(), line.amount("output_tokens")
-        if tokens > _MOST_OUTPUT_TOKENS:
-            raise line.error(f'"output_tokens" is over {_MOST_OUTPUT_TOKENS:,}')
+        prompt, tokens = line.prompt(), line.tokens("output_tokens")
         at_limit = prompt.token_limit is not None and tokens >= prompt.token_limit
         example = Example(
             extract_features(prompt),
             tokens,
             group="" if line.body.get("group") is None else str(line.body["group"]),
             cut_short=at_limit or line.body.get("finish_reason") in _CUT_SHORT_REASONS,
+            token_limit=prompt.token_limit,
         )
         source = line.body.get("source") or Path(line.file).name.removesuffix(".gz").removesuffix(".jsonl")
         sources.setdefault(str(source), []).append(example)
@@ -99,8 +121,8 @@ def _raw_lines(path: str) -> Iterator[bytes]:
 
 
 def _parse(text: bytes, file: str, number: int) -> dict[str, Any]:
-    if text.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        raise _bad_line(file, number, "the file is UTF-16; save it as UTF-8")
+    if text.startswith(b"["):
+        raise _bad_line(file, number, "expected a JSON object on each line, not an array")
     try:
         body = orjson.loads(text)
     except orjson.JSONDecodeError as error:

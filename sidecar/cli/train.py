@@ -1,5 +1,6 @@
 """`headway train`: fit a length predictor to requests whose answer lengths are known."""
 
+import shlex
 from pathlib import Path
 
 import click
@@ -36,6 +37,5 @@ def command(files: tuple[str, ...], out: Path, from_scratch: bool) -> None:
         bundle.save(out)
     except (BundleError, TrainingError) as error:
         raise BadInput(printable(str(error))) from error
-    click.echo(
-        f"Trained on {len(examples):,} examples. To use it: headway serve --model {printable(str(out))}"
-    )
+    quoted = printable(shlex.quote(str(out)))
+    click.echo(f"Trained on {len(examples):,} examples. To use it: headway serve --model {quoted}")

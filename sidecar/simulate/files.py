@@ -1,22 +1,15 @@
-"""Opens a workload file, and tells from its content what kind it is."""
+"""Reads a workload file, and tells from its content what kind it is."""
 
 import csv
-import gzip
-import sys
-import zlib
 from datetime import UTC, datetime
 from enum import StrEnum
-from pathlib import Path
 from typing import Any
 
 import orjson
 
 from policies.job import ServiceClass
 from sidecar.cli.errors import BadInput
-from sidecar.datasets import Line, printable
-
-_GZIP_MAGIC = b"\x1f\x8b"
-_MOST_TOKENS = 10_000_000
+from sidecar.datasets import Line, name_of, numbered_lines, printable
 
 
 class Kind(StrEnum):
@@ -27,8 +20,8 @@ class Kind(StrEnum):
 
 def read_file(path: str) -> tuple[Kind, list[Line]]:
     """Of a log, only the lines that record a request. Raises `BadInput`."""
-    file = "stdin" if path == "-" else path
-    texts = {number: text for number, text in enumerate(_text(path).split("\n"), start=1) if text.strip()}
+    file = name_of(path)
+    texts = {number: text.decode(errors="replace") for number, text in numbered_lines(path)}
     bodies = {number: _json_object(text) for number, text in texts.items()}
     lines = [Line(body, file, number) for number, body in bodies.items() if body is not None]
     if any("level" in line.body and "message" in line.body for line in lines):
@@ -46,9 +39,7 @@ def read_file(path: str) -> tuple[Kind, list[Line]]:
 
 
 def tokens_in(line: Line, field: str) -> int:
-    if (tokens := line.amount(field)) > _MOST_TOKENS:
-        raise line.error(f'"{field}" is over {_MOST_TOKENS:,}')
-    return round(tokens)
+    return round(line.tokens(field))
 
 
 def time_in(line: Line, field: str) -> float:
@@ -65,17 +56,6 @@ def class_in(line: Line) -> ServiceClass:
         return ServiceClass(line.body.get("class") or ServiceClass.STANDARD)
     except ValueError:
         raise line.error(f'"class" must be one of {", ".join(ServiceClass)}') from None
-
-
-def _text(path: str) -> str:
-    try:
-        content = sys.stdin.buffer.read() if path == "-" else Path(path).read_bytes()
-        content = gzip.decompress(content) if content.startswith(_GZIP_MAGIC) else content
-    except (EOFError, zlib.error, gzip.BadGzipFile) as error:
-        raise BadInput(f"{printable(path)}: damaged gzip data ({error})") from error
-    except OSError as error:
-        raise BadInput(f"{printable(path)}: {error.strerror or error}") from error
-    return content.decode("utf-8-sig", errors="replace")
 
 
 def _json_object(text: str) -> dict[str, Any] | None:

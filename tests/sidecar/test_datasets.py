@@ -22,6 +22,9 @@ def test_reads_a_bom_crlf_and_blank_lines_whatever_the_files_name(tmp_path, cont
     [
         (b"\n{oops}\n", "data.jsonl, line 2: not valid JSON"),
         (b"[1]", "line 1: expected a JSON object"),
+        (b'[\n{"prompt": "hi"}\n]', "line 1: expected a JSON object on each line, not an array"),
+        (b'{"prompt": "hi", "max_tokens": "5"}', 'line 1: "max_tokens" must be a number'),
+        (b'{"prompt": "hi", "options": {"num_predict": "5"}}', '"num_predict" must be a number'),
         (b'{"prompt": "\xff"}', "line 1: not valid JSON"),
         ('{"prompt": "hi"}'.encode("utf-16"), "line 1: the file is UTF-16"),
         (gzip.compress(b'{"prompt": "hi", "output_tokens": 1}\n' * 99)[:-12], "damaged gzip data"),

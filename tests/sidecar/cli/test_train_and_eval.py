@@ -54,6 +54,19 @@ def test_eval_prints_each_source_as_plain_text_and_draws_a_plot():
     assert Path("plot.png").read_bytes().startswith(b"\x89PNG")
 
 
+def test_eval_scores_the_forecast_that_predict_gives():
+    line = {"prompt": "Write a 2,000-word essay on tides.", "max_tokens": 50, "output_tokens": 40}
+    Path("a.jsonl").write_text(json.dumps(line))
+    assert json.loads(run("predict a.jsonl").stdout)["p50"] == 50
+    assert json.loads(run("eval a.jsonl --json").stdout)["all"]["p50_error_tokens"] == 10
+
+
+def test_train_ends_with_a_command_that_can_be_pasted():
+    write("a.jsonl", 20)
+    result = CliRunner().invoke(main, ["train", "a.jsonl", "--out", "my model"])
+    assert result.stdout.endswith("headway serve --model 'my model'\n")
+
+
 def test_a_source_left_out_is_scored_by_a_model_that_has_not_seen_it():
     write("varied.jsonl", 150)
     write("huge.jsonl", 150, output_tokens=50_000)
