@@ -105,11 +105,16 @@ class _Cell:
 class _Account(_Cell):
     cells: dict[int, _Cell] = field(default_factory=dict)
 
+    def shared_cells(self) -> list[Any]:
+        cells = self.cells.items()
+        return [[key, cell.figures()] for key, cell in cells if cell.requests >= FEWEST_REQUESTS_STORED]
+
 
 class Calibration:
     def __init__(self) -> None:
         self._accounts: dict[tuple[str, str], _Account] = {}
         self._votes: dict[str, list[float]] = {}  # by model: the weighted corrections, then the weights
+        self._rows: dict[tuple[str, str], list[Any]] = {}  # of the accounts unchanged since `to_rows`
         self._requests = 0
         self._random = random.Random(0)
 
@@ -128,6 +133,7 @@ class Calibration:
     def learn(self, kind: Kind, raw: Forecast, tokens: float, ending: Ending) -> None:
         correction, _ = self._look_up(kind)
         account, cells = self._open(kind, correction)
+        self._rows.pop(kind[:2], None)
         self._requests += 1
         for cell in cells:
             cell.learn_ending(tokens, ending is Ending.HUNG_UP, self._requests)
@@ -148,25 +154,18 @@ class Calibration:
         self._vote(kind.model, account, 1)
 
     def to_rows(self) -> list[Any]:
-        """Plain values for JSON, without the cells that few requests have shared."""
-        return [
-            [
-                model,
-                tenant,
-                account.figures(),
-                [
-                    [key, cell.figures()]
-                    for key, cell in account.cells.items()
-                    if cell.requests >= FEWEST_REQUESTS_STORED
-                ],
-            ]
-            for (model, tenant), account in self._accounts.items()
-        ]
+        """Plain values for JSON. It runs on the event loop, so it redoes only the accounts that changed."""
+        self._rows = {
+            names: self._rows.get(names) or [*names, account.figures(), account.shared_cells()]
+            for names, account in self._accounts.items()
+        }
+        return list(self._rows.values())
 
     @classmethod
     def from_rows(cls, rows: list[Any]) -> Self:
         calibration = cls()
         for model, tenant, figures, cells in rows:
+            calibration._rows[model, tenant] = [model, tenant, figures, cells]
             account = calibration._accounts[model, tenant] = _Account(*figures)
             account.cells = {key: _Cell(*cell_figures) for key, cell_figures in cells}
         calibration._count_votes()

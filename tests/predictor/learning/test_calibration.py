@@ -136,3 +136,16 @@ def test_odd_forecasts_and_lengths_give_ordered_finite_figures(raw):
         calibration.learn(kind(), raw, chance.choice([1, 10**12]), chance.choice(list(Ending)))
     for p10, p50, p90, mean in calibration.apply(kind(), raw):
         assert 0 <= p10 <= p50 <= p90 < math.inf and 0 <= mean < math.inf
+
+
+def test_a_save_redoes_only_the_accounts_that_changed():
+    calibration = teach(teach(Calibration(), kind("idle"), 300), kind("busy"), 300)
+    idle, busy = calibration.to_rows()
+    busy_as_saved = json.dumps(busy)
+    rows = teach(calibration, kind("busy"), 30).to_rows()
+
+    assert rows[0] is idle
+    assert json.dumps(busy) == busy_as_saved  # another thread may still be writing it
+    assert median(Calibration.from_rows(rows), kind("busy")) == pytest.approx(
+        median(calibration, kind("busy"))
+    )
