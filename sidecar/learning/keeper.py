@@ -32,7 +32,7 @@ class Keeper:
         self._thread.shutdown()
 
     def _load(self) -> Stored:
-        stored, was_cut_short = Stored([self._prior]), self._store.has_unfinished_save()
+        stored = Stored([self._prior])
         try:
             try:
                 stored = self._store.load(self._prior, with_observations=self._settings.keep_observations)
@@ -47,8 +47,8 @@ class Keeper:
                 )
             if self.writes:
                 self._store.claim()
-                if was_cut_short:
-                    log.warning(f"the last save to {self.directory} was cut short; the one before it stands")
+                if self._store.last_writer_crashed:
+                    log.warning("the last run did not stop cleanly; going on from its last whole save")
         except StoreError as error:
             self._report(error)
         return stored

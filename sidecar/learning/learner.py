@@ -52,7 +52,7 @@ class Learner:
         self._keeps_observations = settings.keep_observations
         self._new_observations = 0
         self._latest_ns = 0
-        self._unsaved = self._said_chance = False
+        self._unsaved = self._said_chance = self._said_failed = False
         self._tasks: list[asyncio.Task[None]] = []
 
     async def __aenter__(self) -> Self:
@@ -77,6 +77,17 @@ class Learner:
             await self.keeper.close()
 
     def observe(self, record: Record) -> None:
+        """Never raises: the request is still being settled."""
+        try:
+            self._observe(record)
+        except Exception as error:
+            if not self._said_failed:
+                log.error(
+                    f"learning from an answer raised {type(error).__name__}; such answers teach nothing"
+                )
+            self._said_failed = True
+
+    def _observe(self, record: Record) -> None:
         # With several answers only their total is known, and with no tokens nothing is.
         if not (record.estimate and record.answers == 1 and record.output_tokens):
             return
@@ -125,6 +136,7 @@ class Learner:
                 log.error(verdict.reason)
             self.last_verdict = verdict
             self.counts.failed += 1
+            self._unsaved = True
             return
         finally:
             self.is_retraining = False

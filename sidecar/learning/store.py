@@ -3,12 +3,12 @@
     learning.sqlite3    for each prior: its generations, their calibration, the counts; observations if asked
     models/NAME/        a learned bundle, whole on disk before any row names it
     lock                held by the one process that may write
+    in-use              empty; there from the lock's taking to its release, so a crash leaves it behind
 
 A save is one transaction, so a crash or a full disk leaves the save before it.
 """
 
 import contextlib
-import os
 import shutil
 import sqlite3
 import tempfile
@@ -76,7 +76,9 @@ class Store:
         self.directory = directory.absolute()
         self._database = self.directory / DATABASE
         self._models = self.directory / "models"
+        self._in_use = self.directory / "in-use"
         self._lock: sqlite3.Connection | None = None
+        self.last_writer_crashed = False  # known once it is claimed
         self._whole_models: set[str] = set()
 
     def check(self, *, for_writing: bool) -> None:
@@ -102,10 +104,6 @@ class Store:
                 ]
             return stored
 
-    def has_unfinished_save(self) -> bool:
-        """Ask before `load`, which rolls it back."""
-        return os.path.exists(f"{self._database}-journal")  # noqa: PTH110 (pathlib's raises if access is denied)
-
     def claim(self) -> None:
         """Makes the directory and takes its lock, which the system frees however this process ends."""
         if self._lock:
@@ -124,6 +122,9 @@ class Store:
                     ) from None
                 raise
             self._lock = lock
+        with contextlib.suppress(OSError):  # a disk that refuses this is reported by the first save
+            self.last_writer_crashed = self._in_use.exists()
+            self._in_use.touch(0o600)
 
     def set_aside(self) -> Path:
         """Moves a damaged database out of the way."""
@@ -162,6 +163,8 @@ class Store:
 
     def close(self) -> None:
         if self._lock:
+            with contextlib.suppress(OSError):
+                self._in_use.unlink()
             self._lock.close()
             self._lock = None
 

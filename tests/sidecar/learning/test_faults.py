@@ -19,6 +19,7 @@ from tests.support.traffic import about, requests
 
 SERVE = (sys.executable, "-m", "sidecar")
 CHANCE = "no better than chance"  # true of this traffic until it is learned
+CRASHED = "the last run did not stop cleanly; going on from its last whole save"
 PATIENCE_S = 120  # the child has a low priority, and the machine may be busy
 
 
@@ -120,7 +121,12 @@ async def test_killing_the_retraining_or_the_proxy_during_one(serve, learned):
     await served.crash_and_restart()
     assert (await served.status())["generation"] == 1
     assert await served.knows_the_animals()
-    assert len(served.complaints()) == 1
+    _, after_restart = served.complaints()
+    assert CRASHED in after_restart
+
+    await asyncio.to_thread(served.server.stop)
+    await asyncio.to_thread(served.server.start)
+    assert len(served.complaints()) == 2
 
 
 def has_ended(process):
@@ -142,7 +148,7 @@ async def test_killing_the_proxy_during_a_save(serve, learned):
     await served.crash_and_restart()
     status = await served.status()
     assert (status["generation"], status["counts"]["answers"], status["state_problem"]) == (1, 300, None)
-    assert "was cut short; the one before it stands" in await served.only_complaint()
+    assert CRASHED in await served.only_complaint()
     assert await served.knows_the_animals()
 
 

@@ -3,9 +3,11 @@ import contextlib
 import shutil
 import sqlite3
 import stat
+from types import SimpleNamespace
 
 import pytest
 
+from policies.job import Outcome
 from predictor import load_predictor
 from predictor.learning.observations import Ending
 from sidecar.config import Settings, load_settings
@@ -189,6 +191,16 @@ async def test_a_damaged_database_is_set_aside(learned, caplog):
             assert running.learner.counts.answers == answers
     (line,) = complaints(caplog)
     assert "is damaged; moved it to learning.damaged" in line
+
+
+async def test_an_answer_that_cannot_be_learned_from_costs_one_line(caplog):
+    async with Running() as running:
+        for tokens in (10**400, 10**400, 50):
+            fields = {"answers": 1, "output_tokens": tokens, "outcome": Outcome.COMPLETED, "capped": False}
+            running.learner.observe(SimpleNamespace(estimate=running.estimate(), **fields))
+        assert running.learner.counts.answers == 1
+    (line,) = complaints(caplog)
+    assert "raised OverflowError" in line
 
 
 def test_doctor_tries_the_directory_without_making_it(state_dir, tmp_path):
