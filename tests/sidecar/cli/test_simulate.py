@@ -110,7 +110,8 @@ def test_table_plot_and_rows(folder):
     rows = read_rows(folder)
     assert [row["run"] for row in rows] == ["fifo"] * 50 + ["fair"] * 50
     assert all(
-        float(row["latency_s"]) == pytest.approx(float(row["queue_s"]) + float(row["backend_s"]))
+        float(row["latency_s"])
+        == pytest.approx(sum(float(row[part]) for part in ("queue_s", "backend_s", "paused_s")))
         for row in rows
     )
 
