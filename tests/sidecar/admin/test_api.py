@@ -22,6 +22,7 @@ async def test_queue_lists_waiting_in_order_and_running(proxy, backend):
         "class",
         "model",
         "predicted_tokens",
+        "pauses",
         "waited_ms",
         "position",
         "eta_ms",
