@@ -5,7 +5,15 @@ import math
 import re
 from typing import Annotated, Any, Self
 
-from pydantic import BeforeValidator, Field, IPvAnyNetwork, NonNegativeInt, PositiveInt, model_validator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    IPvAnyNetwork,
+    NonNegativeInt,
+    PositiveInt,
+    model_validator,
+)
 
 from policies.job import ServiceClass, Terms
 from sidecar.config.fields import HeaderName, Positive, Secret, Section
@@ -45,6 +53,12 @@ def _bare_key(value: Any) -> Any:
     return {"key": value} if isinstance(value, str) else value
 
 
+def _route(text: str) -> str:
+    if not (match := re.fullmatch(r"\s*([A-Za-z]+|\*)\s+(/[^\s?]*)\s*", text)):
+        raise ValueError("must be a method and a path with no query, such as `GET /slots` or `* /v1/files*`")
+    return f"{match[1].upper()} {match[2]}"
+
+
 class TermsSettings(Section):
     service_class: ServiceClass = Field(default=ServiceClass.STANDARD, alias="class")
     """The class of its requests."""
@@ -77,7 +91,11 @@ class TenantSettings(TermsSettings):
     ] = []
     """Each a string, or a `key` with `delegate`. Once any tenant has a key, every caller needs one."""
     admin: bool = False
-    """With keys on, only an admin tenant may pull, create, delete or unload models."""
+    """With keys on, only an admin tenant may manage models and reach the engine's controls."""
+    allowed_routes: list[Annotated[str, AfterValidator(_route)]] = []
+    """Routes that it may use besides inference and metadata, such as `GET /slots`. `*` is a wildcard."""
+    cache_group: str | None = Field(default=None, min_length=1)
+    """Tenants in one group share cached prompts, and so do all the people that their delegate keys name."""
 
 
 class IdentitySettings(Section):
