@@ -1,6 +1,7 @@
 """Who goes first. A policy gives each job one key, once, so a heap can hold the queue."""
 
 from abc import ABC, abstractmethod
+from dataclasses import replace
 
 from policies import classes
 from policies.job import CLASS_RANK, Job
@@ -23,6 +24,12 @@ class Policy(ABC):
     @abstractmethod
     def key(self, job: Job) -> float:
         """Smaller goes first; ties go by arrival."""
+
+    def shared_key(self, job: Job, clock_offset_s: float) -> float:
+        """Its key on a clock that other replicas have too, which is ahead of ours by the offset."""
+        deadline_s = None if job.deadline_s is None else job.deadline_s + clock_offset_s
+        key = self.key(replace(job, arrival_s=job.arrival_s + clock_offset_s, deadline_s=deadline_s))
+        return key + (job.order[0] - self.key(job)) if job.late and not job.promoted else key
 
     def outranks(self, job: Job, other: Job) -> bool:
         if job.goes_next or other.goes_next:

@@ -6,7 +6,7 @@ Nothing is paused, since a paused answer would have to hold a lease while anothe
 """
 
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from itertools import takewhile
 from typing import NamedTuple
 
@@ -204,10 +204,7 @@ class SharedScheduler(Scheduler):
         hosts = self._router.route(job, {}, now_s, receives=True).hosts if route.reader else route.hosts
         if not hosts:
             return None
-        deadline_s = None if job.deadline_s is None else job.deadline_s + clock_offset_s
-        key = self.policy.key(replace(job, arrival_s=job.arrival_s + clock_offset_s, deadline_s=deadline_s))
-        if job.late and not job.promoted:
-            key += job.order[0] - self.policy.key(job)
+        key = self.policy.shared_key(job, clock_offset_s)
         lane = self._lanes[job.lane]
         return Bid(
             name,

@@ -22,9 +22,10 @@ from sidecar.demo.replies.vllm import VllmChat, VllmCompletion
 from sidecar.demo.vllm_metrics import VllmMetrics
 from sidecar.demo.vllm_prompts import block_hashes, read_chat, read_text
 
-_VLLM_VERSION = "0.32.0"
+_VLLM_VERSION = "0.36.0"
 _CONTEXT_TOKENS = 131_072
 _DEFAULT_COMPLETION_TOKENS = 16
+_PRIORITIES = range(-(2**31), 2**31)
 
 
 def create_app(engine: LiveEngine[BatchingEngine], models: Sequence[str]) -> FastAPI:
@@ -156,12 +157,16 @@ class _Routes:
 
 
 def _priority(request: Request, body: Json) -> int:
-    priority = body.get("priority", 0)
-    if not isinstance(priority, int):
-        raise HTTPException(400, "priority must be an integer")
+    priority = _int32("priority", body.get("priority", 0))
     with contextlib.suppress(KeyError, ValueError):
-        return int(request.headers["x-vllm-priority"])
+        return _int32("X-Vllm-Priority", int(request.headers["x-vllm-priority"]))
     return priority
+
+
+def _int32(name: str, value: object) -> int:
+    if not isinstance(value, int) or value not in _PRIORITIES:
+        raise HTTPException(400, f"{name} must be an integer from {_PRIORITIES[0]} to {_PRIORITIES[-1]}")
+    return value
 
 
 def _required(body: Json, field: str) -> str:

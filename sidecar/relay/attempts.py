@@ -181,7 +181,7 @@ class Attempts:
             if self._resumer.is_over():  # by this backend's count
                 return self.reply.close()
         handoff = await self.prefill.run(self._outgoing) if len(self._job.claims) > 1 else None
-        priority = engine_priority(self._job, backend, self._hosts[backend.name])
+        priority = engine_priority(self._job, backend, self._services.dispatcher.scheduler)
         try:
             if handoff and (outcome := await self._decode(backend, priority, handoff)):
                 return outcome

@@ -73,7 +73,7 @@ class Prefill:
 
     async def _ask(self, backend: Backend, outgoing: Outgoing, request_id: bytes) -> "_Collector":
         services, job = self._services, self._job
-        priority = engine_priority(job, backend, services.dispatcher.scheduler.placement.hosts[backend.name])
+        priority = engine_priority(job, backend, services.dispatcher.scheduler)
         headers, content = outgoing.to_prefill(backend, priority, request_id)
         allowed_s = services.settings.timeouts.prefill_s * (1 + job.prompt_tokens / _TOKENS_PER_TIMEOUT)
         loop = asyncio.get_running_loop()

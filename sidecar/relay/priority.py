@@ -1,30 +1,44 @@
 """Our order, as the integer that an engine's own queue sorts by."""
 
+import asyncio
 import math
+import time
+from datetime import UTC, datetime
 
 from policies.host import Host
 from policies.job import CLASS_RANK, Job
+from policies.scheduler import Scheduler
 from sidecar.backends.backend import Backend
 
-_MAX_KEY_MS = 2**40  # 35 years of the loop's clock; every priority stays exact as a JSON double
-_CLASS_STEP_MS = 4 * _MAX_KEY_MS
+# vLLM takes an int32, of which each class has a third. A finer clock would have to wrap around, and then
+# newcomers would pass all that the engine holds. Whole seconds last 22 years either side of the epoch.
+_CLASS_STEP_S = 2**32 // len(CLASS_RANK)
+_MAX_KEY_S = _CLASS_STEP_S // 2 - 1
+_EPOCH_S = datetime(2045, 1, 1, tzinfo=UTC).timestamp()
 # SGLang stops a running request for a waiting one that is ahead by more than 10.
 _LEVELS = 10
 _CLASS_STEP_LEVELS = 100
 
 
-def engine_priority(job: Job, backend: Backend, host: Host) -> int | None:
+def engine_priority(job: Job, backend: Backend, scheduler: Scheduler) -> int | None:
     """None if the backend is to be given none."""
     direction = backend.settings.priority
     if direction == "none":
         return None
     rank = CLASS_RANK[job.service_class]
     if direction == "higher-first" or backend.engine.kind == "sglang":
-        lateness = rank * _CLASS_STEP_LEVELS + _level(job, host)
+        lateness = rank * _CLASS_STEP_LEVELS + _level(job, scheduler.placement.hosts[backend.name])
     else:
-        key_ms = 0.0 if math.isnan(job.order[0]) else job.order[0] * 1000
-        lateness = rank * _CLASS_STEP_MS + round(min(max(key_ms, -_MAX_KEY_MS), _MAX_KEY_MS))
+        lateness = (rank - 1) * _CLASS_STEP_S + _key_s(job, scheduler)
     return lateness if direction == "lower-first" else -lateness
+
+
+def _key_s(job: Job, scheduler: Scheduler) -> int:
+    """By the wall clock, which replicas share and a restart does not reset. vLLM breaks ties by arrival."""
+    if job.promoted:
+        return -_MAX_KEY_S
+    key_s = scheduler.policy.shared_key(job, time.time() - _EPOCH_S - asyncio.get_running_loop().time())
+    return 0 if math.isnan(key_s) else round(min(max(key_s, -_MAX_KEY_S), _MAX_KEY_S))
 
 
 def _level(job: Job, host: Host) -> int:

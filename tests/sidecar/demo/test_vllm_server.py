@@ -143,6 +143,14 @@ async def test_the_priority_header_overrides_the_body(header, priority):
         assert [job.priority for job in server.engine.jobs] == [priority]
 
 
+@pytest.mark.parametrize(("header", "status"), [(-(2**31), 200), (-(2**31) - 1, 400), (2**31, 400)])
+async def test_the_priority_header_must_fit_int32(header, status):
+    async with serving(BatchingSpec().scaled(10)) as (_, http):
+        body = {"messages": MESSAGES, "max_tokens": 1}
+        response = await http.post(CHAT, json=body, headers={"X-Vllm-Priority": str(header)})
+    assert response.status_code == status
+
+
 async def test_preempted_answers_arrive_whole():
     async with serving(BatchingSpec(kv_tokens=400).scaled(10)) as (_, http):
         replies = await asyncio.gather(*(post(http, CHAT, messages=MESSAGES) for _ in range(4)))
@@ -158,6 +166,7 @@ async def test_preempted_answers_arrive_whole():
         (CHAT, {"messages": MESSAGES, "model": ["other"]}, 404, "other"),
         (CHAT, {"messages": MESSAGES, "max_tokens": 4080}, 400, "maximum context length is 4080"),
         (CHAT, {"messages": MESSAGES, "priority": "high"}, 400, "priority"),
+        (CHAT, {"messages": MESSAGES, "priority": 2**31}, 400, "priority"),
         (CHAT, {"messages": MESSAGES, "continue_final_message": True}, 400, "add_generation_prompt"),
         (CHAT, {"messages": MESSAGES, "stream_options": {"include_usage": True}}, 400, "stream_options"),
         ("/v1/completions", {"prompt": "word " * 5000}, 400, "maximum context length"),

@@ -3,6 +3,7 @@
 import gzip
 import json
 import math
+import time
 
 import pytest
 
@@ -49,7 +50,7 @@ async def test_no_disguise_gets_a_clients_priority_through(before, backend, sett
         call = await sent(proxy, backend, content=content, headers=headers)
         pairs = json.loads(call.body, object_pairs_hook=list)
         if "priority" in settings:
-            assert pairs.pop(1)[1] > 0, name
+            assert pairs.pop(1)[1] not in (-9, -8), name
         assert pairs == [("model", "m"), ("seed", 123456789012345678901234567890)], name
         assert [call.header(each) for each in (*HEADERS, "content-encoding")] == [None] * 3, name
 
@@ -108,4 +109,18 @@ async def test_any_key_stays_within_its_class(before, backend, key):
     proxy = await before(kind="vllm", priority="lower-first")
     proxy.scheduler.policy.key = lambda job: key if job.service_class == "standard" else 0.0
     standard, batch, interactive = await priorities(proxy, backend, "x-vllm-priority", ASKS[2:])
-    assert interactive < standard < batch < 2**53
+    assert -(2**31) <= interactive < standard < batch < 2**31
+
+
+async def test_order_holds_within_int32_over_decades_and_across_replicas(before, backend, monkeypatch):
+    """To the loop's clock these come at one moment, as they may on machines that started years apart."""
+    replicas = [await before(slots=16, kind="vllm", priority="lower-first") for _ in range(2)]
+    now_s, by_time = time.time(), []
+    for turn, days in enumerate((0, 0.001, 17, 25, 50, 365, 3650, 10_000)):
+        monkeypatch.setattr(time, "time", lambda days=days: now_s + days * 86_400)
+        asks = [(name, "1") for name in ("interactive", "standard", "batch")]
+        by_time.append(await priorities(replicas[turn % 2], backend, "x-vllm-priority", asks))
+    in_order = [priority for of_class in zip(*by_time, strict=True) for priority in of_class]
+    assert in_order == sorted(set(in_order))
+    assert -(2**31) <= in_order[0] < in_order[-1] < 2**31
+    assert by_time[1][0] - by_time[0][0] >= 86
