@@ -2,78 +2,57 @@
 
 import math
 from collections import Counter
-from dataclasses import dataclass, field
 
 from policies.heap import Heap
-from policies.job import Job, ServiceClass
+from policies.job import Job
 from policies.rules import Rules
+from policies.shares import Holder, Holders, Shares
 
 _MINUTE_S = 60.0
 
 
-@dataclass(slots=True, eq=False)
-class _Flow:
-    """One tenant's waiting jobs of one class, oldest first."""
-
-    jobs: dict[Job, None] = field(default_factory=dict)
-    body_bytes: int = 0
+def holders_with_class(job: Job) -> Holders:
+    """So that a tenant's own flood of batch work does not keep its urgent requests out."""
+    return *(job.holders or (Holder(job.tenant, job.terms.weight),)), Holder(job.service_class)
 
 
 class Occupancy:
-    """How much of the queue each tenant holds."""
+    """How much of the queue each caller holds."""
 
     def __init__(self, rules: Rules) -> None:
         self._rules = rules
-        self._flows: dict[tuple[str, ServiceClass], _Flow] = {}
-        self._largest: Heap[float, _Flow] = Heap()
+        self._shares: Shares[Job] = Shares()
+        self._counts: Counter[str] = Counter()  # by tenant, as is the next
+        self._body_bytes: Counter[str] = Counter()
 
     def add(self, job: Job) -> None:
-        key = job.tenant, job.service_class
-        flow = self._flows.get(key) or self._flows.setdefault(key, _Flow())
-        flow.jobs[job] = None
-        flow.body_bytes += job.body_bytes
-        self._largest.push(flow, -self._share(len(flow.jobs), flow.body_bytes) / job.terms.weight)
+        self._shares.put(job, holders_with_class(job))
+        self._counts[job.tenant] += 1
+        self._body_bytes[job.tenant] += job.body_bytes
 
     def remove(self, job: Job) -> None:
-        flow = self._flows[job.tenant, job.service_class]
-        del flow.jobs[job]
-        flow.body_bytes -= job.body_bytes
-        if flow.jobs:
-            self._largest.push(flow, -self._share(len(flow.jobs), flow.body_bytes) / job.terms.weight)
-        else:
-            self._largest.discard(flow)
-            del self._flows[job.tenant, job.service_class]
+        self._shares.discard(job)
+        self._counts[job.tenant] -= 1
+        self._body_bytes[job.tenant] -= job.body_bytes
+        if not self._counts[job.tenant]:
+            del self._counts[job.tenant], self._body_bytes[job.tenant]
 
     def count(self, tenant: str) -> int:
-        return sum(len(flow.jobs) for each in ServiceClass if (flow := self._flows.get((tenant, each))))
+        return self._counts[tenant]
 
     def over_share(self, newcomer: Job) -> bool:
         """Whether it would take its tenant past the tenant's own limit. One job always fits."""
         if newcomer.terms.max_queue_share >= 1:
             return False
-        count, body_bytes = self._held_with(newcomer, *ServiceClass)
-        return count > 1 and self._share(count, body_bytes) > newcomer.terms.max_queue_share
+        count = self._counts[newcomer.tenant] + 1
+        body_bytes = self._body_bytes[newcomer.tenant] + newcomer.body_bytes
+        share = max(count / self._rules.max_requests, body_bytes / self._rules.max_bytes)
+        return count > 1 and share > newcomer.terms.max_queue_share
 
     def victim_for(self, newcomer: Job) -> Job | None:
         """The newest job of whoever holds most for their weight, if that is more than the newcomer would."""
-        largest = self._largest.first()
-        share = self._share(*self._held_with(newcomer, newcomer.service_class)) / newcomer.terms.weight
-        if largest is None or -largest[0] <= share:
-            return None
-        # A job that has begun its answer can no longer be refused.
-        return next(
-            (job for job in reversed(largest[1].jobs) if job.started_s is None and not job.promoted), None
-        )
-
-    def _held_with(self, newcomer: Job, *classes: ServiceClass) -> tuple[int, int]:
-        count, body_bytes = 1, newcomer.body_bytes
-        for service_class in classes:
-            if flow := self._flows.get((newcomer.tenant, service_class)):
-                count, body_bytes = count + len(flow.jobs), body_bytes + flow.body_bytes
-        return count, body_bytes
-
-    def _share(self, count: int, body_bytes: int) -> float:
-        return max(count / self._rules.max_requests, body_bytes / self._rules.max_bytes)
+        victims = self._shares.victims(holders_with_class(newcomer))
+        return next((job for job in victims if job.may_be_shed), None)
 
 
 class RateLimit:

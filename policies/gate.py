@@ -53,14 +53,9 @@ class Gate:
             return self._no(newcomer, Outcome.QUEUE_FULL, "this tenant's share of the queue is full")
         if len(self.waiting) < (limit := self._policy.rules.max_requests):
             return None
-        return self.eviction_for(newcomer) or self._no(
-            newcomer, Outcome.QUEUE_FULL, f"the queue is full ({limit} waiting)"
-        )
-
-    def eviction_for(self, newcomer: Job) -> Refuse | None:
-        if (victim := self._occupancy.victim_for(newcomer)) is None:
-            return None
-        return self._no(victim, Outcome.QUEUE_FULL, "the queue is full, and this tenant holds most of it")
+        if victim := self._occupancy.victim_for(newcomer):
+            return self._no(victim, Outcome.QUEUE_FULL, "the queue is full, and this tenant holds most of it")
+        return self._no(newcomer, Outcome.QUEUE_FULL, f"the queue is full ({limit} waiting)")
 
     def hopeless(self, job: Job, ahead: Iterable[Job], now_s: float) -> Refuse | None:
         if job.deadline_s is None or not self._policy.refuses_early:

@@ -7,6 +7,7 @@ from enum import Enum, Flag, StrEnum, auto
 from typing import Protocol
 
 from policies.length import UNFORECAST, Length
+from policies.shares import Holders
 
 
 class ServiceClass(StrEnum):
@@ -126,6 +127,7 @@ class Job:
     arrival_s: float
     tenant: str = "default"
     terms: Terms = Terms()
+    holders: Holders = ()  # whose share of a full queue it counts against; by default its tenant's
     service_class: ServiceClass = ServiceClass.STANDARD
     model: str = ""
     lane: str = ""  # jobs in one lane wait for the same slots: a model, then a space and any variant of it
@@ -176,6 +178,11 @@ class Job:
     @property
     def goes_next(self) -> bool:
         return self.promoted and self.phase is Phase.WAITING
+
+    @property
+    def may_be_shed(self) -> bool:
+        """For another's sake. Not once its answer has begun."""
+        return self.started_s is None and not self.promoted
 
     def produced_tokens(self, now_s: float) -> float:
         return self.progress.produced_tokens(now_s) if self.progress else 0.0

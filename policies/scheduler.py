@@ -142,11 +142,6 @@ class Scheduler:
             job.prompt_tokens - job.cached_tokens, job.expected_tokens
         )
 
-    def make_room(self, newcomer: Job, now_s: float) -> list[Decision]:
-        """The driver has no memory left for this job's body. Refuses a flooder's job, if there is one."""
-        eviction = self._gate.eviction_for(newcomer)
-        return self._refuse(eviction, now_s) if eviction else []
-
     def promote(self, job: Job, now_s: float) -> list[Decision]:
         """A waiting job goes before all that are not promoted. Its tenant's limit on running jobs holds."""
         self._queues.promote(job)

@@ -23,6 +23,7 @@ from sidecar.backends.fleet import Fleet
 from sidecar.config import ConfigError, Settings
 from sidecar.config.observing import in_force
 from sidecar.config.plugins import make_policy
+from sidecar.connections import ConnectionLimit
 from sidecar.dispatcher import Dispatcher
 from sidecar.forecaster import Forecaster
 from sidecar.http.asgi import serving
@@ -32,6 +33,7 @@ from sidecar.http.origin import join_address, listen_on
 from sidecar.http.server import Server, ServerLimits
 from sidecar.learning.learner import Learner
 from sidecar.relay.handler import Relay
+from sidecar.relay.holders import identify_holders
 from sidecar.relay.record import Record
 from sidecar.relay.services import Services
 from sidecar.telemetry.monitor import Monitor
@@ -98,13 +100,16 @@ class Headway:
             metrics.registry.register(overview)
             self.dashboard = dashboard = Dashboard(relay.instance_id, services, learner)
             data_room, admin_room = share_out(max_files, lambda: scheduler.waiting_count)
-            self.server = Server(relay, _server_limits(settings), data_room)
+            crowd = ConnectionLimit(
+                data_room, lambda head, peer: identify_holders(services.directory, head, peer)
+            )
+            self.server = Server(relay, _server_limits(settings), crowd)
             await self.server.start(data_socket)
             stack.push_async_callback(self._cut_off)
             await fleet.membership.start(relay.instance_id)
             with footprint.hidden("pydantic.v1"):
                 admin = create_app(services, metrics, learner, dashboard, overview)
-            await stack.enter_async_context(serving(admin, admin_socket, admin_room))
+            await stack.enter_async_context(serving(admin, admin_socket, ConnectionLimit(admin_room)))
             stack.callback(dashboard.broadcast.close)  # first, or the admin port would wait for its streams
             stack.callback(services.drained.set)
             self._stack = stack.pop_all()

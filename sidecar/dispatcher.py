@@ -89,11 +89,6 @@ class Dispatcher:
         """For an event that only some schedulers have."""
         self._deliver(event(self._loop.time()))
 
-    def make_room(self, job: Job) -> bool:
-        """True if another job was refused for its sake."""
-        self._deliver(decisions := self.scheduler.make_room(job, self._loop.time()))
-        return bool(decisions)
-
     def close(self) -> None:
         self._alarm.close()
 

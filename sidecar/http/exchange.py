@@ -39,6 +39,7 @@ class Exchange:
             "head",
             "keep_alive",
             "on_pressure",
+            "on_shed",
             "peer",
             "status",
         ),
@@ -52,6 +53,7 @@ class Exchange:
         self.ended = self.body_complete = False
         # Told when the client stops or resumes reading.
         self.on_pressure: Callable[[bool], None] | None = None
+        self.on_shed: Callable[[HttpError], bool] | None = None  # does the work of `shed`
         self._connection = connection
         self._http11 = http11
         self._continued = self._chunked = False
@@ -95,6 +97,14 @@ class Exchange:
         self._unread.clear()
         self._connection.consumed(len(data))
         return data
+
+    def shed(self, error: HttpError) -> bool:
+        """Ends it with this error, since another needs its room. False unless it is still waiting."""
+        if self.on_shed:
+            return self.on_shed(error)
+        if uploading := self.awaits_body and self.status is None:
+            self.end_body(error)
+        return uploading
 
     def expect_a_wait(self) -> None:
         """Thousands may wait, so each connection gives up what it can make again."""

@@ -10,7 +10,7 @@ from typing import Protocol, cast
 from sidecar.http.crowding import Crowd
 from sidecar.http.exchange import Exchange
 from sidecar.http.messages import HttpError, RequestHead
-from sidecar.http.open_files import Room, too_many_connections
+from sidecar.http.open_files import too_many_connections
 from sidecar.http.outbox import Outbox
 from sidecar.http.requests import RequestParser, path_of
 from sidecar.http.watchdog import Watchdog
@@ -41,11 +41,11 @@ class ServerLimits:
 
 
 class Server:
-    def __init__(self, handler: Handler, limits: ServerLimits, room: Room | None = None) -> None:
+    def __init__(self, handler: Handler, limits: ServerLimits, crowd: Crowd | None = None) -> None:
         self.handler = handler
         self.limits = limits
         self.connections: set[ClientConnection] = set()
-        self.crowd = Crowd(self.connections, room or Room())
+        self.crowd = crowd
         self.tasks: set[asyncio.Task[None]] = set()
         self.outbox = Outbox()
         self._listener: asyncio.Server | None = None
@@ -96,7 +96,7 @@ class ClientConnection(asyncio.Protocol):
         server = self._server
         server.connections.add(self)
         self.review()
-        if len(server.connections) > server.crowd.room.served:
+        if server.crowd:
             server.crowd.arrive(self)
 
     def data_received(self, data: bytes) -> None:
@@ -118,7 +118,8 @@ class ClientConnection(asyncio.Protocol):
         self._read_watchdog.close()
         self._write_watchdog.close()
         self._server.connections.discard(self)
-        self._server.crowd.outside.pop(self, None)
+        if self._server.crowd:
+            self._server.crowd.leave(self)
         del self._exchanges[1 if self._task else 0 :]  # each refers to us, and may hold some of a body
         self._receiving = self._bad_head = None
         self._cancel_task()
@@ -135,8 +136,7 @@ class ClientConnection(asyncio.Protocol):
 
     def on_head(self, head: RequestHead, *, http11: bool, keep_alive: bool) -> None:
         self._timing_head = False
-        if self._exchanges or self._server.crowd.outside:
-            self._require_room()
+        self._require_room(head)
         self._receiving = Exchange(self, head, http11, keep_alive and not self._draining)
         self._exchanges.append(self._receiving)
 
@@ -173,6 +173,17 @@ class ClientConnection(asyncio.Protocol):
             self._stop_parsing(too_many_connections())
             self._serve_next()
         self._close()
+
+    def give_way(self) -> bool:
+        """Refuses its request and closes, so that another may have its place. False while it is answered."""
+        if self._task:
+            if gave_way := self._exchanges[0].shed(too_many_connections()):
+                self._exchanges[0].keep_alive = False
+            return gave_way
+        if self._transport.get_write_buffer_size():
+            return False
+        self.turn_away_now()
+        return True
 
     def slim_down(self) -> None:
         if self._parser and not self._receiving:
@@ -217,11 +228,11 @@ class ClientConnection(asyncio.Protocol):
             self._timing_head = True
             self._read_watchdog.set(limits.read_timeout_s)
 
-    def _require_room(self) -> None:
+    def _require_room(self, head: RequestHead) -> None:
         if len(self._exchanges) >= _MAX_UNANSWERED:
             raise HttpError(429, f"more than {_MAX_UNANSWERED} requests are pipelined on this connection", 1)
         crowd = self._server.crowd
-        if self in crowd.outside and not crowd.lets_in(self):
+        if crowd and not crowd.lets_in(self, head):
             raise too_many_connections()
 
     def _cancel_task(self) -> None:

@@ -2,8 +2,8 @@
 
 import asyncio
 import time
-from collections.abc import Callable
 
+from policies.shares import Holders, Shares
 from sidecar.dialects import Json
 from sidecar.dialects.parsing import parse_body
 from sidecar.http.encoding import decompress
@@ -19,6 +19,7 @@ _SLOW_UPLOAD_S = 10.0
 class BodyBudget:
     def __init__(self) -> None:
         self.held_bytes = self.max_body_bytes = self.max_total_bytes = 0
+        self.shares: Shares[Body] = Shares()
         self.uploads: dict[Exchange, float] = {}  # when each began to hold bytes, oldest first
         # Bodies grow while they are decompressed or parsed. Heavy ones must not hold up the rest.
         self.decompressing = asyncio.Semaphore(_MAX_UNPACKED_AT_ONCE)
@@ -32,14 +33,16 @@ class BodyBudget:
         if body_bytes > self.max_body_bytes:
             raise HttpError(413, f"the request body is larger than {self.max_body_bytes} bytes")
 
-    async def find_room(self, more_bytes: int, evict: Callable[[], bool]) -> None:
-        """`evict` refuses a flooder's request, if there is one."""
+    async def find_room(self, more_bytes: int, holders: Holders) -> None:
+        """Takes it from a slow upload, or else from whoever holds most."""
         while self.held_bytes + more_bytes > self.max_total_bytes:
-            if not (self._drop_slow_upload() or evict()):
-                raise HttpError(
-                    429, f"the queue is full ({self.max_total_bytes} bytes of bodies)", _RETRY_AFTER_S
-                )
-            await asyncio.sleep(0)  # for that request to settle
+            error = HttpError(
+                429, f"the queue is full ({self.max_total_bytes} bytes of bodies)", _RETRY_AFTER_S
+            )
+            if self._drop_slow_upload():
+                await asyncio.sleep(0)  # for that request to settle
+            elif not any(each.shed(error) for each in self.shares.victims(holders, more_bytes)):
+                raise error.bare()
 
     def _drop_slow_upload(self) -> bool:
         """Or a few that send most of a large body, and then dawdle, would keep everyone out."""
@@ -58,24 +61,36 @@ class BodyBudget:
 class Body:
     """One request's share of the budget. Bytes count as they arrive, so a slow sender reserves nothing."""
 
-    __slots__ = ("_budget", "_encoding", "_held_bytes", "_plain_bytes", "raw", "summary")
+    __slots__ = (
+        "_budget",
+        "_encoding",
+        "_exchange",
+        "_held_bytes",
+        "_holders",
+        "_plain_bytes",
+        "raw",
+        "summary",
+    )
 
     def __init__(self, budget: BodyBudget) -> None:
         self.raw = b""  # as the client sent it, which is what the backend gets
         self.summary: Summary | None = None  # of a heavy one, which is never parsed here
         self._budget = budget
         self._encoding = b""
+        self._exchange: Exchange | None = None
+        self._holders: Holders = ()
         self._held_bytes = self._plain_bytes = 0
 
-    async def read(self, exchange: Exchange, evict: Callable[[], bool]) -> Json:
+    async def read(self, exchange: Exchange, holders: Holders) -> Json:
         """Returns it parsed: abridged if it is heavy, and empty if we cannot read it."""
         budget, head = self._budget, exchange.head
+        self._exchange, self._holders = exchange, holders
         if exchange.body_complete:
             plain = exchange.take()
             if not self._hold(len(plain)):
-                await self._make_room(len(plain), evict)
+                await self._make_room(len(plain))
         else:
-            plain = await self._receive(exchange, evict)
+            plain = await self._receive(exchange)
         self.raw = plain
         self._encoding = head.fields.get(b"content-encoding", b"")
         if self._encoding and len(plain) <= MAX_LIGHT_BYTES:
@@ -85,29 +100,28 @@ class Body:
             budget.check_size(len(plain))
         if is_heavy(plain or self.raw):
             del plain
-            return await self._summarise(evict)
+            return await self._summarise()
         self._plain_bytes = len(plain)  # the limit may be lowered while the request waits
         return parse_body(plain)
 
-    async def _summarise(self, evict: Callable[[], bool]) -> Json:
+    async def _summarise(self) -> Json:
         budget = self._budget
         async with budget.summarising:
             self.summary = summary = await summarise(self.raw, self._encoding, budget.max_body_bytes)
             budget.check_size(summary.plain_bytes)
-            await budget.find_room(len(summary.cleaned), evict)
-        self._held_bytes += len(summary.cleaned)
-        budget.held_bytes += len(summary.cleaned)
+            await budget.find_room(len(summary.cleaned), self._holders)
+        self._add(len(summary.cleaned))
         fields, summary.fields = summary.fields, {}
         return fields
 
-    async def _receive(self, exchange: Exchange, evict: Callable[[], bool]) -> bytes:
+    async def _receive(self, exchange: Exchange) -> bytes:
         self._budget.check_size(declared_bytes := exchange.head.content_length or 0)
-        await self._budget.find_room(declared_bytes, evict)
+        await self._budget.find_room(declared_bytes, self._holders)
         pieces, uploads = [], self._budget.uploads
         try:
             while piece := await exchange.read():
                 if not self._hold(len(piece)):
-                    await self._make_room(len(piece), evict)
+                    await self._make_room(len(piece))
                 pieces.append(piece)
                 if len(pieces) == 1:
                     uploads[exchange] = time.monotonic()
@@ -120,12 +134,16 @@ class Body:
         budget = self._budget
         budget.check_size(self._held_bytes + more_bytes)
         if fits := budget.held_bytes + more_bytes <= budget.max_total_bytes:
-            self._held_bytes += more_bytes
-            budget.held_bytes += more_bytes
+            self._add(more_bytes)
         return fits
 
-    async def _make_room(self, more_bytes: int, evict: Callable[[], bool]) -> None:
-        await self._budget.find_room(more_bytes, evict)
+    def _add(self, more_bytes: int) -> None:
+        self._held_bytes += more_bytes
+        self._budget.held_bytes += more_bytes
+        self._budget.shares.put(self, self._holders, self._held_bytes)
+
+    async def _make_room(self, more_bytes: int) -> None:
+        await self._budget.find_room(more_bytes, self._holders)
         self._hold(more_bytes)
 
     def parsed(self) -> Json:
@@ -136,6 +154,19 @@ class Body:
         """Decompressed; empty if it cannot be. Not for a heavy one."""
         return decompress(self.raw, self._encoding or b"identity", self._plain_bytes)
 
+    def count_against(self, holders: Holders) -> None:
+        """For when the body itself has named its tenant or class."""
+        if holders != self._holders:
+            self._holders = holders
+            self._add(0)
+
+    def shed(self, error: HttpError) -> bool:
+        """Its room is free at once, though its request settles only in the loop's next turn."""
+        if was_shed := self._exchange is not None and self._exchange.shed(error):
+            self.release()
+        return was_shed
+
     def release(self) -> None:
+        self._budget.shares.discard(self)
         self._budget.held_bytes -= self._held_bytes
         self._held_bytes = 0

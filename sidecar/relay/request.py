@@ -3,6 +3,7 @@
 import asyncio
 import logging
 
+from policies.admission import holders_with_class
 from policies.job import Job, Outcome, Phase, ServiceClass
 from policies.length import default_length
 from sidecar.backends.ollama import CLOUD_LANE
@@ -16,6 +17,7 @@ from sidecar.relay.attempts import Attempts
 from sidecar.relay.bodies import Body
 from sidecar.relay.classifier import allowed_s
 from sidecar.relay.errors import Refused, outcome_of
+from sidecar.relay.holders import holders_of
 from sidecar.relay.identity import Caller, request_id, require_admin
 from sidecar.relay.passthrough import pass_through
 from sidecar.relay.record import Record, milliseconds
@@ -47,7 +49,8 @@ class QueuedRequest:
         self._keyed = services.directory.keyed  # a reload must not turn its key into one to forward
         self._estimate: Estimate | None = None
         self._task = asyncio.current_task()
-        self._cancelled_by_operator = False
+        self._ending: tuple[Outcome, HttpError] | None = None  # why we cancelled the task ourselves
+        exchange.on_shed = self._shed
 
     async def run(self) -> None:
         outcome, error = Outcome.CANCELLED, None
@@ -57,8 +60,8 @@ class QueuedRequest:
             outcome = self._reply.outcome_on_leaving()
             if self._services.shutting_down:
                 outcome, error = Outcome.SHUT_DOWN, HttpError(503, "the proxy is shutting down", 1)
-            elif self._cancelled_by_operator and self._task and not self._task.uncancel():
-                error = HttpError(410, "an operator cancelled this request")  # no SDK retries a 410
+            elif self._ending and self._task and not self._task.uncancel():
+                outcome, error = self._ending
                 return
             raise
         except HttpError as refusal:
@@ -74,17 +77,25 @@ class QueuedRequest:
             self._settle(outcome, error)
 
     def _cancel(self) -> bool:
+        error = HttpError(410, "an operator cancelled this request")  # no SDK retries a 410
+        return self._reply.outcome_on_leaving() is Outcome.CANCELLED and self._end(Outcome.CANCELLED, error)
+
+    def _shed(self, error: HttpError) -> bool:
+        waits = self._job.may_be_shed and self._attempts.backend is None
+        return waits and self._end(Outcome.QUEUE_FULL, error)
+
+    def _end(self, outcome: Outcome, error: HttpError) -> bool:
         """Takes the path of a client that leaves, which frees the backend in every phase."""
-        if self._cancelled_by_operator or self._reply.outcome_on_leaving() is not Outcome.CANCELLED:
+        if self._ending or not (self._task and self._task.cancel()):
             return False
-        self._cancelled_by_operator = self._task is not None and self._task.cancel()
-        return self._cancelled_by_operator
+        self._ending = outcome, error
+        return True
 
     async def _answer(self) -> Outcome:
         services, exchange = self._services, self._exchange
         caller = services.directory.identify(exchange.head, exchange.peer)
         self._check_head(caller)
-        body = await self._body.read(exchange, lambda: services.dispatcher.make_room(self._job))
+        body = await self._body.read(exchange, holders_with_class(self._job))
         if self._dialect.passes_at_once(body):
             require_admin(caller)
             return await self._unload(self._dialect.read(body).prompt.model)
@@ -98,6 +109,7 @@ class QueuedRequest:
         """Refuses a request before its body is sent, when the headers settle the matter."""
         exchange, job = self._exchange, self._job
         job.tenant, job.terms, job.body_bytes = caller.tenant, caller.terms, exchange.head.content_length or 0
+        job.holders = holders_of(self._services.directory, caller, exchange.peer)
         if (budget_s := allowed_s(exchange.head)) is not None:
             job.deadline_s = job.arrival_s + budget_s
         self._known_class = self._services.classifier.classify(exchange, caller, None)
@@ -127,6 +139,8 @@ class QueuedRequest:
         job.tenant, job.terms, self._owner = caller.tenant, caller.terms, caller.owner
         if self._known_class is None:
             job.service_class = services.classifier.classify(exchange, caller, work) or caller.service_class
+        job.holders = holders_of(services.directory, caller, exchange.peer)
+        self._body.count_against(holders_with_class(job))
         job.model, job.streams = work.prompt.model, self._dialect.streams(body)
         job.session = services.directory.session(exchange.head, job.tenant, work)
         job.prompt_tokens, job.answers, job.body_bytes = work.prompt_tokens, work.answers, len(self._body.raw)
@@ -203,7 +217,7 @@ class QueuedRequest:
         if record.backend and outcome is Outcome.COMPLETED:
             services.fleet.answered(record.backend, job.model)
         self._attempts.close()
-        self._task = None
+        self._task = self._exchange.on_shed = self._ending = None
 
     def _record(self, outcome: Outcome, error: HttpError | None, tally: Tally) -> Record:
         job, attempts, now_s = self._job, self._attempts, self._loop.time()

@@ -1,7 +1,7 @@
 import pytest
 
 from policies.capacity import Capacity
-from policies.job import Outcome, Terms
+from policies.job import Outcome, ServiceClass, Terms
 from policies.ordering import Deadline, Fair
 from policies.rates import Served
 from tests.policies.driving import BATCH, Desk
@@ -34,16 +34,30 @@ def test_nobody_is_evicted_for_one_who_cannot_meet_a_deadline():
     assert desk.outcomes == {"hopeless": Outcome.DEADLINE_MISSED}
 
 
-def test_room_for_a_body_is_taken_from_whoever_holds_most_bytes():
-    desk = Desk(max_bytes=1000)
+def test_a_caller_gains_no_share_by_using_every_class():
+    desk = Desk(max_requests=9)
     desk.submit("running")
-    desk.submit("big", tenant="big", body_bytes=900)
-    for _ in range(5):
-        desk.submit("small", tenant="small", body_bytes=10)
-    desk.note(desk.scheduler.make_room(desk.job("bigger", tenant="new", body_bytes=950), 0))
-    assert not desk.outcomes
-    desk.note(desk.scheduler.make_room(desk.job("new", tenant="new", body_bytes=100), 0))
-    assert desk.outcomes == {"big": Outcome.QUEUE_FULL}
+    for number in range(9):
+        desk.submit(f"flood {number}", tenant="flooder", service_class=list(ServiceClass)[number % 3])
+    for number in range(9):
+        desk.submit(f"other {number}", tenant="other")
+    assert desk.scheduler.waiting_count_of("other") == 4
+
+
+def test_a_tenants_own_batch_flood_does_not_keep_its_urgent_request_out():
+    desk = Desk(max_requests=3)
+    for number in range(4):
+        desk.submit(str(number), service_class=BATCH)
+    desk.submit("urgent")
+    assert desk.outcomes == {"3": Outcome.QUEUE_FULL}
+
+
+def test_a_full_queue_is_divided_by_weight():
+    desk = Desk(max_requests=8)
+    for tenant, weight in (("light", 1), ("heavy", 3), ("light", 1)):
+        for number in range(12):
+            desk.submit(f"{tenant} {number}", tenant=tenant, terms=Terms(weight))
+    assert desk.scheduler.waiting_count_of("heavy") == 6
 
 
 def test_a_tenant_keeps_to_its_share_of_the_queue():

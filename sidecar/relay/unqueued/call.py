@@ -12,6 +12,7 @@ from sidecar.http.exchange import Exchange
 from sidecar.http.messages import Headers, HttpError, ResponseHead
 from sidecar.http.upstream import Unreachable, UpstreamConnection, UpstreamError
 from sidecar.relay.bodies import Body
+from sidecar.relay.holders import identify_holders
 from sidecar.relay.passthrough import pass_through, upstream_headers
 from sidecar.relay.services import Services
 
@@ -71,12 +72,14 @@ class Call:
         self.fleet = services.fleet
         self.reached: list[Backend] = []
         self._keyed = services.directory.keyed
+        self._directory = services.directory
         self._body = Body(services.budget)
         self._raw: bytes | None = None  # until it is read, the body is streamed
 
     async def read(self) -> Json:
         """Holds the body, within the limits on one that queues."""
-        parsed = await self._body.read(self.exchange, lambda: False)
+        holders = identify_holders(self._directory, self.head, self.exchange.peer)
+        parsed = await self._body.read(self.exchange, holders or ())
         self._raw = self._body.raw
         return parsed
 
