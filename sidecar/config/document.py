@@ -9,8 +9,9 @@ import yaml
 
 from sidecar.config.errors import ConfigError, dotted
 from sidecar.config.fields import Location
+from sidecar.config.variables import expand
+from sidecar.text import printable
 
-_VARIABLE = re.compile(r"\$(\$?)\{(\w+)\}")
 _NULL, _MERGE = "tag:yaml.org,2002:null", "tag:yaml.org,2002:merge"
 _MAX_VALUES = 1_000_000  # aliases can multiply a small file
 
@@ -52,11 +53,10 @@ class Document:
             return [self._build(item, (*location, index)) for index, item in enumerate(node.value)]
         if isinstance(node, yaml.MappingNode):
             return self._mapping(node, location)
-        return (
-            None
-            if node.tag == _NULL
-            else _VARIABLE.sub(lambda match: self._expand(match, location), node.value)
-        )
+        try:
+            return None if node.tag == _NULL else expand(node.value, self._environ)
+        except ValueError as error:
+            raise ConfigError(printable(f"{self.place(location)}: {error}")) from None
 
     def _mapping(self, node: yaml.MappingNode, location: Location) -> dict[str, Any]:
         merged: dict[str, Any] = {}
@@ -78,13 +78,6 @@ class Document:
                 )
             own[name] = self._build(value, (*location, name))
         return merged | own
-
-    def _expand(self, match: re.Match[str], location: Location) -> str:
-        if match[1]:
-            return match[0][1:]
-        if not self._environ.get(match[2]):
-            raise ConfigError(f"{self.place(location)}: the environment variable {match[2]} is not set")
-        return self._environ[match[2]]
 
 
 def _syntax_error(file: Path, error: yaml.MarkedYAMLError) -> str:

@@ -72,9 +72,9 @@ def test_files_saved_on_windows_load(load, encoding):
 
 
 def test_text_stays_text(load):
-    (tenant,) = load("tenants:\n- {name: no, keys: [0123, '$${X}'], admin: yes}").tenants
+    (tenant,) = load("tenants:\n- {name: no, keys: [0123, 'Pa$$word', 'a$b%c%{d}'], admin: yes}").tenants
     assert (tenant.name, tenant.admin) == ("no", True)
-    assert [each.key.get_secret_value() for each in tenant.keys] == ["0123", "${X}"]
+    assert [each.key.get_secret_value() for each in tenant.keys] == ["0123", "Pa$$word", "a$b%c%{d}"]
 
 
 def test_a_key_file_is_found_beside_the_configuration(load, tmp_path):
