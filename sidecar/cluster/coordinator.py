@@ -22,13 +22,14 @@ from policies.sharing import Bid, SharedScheduler
 from sidecar.backends.backend import Backend
 from sidecar.cluster import names
 from sidecar.cluster.accounts import Accounts
-from sidecar.cluster.link import FAILURES, Link, describe
+from sidecar.cluster.link import FAILURES, Link
 from sidecar.dispatcher import Dispatcher
 
 log = logging.getLogger("headway")
 
 LEASE_S, _RENEWAL_S = 6.0, 1.0
 _UNTRIED = "has not been reached yet"
+_MAX_CAUSES_LOGGED = 10
 _CLOCK_JITTER_S, _CLOCK_STEP_S = 0.003, 0.1
 _MUTE_S = 0.25  # for a bid's option whose lease went unused, as when it is another model's turn
 
@@ -40,6 +41,7 @@ class Coordinator:
         self.link = link
         self.replicas = 1  # as last heard
         self.problem: str | None = _UNTRIED  # continues "Redis ..."
+        self._logged: set[str] = set()  # the causes of this outage
         self._dispatcher, self._scheduler, self._backends = dispatcher, scheduler, backends
         self._accounts = Accounts(scheduler)
         self._loop = asyncio.get_running_loop()
@@ -96,11 +98,9 @@ class Coordinator:
             self._told = state
             self._apply(await self.link.exchange(message))
         except FAILURES as error:
-            self._go_alone(describe(error))
-        except Exception:  # whatever is wrong, requests must not wait for leases that will never come
-            if not self.problem:
-                log.exception("sharing through Redis failed")
-            self._go_alone("holds something that we cannot read")
+            self._go_alone(self.link.describe(error))
+        except Exception as error:  # whatever is wrong, requests must not wait for leases that never come
+            self._go_alone(f"could not be used ({type(error).__name__} in this replica)", error)
 
     def _state(self) -> tuple[Counter[str], Counter[str], list[Bid]]:
         scheduler = self._scheduler
@@ -166,6 +166,7 @@ class Coordinator:
         self._accounts.settle_rates(reply["full_in_s"] or {}, now_s)
         if self.problem:
             self.problem = None
+            self._logged.clear()
             log.info("sharing the queue through Redis", extra={"fields": {"replicas": self.replicas}})
             self._dispatcher.run(scheduler.join)
         slots, tenants, bids = self._told
@@ -209,9 +210,11 @@ class Coordinator:
             for bid in self._bids()
         )
 
-    def _go_alone(self, problem: str) -> None:
-        if self.problem in (None, _UNTRIED):
-            log.warning(f"Redis {problem}; going on alone with 1/{self.replicas} of the shared slots")
+    def _go_alone(self, problem: str, unexpected: Exception | None = None) -> None:
+        if problem not in self._logged and len(self._logged) < _MAX_CAUSES_LOGGED:
+            self._logged.add(problem)
+            message = f"Redis {problem}; going on alone with 1/{self.replicas} of the shared slots"
+            log.warning(message, exc_info=unexpected)
         self.problem = problem
         local = {name: self._neighbours for name, each in self._backends.items() if names.is_local(each)}
         self._dispatcher.run(functools.partial(self._scheduler.go_alone, self.replicas, local))

@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-import re
+import logging
 from collections.abc import Callable
 from importlib import resources
 from typing import Any
@@ -11,14 +11,25 @@ import orjson
 from redis.asyncio import Redis
 from redis.asyncio.retry import Retry
 from redis.backoff import NoBackoff
-from redis.exceptions import AuthenticationError, RedisError, ResponseError
+from redis.exceptions import (
+    AuthenticationError,
+    InvalidResponse,
+    NoPermissionError,
+    RedisError,
+    ResponseError,
+)
+from redis.exceptions import TimeoutError as RedisTimeoutError
 
 from sidecar.http.client import describe_failure
+from sidecar.text import printable
+
+log = logging.getLogger("headway")
 
 FORMAT_VERSION = 1
 FAILURES = (RedisError, OSError, TimeoutError)
 TIMEOUT_S = 1.0
 _QUIET_S, _REST_S = 5.0, 0.5
+_MAX_REASON_CHARS = 200
 
 
 class Link:
@@ -45,13 +56,37 @@ class Link:
 
     async def listen(self, on_message: Callable[[bytes], None]) -> None:
         """For ever. An empty message says that there may be a grant. One follows each reconnection."""
+        was_refused = False
         while True:
-            with contextlib.suppress(*FAILURES):
+            try:
                 async with self.redis.pubsub() as channels:
                     async with asyncio.timeout(TIMEOUT_S):
                         await channels.subscribe(f"{self.prefix}wake:{self.replica}", f"{self.prefix}news")
                     await _receive(channels, on_message)
+            except NoPermissionError as error:  # an ACL can allow the script and deny the channels
+                if not was_refused:
+                    log.warning(f"Redis {self.describe(error)}; without its channels, requests wait longer")
+                was_refused = True
+            except FAILURES:
+                pass  # the next exchange fails too, and is reported
             await asyncio.sleep(_REST_S)
+
+    def describe(self, error: BaseException) -> str:
+        """Continues "Redis ...", and never holds its password."""
+        password = self.redis.connection_pool.connection_kwargs.get("password")
+        if isinstance(error, AuthenticationError):
+            return "refused the password" if password else "asks for a password"
+        if isinstance(error, TimeoutError | RedisTimeoutError):
+            return f"did not answer within {TIMEOUT_S:g} s"
+        if isinstance(error, InvalidResponse):
+            return "answered in another protocol; check its port"
+        if isinstance(error, OSError) or isinstance(error.__cause__ or error.__context__, OSError):
+            return f"is unreachable ({describe_failure(error)})"
+        reason = str(error).replace(password, "***") if password else str(error)
+        if "unknown command" in reason:  # Redis quotes its arguments, cut short, and the password may be one
+            reason = "unknown command"
+        what = "refused a command" if isinstance(error, ResponseError) else "failed"
+        return f"{what} ({printable(reason[:_MAX_REASON_CHARS])})"
 
     async def close(self) -> None:
         with contextlib.suppress(*FAILURES):
@@ -72,16 +107,3 @@ async def _receive(channels: Any, on_message: Callable[[bytes], None]) -> None:
         else:
             pinged = True
             await channels.ping()
-
-
-def describe(error: BaseException) -> str:
-    """Continues "Redis ...", and never holds its URL."""
-    if isinstance(error, AuthenticationError):
-        return "refused the password"
-    if isinstance(error, ResponseError):
-        # Redis quotes the arguments of a command that it does not know, and the password may be one.
-        reason = re.split(r"[,'`\"\n]", str(error))[0][:120].strip()
-        return f"refused a command ({reason})"
-    if isinstance(error, TimeoutError):
-        return f"did not answer within {TIMEOUT_S:g} s"
-    return f"is unreachable ({describe_failure(error)})"

@@ -9,7 +9,6 @@ from pydantic import (
     AfterValidator,
     Field,
     PositiveInt,
-    SecretStr,
     model_validator,
 )
 
@@ -26,22 +25,13 @@ from sidecar.config.fields import (
     Section,
     Slots,
 )
+from sidecar.config.redis_url import check_redis_url
 from sidecar.config.scheduling import ClassesSettings, DisaggregationSettings, PauseSettings, QueueSettings
 from sidecar.config.tenants import IdentitySettings, RuleSettings, TenantSettings, TermsSettings
 from sidecar.http.origin import is_loopback, split_address
 
 FORMAT_VERSION = 1
 DEFAULT_BACKEND_URL = "http://127.0.0.1:11434"
-
-
-def _redis_url(value: SecretStr) -> SecretStr:
-    from redis.asyncio.connection import parse_url  # slow to import, and most need none
-
-    try:
-        parse_url(value.get_secret_value())
-    except ValueError:  # its message may quote the password
-        raise ValueError("must be redis://[:PASSWORD@]HOST[:PORT][/DB], or rediss:// for TLS") from None
-    return value
 
 
 class LimitSettings(Section):
@@ -82,7 +72,7 @@ class Settings(Section):
     admin_listen: Address = "127.0.0.1:11436"
     """Where probes, metrics and the admin API are served."""
     admin_token: Secret | None = None
-    """A bearer token for the admin API. Off loopback the API is closed without one. May be `file:PATH`."""
+    """A bearer token for the admin API and tenants' metrics, which off loopback need one. Or `file:PATH`."""
     allowed_hosts: list[str] = []
     """More names for the `Host` guard to admit; `*` is a wildcard."""
     backends: list[BackendSettings] = Field(default=[BackendSettings(url=DEFAULT_BACKEND_URL)], min_length=1)
@@ -109,7 +99,7 @@ class Settings(Section):
     """Where what is learned is kept. By default the user's state directory, as in ~/.local/state/headway."""
     keep_observations: bool = False
     """Keep the requests that retraining reads on disk too. Their hashed n-grams reveal prompts' words."""
-    redis: Annotated[Secret, AfterValidator(_redis_url)] | None = None
+    redis: Annotated[Secret, AfterValidator(check_redis_url)] | None = None
     """Replicas share slots, order and limits through this Redis: a `redis://` URL, or `file:PATH`."""
     redis_prefix: str = Field(default="headway", pattern=r"^[A-Za-z0-9._:-]{1,64}$")
     """Begins every key. Replicas with the same prefix share one queue."""

@@ -6,7 +6,7 @@ import time
 
 from redis.exceptions import AuthenticationError
 
-from sidecar.cluster.link import FAILURES, TIMEOUT_S, Link, describe
+from sidecar.cluster.link import FAILURES, TIMEOUT_S, Link
 from sidecar.doctor.finding import Finding, Level
 from sidecar.http.origin import is_loopback, join_address
 
@@ -21,13 +21,12 @@ async def examine_redis(url: str, prefix: str) -> Finding:
     try:
         await _ping_ms(link)  # this one also connects
         trip_ms = statistics.median([await _ping_ms(link) for _ in range(_PINGS)])
-    except AuthenticationError:
-        found = f"{place} {'refused the password' if password else 'asks for a password'}"
+    except AuthenticationError as error:
+        found = f"{place} {link.describe(error)}"
         return Finding(Level.PROBLEM, "redis", found, "Give it as redis://:PASSWORD@HOST, percent-encoded.")
     except FAILURES as error:
-        why = describe(error).replace(password, "***") if password else describe(error)  # Redis may quote it
         change = "Start it, or correct --redis. Until then each replica goes on alone."
-        return Finding(Level.PROBLEM, "redis", f"{place} {why}", change)
+        return Finding(Level.PROBLEM, "redis", f"{place} {link.describe(error)}", change)
     finally:
         await link.close()
     found = f"{place} answers in {trip_ms:.1f} ms, {'with' if password else 'without'} a password"
