@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from sidecar.datasets import read_lines
+from sidecar.records import read_records
 
 REAL_PROMPT_FILES = ("arena_hard", "arena_llama", "oasst", "ru_arena", "wildchat")
 
@@ -22,7 +22,7 @@ def read_conversations(data_dir: Path) -> list[list[Prompt]]:
     """Rows that open with the same message are one conversation, whichever model or turn they hold."""
     by_group: defaultdict[str, list[Prompt]] = defaultdict(list)
     for source in REAL_PROMPT_FILES:
-        for line in read_lines([data_dir / f"{source}.jsonl.gz"]):
+        for line in read_records([data_dir / f"{source}.jsonl.gz"]):
             row = line.body
             by_group[row["group"]].append(Prompt(row["id"], source, row["messages"]))
     return list(by_group.values())

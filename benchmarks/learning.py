@@ -29,10 +29,10 @@ from predictor.learning.accuracy import kendall_tau
 from predictor.learning.observations import Ending
 from sidecar.app import run
 from sidecar.config import Settings
-from sidecar.datasets import read_lines
 from sidecar.examples import read_examples
 from sidecar.forecaster import Estimate, Forecaster
 from sidecar.learning.learner import Learner
+from sidecar.records import read_records
 
 _WORDINESS, _CALIBRATING_REQUESTS, _LEARNING_REQUESTS = 3, 200, 2000
 _MOST_SCORED, _FEWEST_SCORED, _SHUFFLES = 2000, 100, 5
@@ -76,7 +76,7 @@ async def replaying(model: Path | None = None) -> AsyncIterator[Replay]:
 
 
 def read_rows(directory: Path, source: str) -> list[Row]:
-    lines = read_lines(directory.glob(f"{source}.jsonl*"))
+    lines = read_records(directory.glob(f"{source}.jsonl*"))
     if rows := [Row(line.prompt(), round(line.amount("output_tokens"))) for line in lines]:
         return rows
     raise click.UsageError(f"{directory} has no rows of {source}")

@@ -23,8 +23,8 @@ from rich.table import Table
 
 from benchmarks.peers.fronts import VllmRouter
 from predictor import Predictor, Prompt, load_predictor
-from sidecar.datasets import read_lines
 from sidecar.dialects import read_prompt
+from sidecar.records import read_records
 
 _ROUNDS = 3
 _CONNECTIONS = 32
@@ -121,7 +121,7 @@ async def _measure(bodies: list[dict[str, Any]]) -> dict[str, dict[str, list[flo
 @click.command(help=__doc__)
 @click.argument("data_dir", type=click.Path(exists=True, file_okay=False, path_type=Path))
 def main(data_dir: Path) -> None:
-    lines = read_lines(sorted(data_dir.glob("*.jsonl*")))
+    lines = read_records(sorted(data_dir.glob("*.jsonl*")))
     requests = ({"model": line.body["model"], "messages": line.body["messages"]} for line in lines)
     bodies = [body for body in requests if 1800 <= len(orjson.dumps(body)) <= 2300]
     table = Table("CPU µs a request: median (range)", *_REQUESTS, caption=f"{len(bodies)} distinct requests")

@@ -33,10 +33,10 @@ def save_runs(path: Path, runs: Sequence[Run]) -> None:
 def load_runs(path: Path) -> list[Run]:
     """Raises `BadInput`."""
     try:
-        saved = orjson.loads(path.read_bytes())
+        saved = orjson.loads(path.read_text(encoding="utf-8-sig"))
     except OSError as error:
         raise _bad_file(path, error.strerror or str(error)) from error
-    except orjson.JSONDecodeError:
+    except ValueError:
         saved = None
     if not isinstance(saved, dict) or saved.get("format") != _FORMAT:
         raise _bad_file(path, "not a file that --save wrote (a file of requests goes after --workload)")

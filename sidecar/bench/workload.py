@@ -11,7 +11,7 @@ import orjson
 
 from policies.simulation import arrivals
 from sidecar.cli.errors import BadInput
-from sidecar.datasets import read_lines
+from sidecar.records import read_records
 from sidecar.text import printable
 
 Body = Mapping[str, Any]
@@ -29,13 +29,13 @@ def bundled_bodies() -> list[Body]:
 
 
 def read_bodies(path: str) -> list[Body]:
-    """The request bodies in a JSONL file. Raises `BadInput`."""
+    """The request bodies in a user's file. Raises `BadInput`."""
     bodies: list[Body] = []
-    for line in read_lines([path]):
-        field, kind = ("messages", list) if "messages" in line.body else ("prompt", str)
-        if not (line.body.get(field) and isinstance(line.body[field], kind)):
-            raise line.error('expected "messages" (a list) or "prompt" (text), not empty')
-        bodies.append(line.body)
+    for record in read_records([path]):
+        field, kind = ("messages", list) if "messages" in record.body else ("prompt", str)
+        if not (record.body.get(field) and isinstance(record.body[field], kind)):
+            raise record.error('expected "messages" (a list) or "prompt" (text), not empty')
+        bodies.append(record.body)
     if not bodies:
         raise BadInput(f"{printable(path)} holds no requests")
     return bodies

@@ -33,7 +33,7 @@ _MAX_TOKENS = 10**9
 @click.command("bench", context_settings={"show_default": True})
 @click.argument("saved", metavar="[SAVED]...", nargs=-1, type=click.Path(path_type=Path))
 @click.option("--url", "urls", metavar="URL", multiple=True, help="An endpoint. Repeat to compare several.")
-@click.option("--workload", "workload_file", metavar="FILE", help="JSONL request bodies.  [default: bundled]")
+@click.option("--workload", "workload_file", metavar="FILE", help="JSON or CSV requests.  [default: bundled]")
 @click.option("--requests", "count", type=click.IntRange(min=1), default=40, help="How many to send.")
 @click.option(
     "--rate", type=float, callback=require_above_zero, help="Poisson arrivals a second.  [default: a burst]"

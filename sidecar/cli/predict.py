@@ -10,8 +10,8 @@ from predictor.bundle import Bundle
 from predictor.manifest import BUNDLED_DIRECTORY, BundleError
 from sidecar.cli.errors import BadInput
 from sidecar.cli.scanning import gpu_option, scanner_for
-from sidecar.datasets import read_lines
 from sidecar.examples import BATCH_PROMPTS, in_batches
+from sidecar.records import read_records
 from sidecar.text import printable
 
 
@@ -22,14 +22,15 @@ from sidecar.text import printable
 def command(file: str, model: Path | None, gpu: str) -> None:
     """Forecast the answer length of each request in a file.
 
-    Reads one request body a line, with "messages" or "prompt". Writes one line for each, in order:
-    p10, p50, p90 and mean, in tokens, none above the request's own token limit.
+    Reads requests with "messages" or "prompt": JSON Lines, a JSON array, an OpenAI batch file or CSV.
+    Writes one line for each, in order: p10, p50, p90 and mean, in tokens, none above the
+    request's own token limit.
     """
     try:
         bundle = Bundle.load(model or BUNDLED_DIRECTORY)
     except BundleError as error:
         raise BadInput(printable(str(error))) from error
-    prompts = (line.prompt() for line in read_lines([file]))
+    prompts = (record.prompt() for record in read_records([file]))
     with_limits = ((prompt, prompt.token_limit) for prompt in prompts)
     # Whoever writes to a pipe may be waiting for one line's forecast before sending the next.
     size = BATCH_PROMPTS if file != "-" and os.path.isfile(file) else 1  # noqa: PTH113 (Path's can raise)

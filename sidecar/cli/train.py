@@ -25,9 +25,10 @@ from sidecar.text import printable
 def command(files: tuple[str, ...], out: Path, from_scratch: bool, gpu: str) -> None:
     """Train a length predictor, starting from the bundled one.
 
-    Reads one request body a line, with its answer's "output_tokens". Optional fields: "source" (a
-    kind of traffic), "group" (shared by related lines) and "finish_reason". A reply that reached
-    its token limit, or whose reason is "length" or "cancelled", counts as a lower bound.
+    Reads requests, each with its answer's "output_tokens": JSON Lines, a JSON array, an OpenAI batch
+    file or CSV. Optional fields: "source" (a kind of traffic), "group" (shared by related requests)
+    and "finish_reason". A reply that reached its token limit, or whose reason is "length" or
+    "cancelled", counts as a lower bound.
     """
     console = Console(stderr=True)
     try:

@@ -1,15 +1,15 @@
 """Reads a workload file, and tells from its content what kind it is."""
 
-import csv
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from datetime import UTC, datetime
 from enum import StrEnum
-from typing import Any
-
-import orjson
 
 from policies.job import ServiceClass
 from sidecar.cli.errors import BadInput
-from sidecar.datasets import Line, name_of, numbered_lines
+from sidecar.records import Line, Record, name_of, read_lines, records_in
+from sidecar.records.fields import AZURE_TRACE, MOONCAKE_TRACE, OUR_TRACE, PROMPT_FIELDS
+from sidecar.records.json_files import json_lines
 from sidecar.text import printable
 
 
@@ -19,70 +19,61 @@ class Kind(StrEnum):
     LOG = "a log"
 
 
-def read_file(path: str) -> tuple[Kind, list[Line]]:
+def read_file(path: str) -> tuple[Kind, list[Record]]:
     """Of a log, only the lines that record a request. Raises `BadInput`."""
-    file = name_of(path)
-    texts = {number: text.decode(errors="replace") for number, text in numbered_lines(path)}
-    bodies = {number: _json_object(text) for number, text in texts.items()}
-    lines = [Line(body, file, number) for number, body in bodies.items() if body is not None]
-    if any("level" in line.body and "message" in line.body for line in lines):
-        kind, lines = Kind.LOG, [line for line in lines if line.body.get("message") == "request"]
-    elif not lines and "," in (first := next(iter(texts.values()), "")) and not first.startswith(("{", "[")):
-        kind, lines = Kind.TRACE, _csv_lines(texts, file)
-    elif bad := next((number for number, body in bodies.items() if body is None), None):
-        raise Line({}, file, bad).error("expected a JSON object")
-    else:
-        is_trace = lines and {"input_tokens", "input_length"} & lines[0].body.keys()
-        kind = Kind.TRACE if is_trace and not {"messages", "prompt"} & lines[0].body.keys() else Kind.REQUESTS
-    if not lines:
-        raise BadInput(f"{printable(file)} holds no requests")
-    return kind, lines
+    lines = list(read_lines(path))
+    try:
+        records = list(records_in(lines))
+    except BadInput:  # a log shares stderr with whatever else wrote there, and may end in mid-line
+        if not (records := list(_logged_among(lines))):
+            raise
+    if is_log := any(map(_is_logged, records)):
+        records = [record for record in records if record.body.get("message") == "request"]
+    if not records:
+        raise BadInput(f"{printable(name_of(path))} holds no requests")
+    return Kind.LOG if is_log else Kind.TRACE if _is_traced(records[0]) else Kind.REQUESTS, records
 
 
-def tokens_in(line: Line, field: str) -> int:
-    return round(line.tokens(field))
+def trace_fields(record: Record) -> tuple[str, str, str]:
+    """The names of arrival, prompt tokens and output tokens that the record has most of."""
+    return max((OUR_TRACE, AZURE_TRACE, MOONCAKE_TRACE), key=lambda names: len(record.body.keys() & names))
 
 
-def time_in(line: Line, field: str) -> float:
+def has_prompt(record: Record) -> bool:
+    return not record.body.keys().isdisjoint({*PROMPT_FIELDS, "input"})
+
+
+def tokens_in(record: Record, field: str) -> int:
+    return round(record.tokens(field))
+
+
+def time_in(record: Record, field: str) -> float:
     """Seconds since 1970."""
     try:
-        moment = datetime.fromisoformat(line.body[field])
+        moment = datetime.fromisoformat(record.body[field])
     except (KeyError, TypeError, ValueError):
-        raise line.error(f'"{field}" must be an ISO 8601 date and time') from None
+        raise record.wrong(field, "an ISO 8601 date and time, such as 2024-01-31 18:15:46.68") from None
     return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
 
 
-def class_in(line: Line) -> ServiceClass:
+def class_in(record: Record) -> ServiceClass:
     try:
-        return ServiceClass(line.body.get("class") or ServiceClass.STANDARD)
+        return ServiceClass(record.label("class").lower() or ServiceClass.STANDARD)
     except ValueError:
-        raise line.error(f'"class" must be one of {", ".join(ServiceClass)}') from None
+        raise record.wrong("class", f"one of {', '.join(ServiceClass)}") from None
 
 
-def _json_object(text: str) -> dict[str, Any] | None:
-    try:
-        body = orjson.loads(text)
-    except orjson.JSONDecodeError:
-        return None
-    return body if isinstance(body, dict) else None
+def _is_traced(record: Record) -> bool:
+    """Without a prompt, part of a trace's fields will do, so that the error names the missing one."""
+    given = len(record.body.keys() & trace_fields(record))
+    return given >= (3 if has_prompt(record) else 2)
 
 
-def _csv_lines(texts: dict[int, str], file: str) -> list[Line]:
-    lines, names = [], None
-    for number, text in texts.items():
-        try:
-            cells = [cell.strip() for cell in next(csv.reader([text]))]
-        except csv.Error as error:
-            raise Line({}, file, number).error(f"not valid CSV ({error})") from error
-        if names is None:
-            names = cells
-        else:
-            lines.append(Line(dict(zip(names, map(_number_or_text, cells), strict=False)), file, number))
-    return lines
+def _is_logged(record: Record) -> bool:
+    return "level" in record.body and "message" in record.body
 
 
-def _number_or_text(cell: str) -> float | str:
-    try:
-        return float(cell)
-    except ValueError:
-        return cell
+def _logged_among(lines: Sequence[Line]) -> Iterator[Record]:
+    for line in lines:
+        with suppress(BadInput):
+            yield from filter(_is_logged, json_lines([line]))

@@ -9,7 +9,7 @@ from scipy.optimize import nnls
 
 from policies.length import UNFORECAST, Length
 from policies.simulation.engine import EngineSpec
-from sidecar.datasets import Line
+from sidecar.records import Record
 from sidecar.simulate.files import time_in, tokens_in
 
 _JITTER_S = 0.02  # a line is stamped a little after its slot went to the next request
@@ -20,7 +20,7 @@ _FASTEST_TOKENS_PER_S = 1e6
 class Entry:
     """A request that a backend worked on. One that was cut off counts as far as it got."""
 
-    line: Line
+    record: Record
     arrival_s: float
     started_s: float
     ended_s: float
@@ -30,20 +30,20 @@ class Entry:
 
     @property
     def paused_s(self) -> float:
-        return self.line.amount("paused_ms") / 1000 if "paused_ms" in self.line.body else 0.0
+        return self.record.amount("paused_ms") / 1000 if "paused_ms" in self.record.body else 0.0
 
 
-def entries_in(lines: Sequence[Line]) -> list[Entry]:
+def entries_in(records: Sequence[Record]) -> list[Entry]:
     """Leaves out the requests that never ran, since the log cannot know their size."""
     entries = []
-    for line in lines:
-        prompt_tokens, output_tokens = tokens_in(line, "prompt_tokens"), tokens_in(line, "output_tokens")
+    for record in records:
+        prompt_tokens, output_tokens = tokens_in(record, "prompt_tokens"), tokens_in(record, "output_tokens")
         if prompt_tokens or output_tokens:
-            ended_s = time_in(line, "time")
-            arrival_s = ended_s - line.amount("total_ms") / 1000
-            started_s = min(arrival_s + line.amount("queue_ms") / 1000, ended_s)
+            ended_s = time_in(record, "time")
+            arrival_s = ended_s - record.amount("total_ms") / 1000
+            started_s = min(arrival_s + record.amount("queue_ms") / 1000, ended_s)
             entries.append(
-                Entry(line, arrival_s, started_s, ended_s, prompt_tokens, output_tokens, _forecast(line))
+                Entry(record, arrival_s, started_s, ended_s, prompt_tokens, output_tokens, _forecast(record))
             )
     return entries
 
@@ -62,7 +62,7 @@ def fitted_engine(entries: Sequence[Entry], *, slots_per_model: bool) -> EngineS
 
 def _most_at_once(entries: Sequence[Entry], per_model: bool) -> int:
     changes = sorted(
-        (at_s, change, str(entry.line.body.get("model")) if per_model else "")
+        (at_s, change, str(entry.record.body.get("model")) if per_model else "")
         for entry in entries
         # The log does not say when a paused request gave its slot up.
         if entry.ended_s - entry.started_s > 2 * _JITTER_S and not entry.paused_s
@@ -76,10 +76,10 @@ def _most_at_once(entries: Sequence[Entry], per_model: bool) -> int:
     return most
 
 
-def _forecast(line: Line) -> Length | None:
+def _forecast(record: Record) -> Length | None:
     """The log keeps only the median, so the spread around it is that of ordinary chat."""
-    if line.body.get("predicted_tokens") is None:
+    if record.body.get("predicted_tokens") is None:
         return None
-    median = tokens_in(line, "predicted_tokens")
+    median = tokens_in(record, "predicted_tokens")
     low, mean = (median * tokens / UNFORECAST.median for tokens in (UNFORECAST.low, UNFORECAST.mean))
     return Length(low, median, 2 * mean, mean)

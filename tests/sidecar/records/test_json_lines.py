@@ -5,8 +5,8 @@ import json
 import pytest
 
 from sidecar.cli.errors import BadInput
-from sidecar.datasets import read_lines
 from sidecar.examples import read_examples
+from sidecar.records import read_records
 
 UNTIDY = codecs.BOM_UTF8 + '{"n": "один\u2028"}\r\n\r\n  \n{"n": 2}'.encode()
 
@@ -15,7 +15,8 @@ UNTIDY = codecs.BOM_UTF8 + '{"n": "один\u2028"}\r\n\r\n  \n{"n": 2}'.encode(
 def test_reads_a_bom_crlf_and_blank_lines_whatever_the_files_name(tmp_path, content):
     path = tmp_path / "data"
     path.write_bytes(content)
-    assert list(read_lines([path])) == [({"n": "один\u2028"}, str(path), 1), ({"n": 2}, str(path), 4)]
+    found = [(record.body, record.line) for record in read_records([path])]
+    assert found == [({"n": "один\u2028"}, 1), ({"n": 2}, 4)]
 
 
 @pytest.mark.parametrize(
@@ -23,11 +24,10 @@ def test_reads_a_bom_crlf_and_blank_lines_whatever_the_files_name(tmp_path, cont
     [
         (b"\n{oops}\n", "data.jsonl, line 2: not valid JSON"),
         (b"[1]", "line 1: expected a JSON object"),
-        (b'[\n{"prompt": "hi"}\n]', "line 1: expected a JSON object on each line, not an array"),
         (b'{"prompt": "hi", "max_tokens": "5"}', 'line 1: "max_tokens" must be a number'),
         (b'{"prompt": "hi", "options": {"num_predict": "5"}}', '"num_predict" must be a number'),
-        (b'{"prompt": "\xff"}', "line 1: not valid JSON"),
-        ('{"prompt": "hi"}'.encode("utf-16"), "line 1: the file is UTF-16"),
+        (b'{"prompt": "\xff"}', "line 1: not UTF-8 text"),
+        ('{"prompt": "hi"}'.encode("utf-16"), "line 1: not UTF-8 text; save the file as UTF-8"),
         (gzip.compress(b'{"prompt": "hi", "output_tokens": 1}\n' * 99)[:-12], "damaged gzip data"),
         (b'{"output_tokens": 1}', 'line 1: expected "messages"'),
         (b'{"prompt": "hi"}', 'line 1: "output_tokens" is missing'),
@@ -45,7 +45,7 @@ def test_a_bad_line_is_named(tmp_path, content, cause):
 
 def test_a_missing_file_is_named_in_one_inert_line(tmp_path):
     with pytest.raises(BadInput, match=r"a\\n\\x1b\[2J: No such file"):
-        list(read_lines([tmp_path / "a\n\x1b[2J"]))
+        list(read_records([tmp_path / "a\n\x1b[2J"]))
 
 
 def test_examples_are_grouped_by_source_and_know_when_they_were_cut_short(tmp_path):
