@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass, field
-from enum import StrEnum, auto
+from enum import IntEnum, StrEnum, auto
 
 _FAILING_SLOWDOWN, _FULL_SLOWDOWN, _MIN_SPEED_SHARE = 20.0, 2.0, 0.05
 _KV_HORIZON_S = 5.0
@@ -14,6 +14,14 @@ class Role(StrEnum):
     DECODE = auto()
 
 
+class Sleep(IntEnum):
+    """From the best to send a request to, to the worst."""
+
+    AWAKE = 0
+    UNTIL_ASKED = 1  # a request wakes it, at the price of a load
+    UNTIL_WOKEN = 2  # it holds a request until its operator wakes it
+
+
 @dataclass(frozen=True, slots=True)
 class Capacity:
     """What it is, and whether it may be used."""
@@ -21,16 +29,21 @@ class Capacity:
     slots: int
     _: KW_ONLY
     adaptive: bool = False  # it batches continuously: `slots` is a first guess, and load decides the rest
-    per_lane: bool = False  # as on Ollama: models load on demand, and each slot caches one prompt
+    per_lane: bool = False  # models load on demand, and each has slots of its own
+    keeps_prompts: bool = False  # if `per_lane`: it caches more than the one prompt in each slot
+    one_model_at_a_time: bool = False  # said in advance; otherwise each pair is tried
     lane_slots: Mapping[str, int] = field(default_factory=dict)  # lanes that differ from `slots`
     installed: frozenset[str] = frozenset()  # the models that it loads on demand
     models: frozenset[str] = frozenset()  # the base models that it always has; empty if it takes any name
     adapters: frozenset[str] = frozenset()  # the LoRA adapters that it has
     max_adapters: int | None = None  # in one batch
     kv_tokens: int | None = None  # the size of its KV cache
+    context_tokens: Mapping[str, int] = field(default_factory=dict)  # by lane, where it says
+    reserves_limit: bool = False  # it refuses a request whose prompt and token limit exceed the context
     role: Role = Role.BOTH
     transfers_kv: bool = False  # its engine can hand a prompt's KV cache over, or take one
     healthy: bool = True
+    sleep: Sleep = Sleep.AWAKE
     draining: bool = False  # it finishes what it has, and gets only what can run nowhere else
 
 

@@ -42,7 +42,7 @@ def choose(
             claim = _claim_on(host, first, contest)
             if isinstance(claim, Job):
                 usable = claim.tenant not in at_limit and claim.only_on is None
-                if not usable or claim is first:
+                if not usable or claim is first or not splitter.router.may_run(claim, host):
                     return Choice(first, host, route)
                 first.holds |= Hold.KEPT_SLOT
                 return Choice(claim, host)

@@ -1,5 +1,6 @@
 """One backend: the jobs that it is running, what it has warm, and how fast it has been."""
 
+import math
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
@@ -12,7 +13,7 @@ from policies.job import Job
 from policies.leases import Lease, Leases, Slots, counted_tenant
 from policies.prefixes import PrefixIndex
 from policies.rates import Rates, Served
-from policies.residency import Residency
+from policies.residency import Residency, model_of
 from policies.rules import Rules
 
 _QUEUED_S = 0.05  # for each request in an engine's queue that is not ours
@@ -37,9 +38,10 @@ class Host:
         self.batch: Batch | None = None
 
     def set_capacity(self, capacity: Capacity) -> None:
-        if self.capacity.healthy and not capacity.healthy:  # it may come back empty
-            self.prefixes.clear()
-        self.capacity, self.caches.in_slots = capacity, capacity.per_lane
+        if (self.capacity.healthy and not capacity.healthy) or capacity.sleep > self.capacity.sleep:
+            self.prefixes.clear()  # it may come back empty
+        self.capacity, self.caches.in_slots = capacity, capacity.per_lane and not capacity.keeps_prompts
+        self.residency.one_at_a_time = capacity.one_model_at_a_time
         self.prefixes.max_tokens, self.adapters.limit = capacity.kv_tokens, capacity.max_adapters
         self.batch = (self.batch or Batch(capacity)) if capacity.adaptive else None
         if self.batch:
@@ -49,6 +51,15 @@ class Host:
         slots = self.batch.limit if self.batch else self.capacity.lane_slots.get(lane, self.capacity.slots)
         leases = self.leases
         return -(-slots // leases.divisors.get(self.name, leases.divisor)) if leases.shared else slots
+
+    def max_prompt_tokens(self, job: Job) -> float:
+        """What its context leaves beside the job's answer. Infinite where the context is not known."""
+        context_tokens, lane = self.capacity.context_tokens.get(job.lane), job.lane
+        # What Ollama reports is the context of whichever variant it has loaded.
+        if not context_tokens or any(model_of(each) == lane != each for each in self.residency.loaded):
+            return math.inf
+        reserved = self.capacity.reserves_limit and job.length.limit < math.inf
+        return context_tokens - (job.length.limit if reserved else job.length.mean) * bool(job.answers)
 
     def slots_open_to(self, job: Job, now_s: float) -> int:
         return self.batch.places_for(job, now_s) if self.batch else self.slots(job.lane)

@@ -1,12 +1,15 @@
 """The backends, and which of them may run a job."""
 
+import math
 from collections.abc import Iterator
 
-from policies.capacity import Capacity, Role
+from policies.capacity import Capacity, Role, Sleep
 from policies.host import Host
 from policies.job import Job
 from policies.leases import Leases
 from policies.residency import model_of
+
+_UNDERCOUNT = 2.0  # code, numbers and most languages have more tokens than our estimate gives them
 
 
 class Placement:
@@ -14,6 +17,7 @@ class Placement:
         self.hosts: dict[str, Host] = {}
         self._open: list[Host] = []  # not draining
         self.has_prefill_pool = False
+        self.contexts_differ = False
         self.leases = Leases()
 
     def set_capacity(self, name: str, capacity: Capacity) -> None:
@@ -29,6 +33,8 @@ class Placement:
     def _review(self) -> None:
         self._open = [host for host in self.hosts.values() if not host.capacity.draining]
         self.has_prefill_pool = any(host.capacity.role is Role.PREFILL for host in self.hosts.values())
+        contexts = [host.capacity.context_tokens for host in self.hosts.values()]
+        self.contexts_differ = any(each != contexts[0] for each in contexts)
 
     def serving(self, lane: str) -> list[Host]:
         """The backends that have the lane's model; all of them if none is known to."""
@@ -43,6 +49,9 @@ class Placement:
     def prefillers(self, job: Job) -> list[Host]:
         """The workers fit to read its prompt for another backend. None, if they are all that is left."""
         fit = [host for host in self.having(job) if host.capacity.healthy and not host.capacity.draining]
+        fit = [host for host in fit if not host.capacity.sleep]
+        if self.contexts_differ:
+            fit = _with_room(fit, job)
         pool = [host for host in fit if host.capacity.role is Role.PREFILL]
         if len(pool) == len(fit):
             return []
@@ -50,13 +59,15 @@ class Placement:
 
     def candidates(self, job: Job) -> list[Host]:
         hosts = self.serving(job.lane)
+        if self.contexts_differ:  # one that wakes by itself is worth waking for a prompt that fits no other
+            hosts = hosts + [host for host in self._having(job.lane) if _dozes(host) and host not in hosts]
         if job.only_on is not None:
             # What can run nowhere else runs even on a backend that is draining or unwell.
             named = [host for host in self.hosts.values() if host.name in job.only_on]
             hosts = [host for host in hosts if host.name in job.only_on] or _fittest(named) or hosts
         if job.adapter is not None:
             hosts = [host for host in hosts if job.adapter in host.capacity.adapters] or hosts
-        return hosts
+        return _fittest(_with_room(hosts, job)) if self.contexts_differ else hosts
 
     def having(self, job: Job) -> list[Host]:
         """The backends that have its model or adapter, fit or not; all of them if none is known to."""
@@ -79,4 +90,20 @@ class Placement:
 
 def _fittest(hosts: list[Host]) -> list[Host]:
     """With none healthy we still try: the client gets the real cause, and recovery shows at once."""
-    return [host for host in hosts if host.capacity.healthy] or hosts
+    hosts = [host for host in hosts if host.capacity.healthy] or hosts
+    if awake := [host for host in hosts if not host.capacity.sleep]:
+        return awake
+    return [host for host in hosts if host.capacity.sleep is Sleep.UNTIL_ASKED] or hosts
+
+
+def _dozes(host: Host) -> bool:
+    capacity = host.capacity
+    return capacity.sleep is Sleep.UNTIL_ASKED and capacity.healthy and not capacity.draining
+
+
+def _with_room(hosts: list[Host], job: Job) -> list[Host]:
+    """Those that the prompt is sure to fit, or else the largest. Only an engine's own count may refuse it."""
+    rooms = {host: host.max_prompt_tokens(job) for host in hosts}
+    largest = max((room for room in rooms.values() if room < math.inf), default=0.0)
+    wanted = min(_UNDERCOUNT * job.prompt_tokens, max(largest, job.prompt_tokens))
+    return [host for host in hosts if rooms[host] >= wanted] or [h for h in hosts if rooms[h] == largest]

@@ -1,6 +1,6 @@
 """Which models a backend has loaded, and whose turn it is when they cannot all be.
 
-Nothing says in advance which models fit together, so each pair is tried once and the result remembered.
+Few engines say in advance which models fit together, so each pair is tried once and the result remembered.
 Two variants of one model never fit. A loaded model keeps its turn while it has work, until a higher class
 or a lane that has waited `max_warm_wait_s` takes it.
 """
@@ -45,6 +45,7 @@ class Residency:
     def __init__(self) -> None:
         self.loading: str | None = None  # a lane that we have started, and not yet seen loaded
         self.loaders: set[Job] = set()  # the running jobs that caused a load
+        self.one_at_a_time = False
         self._installed: Container[str] = ()
         self.loaded: dict[str, float] = {}  # lanes, and since when
         self._displaced: list[str] = []  # what was loaded when `loading` began
@@ -155,6 +156,6 @@ class Residency:
 
     def _fit(self, lane: str, other: str) -> bool | None:
         """None if the two have never been tried together."""
-        if model_of(lane) == model_of(other):
+        if self.one_at_a_time or model_of(lane) == model_of(other):
             return False
         return self._fits.get(frozenset((lane, other)))

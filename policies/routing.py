@@ -90,6 +90,9 @@ class Router:
             return Reason.LOADED
         return Reason.SOONEST
 
+    def may_run(self, job: Job, host: Host) -> bool:
+        return host in self._placement.candidates(job)
+
     def batching(self, job: Job) -> list[Host]:
         return [host for host in self._placement.candidates(job) if host.batch]
 
@@ -98,10 +101,10 @@ class Router:
         if candidates and not any(host.adapters.admits(job) for host in candidates):
             emptiest = min(candidates, key=lambda host: host.running_count)
             route.look_at_s = emptiest.adapters.ask_for_turn(job, self._rules, now_s)
-        if job.only_on is not None or job.adapter is not None:
-            eligible = sum(host.adapters.admits(job) for host in candidates)
-            if eligible < len(self._placement.serving(job.lane)):
-                route.siding = job.only_on, job.adapter
+        if job.only_on is not None or job.adapter is not None or self._placement.contexts_differ:
+            eligible = {host for host in candidates if host.adapters.admits(job)}
+            if not eligible.issuperset(self._placement.serving(job.lane)):
+                route.siding = job.only_on, job.adapter, frozenset(host.name for host in candidates)
         return route
 
     def _wait_for_better(

@@ -6,7 +6,7 @@ import ssl
 
 import httpx
 
-from policies.capacity import Capacity, Load, Role
+from policies.capacity import Capacity, Load, Role, Sleep
 from sidecar.backends.catalogue import full_name
 from sidecar.backends.conduct import Conduct
 from sidecar.backends.detection import detect, engine_of_kind
@@ -64,6 +64,11 @@ class Backend:
     def is_up(self) -> bool:
         """It answers, though it may be ejected."""
         return self._fault is None
+
+    @property
+    def can_answer(self) -> bool:
+        """It is healthy, and would not hold a request until somebody woke it."""
+        return self.problem is None and self.engine.sleep is not Sleep.UNTIL_WOKEN
 
     @property
     def draining(self) -> bool:
@@ -129,7 +134,10 @@ class Backend:
             _NEVER_FULL_SLOTS,
             models=capacity.models | capacity.installed,
             adapters=capacity.adapters,
+            context_tokens=capacity.context_tokens,
+            reserves_limit=capacity.reserves_limit,
             role=capacity.role,
+            sleep=capacity.sleep,
             healthy=capacity.healthy,
             draining=capacity.draining,
         )

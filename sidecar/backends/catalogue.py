@@ -1,10 +1,14 @@
 """The models that a server lists at /v1/models, and the lane of each name."""
 
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import TypeVar
 
 from sidecar.dialects import Json
-from sidecar.dialects.reading import positive_count
+from sidecar.dialects.reading import positive_count, section
+
+Value = TypeVar("Value")
 
 _DEFAULT_NAMESPACE = re.compile(r"^(?:[^/]+/)?library/")
 
@@ -16,13 +20,22 @@ class Catalogue:
     adapters: frozenset[str] = frozenset()
     spellings: frozenset[str] = frozenset()  # every lane that a fleet may choose for one of these names
     owners: frozenset[str] = frozenset()
-    context_tokens: int | None = None
+    context_tokens: dict[str, int] = field(default_factory=dict)  # by lane, where the list says
+
+    def by_spelling(self, by_lane: Mapping[str, Value]) -> dict[str, Value]:
+        """The same, under every lane that a fleet may choose for each of these models."""
+        names = ((name, lane) for name, lane in self.lanes.items() if lane in by_lane)
+        return {each: by_lane[lane] for name, lane in names for each in _spellings(name)} | dict(by_lane)
+
+
+def entries_in(listing: Json) -> list[Json]:
+    data = listing.get("data")
+    return [each for each in (data if isinstance(data, list) else ()) if _text(each, "id")]
 
 
 def read_catalogue(listing: Json) -> Catalogue:
     """Names with one `root` are one model, and an entry with a `parent` is a LoRA adapter."""
-    data = listing.get("data")
-    entries = [each for each in (data if isinstance(data, list) else ()) if _text(each, "id")]
+    entries = entries_in(listing)
     lanes: dict[str, str] = {}
     by_root: dict[str, str] = {}
     adapters = {entry["id"]: parent for entry in entries if (parent := _text(entry, "parent"))}
@@ -31,15 +44,14 @@ def read_catalogue(listing: Json) -> Catalogue:
             lane = by_root.setdefault(_text(entry, "root") or entry["id"], _as_lane(entry["id"]))
             lanes |= dict.fromkeys((entry["id"], *_aliases(entry)), lane)
     lanes |= {name: lanes.get(parent) or _as_lane(parent) for name, parent in adapters.items()}
-    # Another backend may know the model by another of its names, and an Ollama adds a tag to any name.
-    spellings = {spelling for name in lanes for spelling in (_as_lane(name), full_name(name))}
+    spellings = {spelling for name in lanes for spelling in _spellings(name)}
     return Catalogue(
         lanes,
         frozenset(lanes.values()),
         frozenset(adapters),
         frozenset({*lanes.values(), *spellings}),
         frozenset(_text(entry, "owned_by") for entry in entries),
-        min(filter(None, (positive_count(entry.get("max_model_len")) for entry in entries)), default=None),
+        {lanes[entry["id"]]: tokens for entry in entries if (tokens := _context_tokens(entry))},
     )
 
 
@@ -47,6 +59,16 @@ def full_name(model: str) -> str:
     """Ollama's one spelling for each model."""
     name = _DEFAULT_NAMESPACE.sub("", _as_lane(model.lower()))
     return name if ":" in name.rpartition("/")[2] else f"{name}:latest"
+
+
+def _spellings(name: str) -> tuple[str, str]:
+    """Another backend may know the model by another of its names, and an Ollama adds a tag to any name."""
+    return _as_lane(name), full_name(name)
+
+
+def _context_tokens(entry: Json) -> int | None:
+    stated = entry.get("max_model_len") or entry.get("context_length") or section(entry, "meta").get("n_ctx")
+    return positive_count(stated)
 
 
 def _as_lane(name: str) -> str:

@@ -6,12 +6,13 @@ import httpx
 
 from sidecar.backends.engine import Engine
 from sidecar.backends.llamacpp import LlamaCpp
+from sidecar.backends.llamaswap import LlamaSwap
 from sidecar.backends.ollama import Ollama
 from sidecar.backends.sglang import SGLang
 from sidecar.backends.vllm import Vllm
 from sidecar.dialects import Work
 
-_ENGINES = (Ollama, LlamaCpp, SGLang, Vllm)  # in the order they are tried
+_ENGINES = (LlamaSwap, Ollama, LlamaCpp, SGLang, Vllm)  # in the order tried: llama-swap has /api/version too
 
 
 def engine_of_kind(kind: str, http: httpx.AsyncClient, slots: int | None) -> Engine:

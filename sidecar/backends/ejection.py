@@ -30,7 +30,7 @@ def _may_eject(backend: Backend, backends: Collection[Backend]) -> bool:
 
 
 def _stand_ins(backend: Backend, backends: Collection[Backend]) -> list[Backend]:
-    fit = (each for each in backends if each is not backend and not each.problem and not each.draining)
+    fit = (each for each in backends if each is not backend and each.can_answer and not each.draining)
     return [each for each in fit if _may_share_a_model(each, backend)]
 
 

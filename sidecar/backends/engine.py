@@ -6,7 +6,7 @@ from collections.abc import Hashable
 import httpx
 
 from policies.bounded import Recent
-from policies.capacity import Capacity, Load
+from policies.capacity import Capacity, Load, Sleep
 from sidecar.backends.catalogue import Catalogue, read_catalogue
 from sidecar.dialects import Json, Work
 from sidecar.dialects.barriers import Barrier
@@ -28,8 +28,10 @@ class Engine:
     resumes_thinking = False  # even from the middle of a thinking block
     counts_without_a_slot = False
     transfers_kv = False  # it can hand a prompt's KV cache over, and take one
+    reserves_limit = False  # it refuses a request whose prompt and token limit exceed its context
     has_metrics = False  # `load` is worth calling
     priority_header: bytes | None = None  # in lower case; it overrides the body's `priority`
+    withheld_headers: frozenset[bytes] = frozenset()  # of a queued request, in lower case
     metrics_advice = ""
     priority_flag = ""  # turns its priority scheduling on
     template_advice = ""
@@ -44,6 +46,7 @@ class Engine:
         self.metrics_problem: str | None = None  # why `load` last gave None, as "its metrics ..."
         self._templates: Recent[Hashable, tuple[Barrier | None, float]] = Recent()
         self.loaded: frozenset[str] = frozenset()  # by an engine that loads models on demand
+        self.sleep = Sleep.AWAKE
 
     async def recognises(self) -> bool:
         return True
@@ -59,6 +62,10 @@ class Engine:
         """
         return None
 
+    def takes_cache_salt(self, path: str) -> bool:
+        """Whether a salt in this route's body keeps its prompt from other salts' caches."""
+        return False
+
     def adapter(self, work: Work) -> str | None:
         """The LoRA adapter that the request names, if this engine has it."""
         return work.prompt.model if work.prompt.model in self.catalogue.adapters else None
@@ -69,11 +76,19 @@ class Engine:
             adaptive=not self.fixed_slots,
             models=self.catalogue.spellings,
             adapters=self.catalogue.adapters,
+            context_tokens=self.catalogue.by_spelling(self.catalogue.context_tokens),
+            reserves_limit=self.reserves_limit,
             transfers_kv=self.transfers_kv,
+            sleep=self.sleep,
         )
 
     def known_slots(self) -> int:
-        return self.capacity().slots
+        capacity = self.capacity()
+        return max(capacity.lane_slots.values(), default=capacity.slots)
+
+    def models_in_memory(self) -> list[str]:
+        """Those that can be asked without loading or waking anything; "" for a server's only model."""
+        return [] if self.sleep else [""]
 
     def lane(self, work: Work) -> str:
         """One for each base model; "" for a name that is not listed. A fleet asks `lane_among`."""
@@ -99,7 +114,8 @@ class Engine:
         """The prompt that a chat request would give the model; None if the server will not say."""
         return None
 
-    async def has_room_for(self, rendered: str) -> bool:
+    async def has_room_for(self, rendered: str, body: Json) -> bool:
+        """Whether the model that `body` names could read this prompt."""
         return True
 
     async def count_prompt(self, path: str, body: Json) -> int | None:

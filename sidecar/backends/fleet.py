@@ -52,7 +52,13 @@ class Fleet:
         self.require_a_backend()
         return sorted(
             self.backends.values(),
-            key=lambda each: (not each.is_up, bool(each.problem), each.draining, each.only_prefills),
+            key=lambda each: (
+                not each.is_up,
+                bool(each.problem),
+                each.draining,
+                each.engine.sleep,
+                each.only_prefills,
+            ),
         )
 
     def backend_for(self, model: str) -> Backend:
@@ -75,7 +81,7 @@ class Fleet:
         return None if having <= ollamas else (ollamas & having or ollamas or None)
 
     def slots(self, backend: Backend) -> int:
-        """Known or learned; on Ollama, those of the model with most."""
+        """Known or learned; where models load on demand, those of the model with most."""
         host = self._placement.hosts[backend.name]
         if host.capacity.per_lane or backend.observe_only:
             return backend.engine.known_slots()

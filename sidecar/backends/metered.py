@@ -32,7 +32,7 @@ class MetricNames:
 
 
 class MeteredEngine(Engine, ABC):
-    has_metrics = True
+    has_metrics = reserves_limit = True
     names: ClassVar[MetricNames]  # their prefix is `kind`
 
     def __init__(self, http: httpx.AsyncClient, slots: int | None) -> None:
@@ -52,7 +52,7 @@ class MeteredEngine(Engine, ABC):
     async def refresh(self) -> None:
         await super().refresh()
         with contextlib.suppress(BadMetrics):
-            self._read_sizes(await fetch_page(self.http))
+            self._read_page(await fetch_page(self.http))
 
     async def load(self, answers: int = 0) -> Load | None:
         try:
@@ -78,8 +78,8 @@ class MeteredEngine(Engine, ABC):
         self._freshness = Freshness()
 
     @abstractmethod
-    def _read_sizes(self, page: bytes) -> None:
-        """Sets `kv_tokens` and `max_adapters`, where the page gives them. May raise BadMetrics."""
+    def _read_page(self, page: bytes) -> None:
+        """Sets `kv_tokens`, `max_adapters` and `sleep`, where the page gives them. May raise BadMetrics."""
 
     async def _scrape(self) -> Samples:
         return self._picker.samples(await fetch_page(self.http))

@@ -49,7 +49,15 @@ class Ollama(Engine):
             per_lane=True,
             lane_slots=lane_slots,
             installed=frozenset(self.installed - self._remote),
+            context_tokens={
+                name: tokens
+                for name, entry in self._running.items()
+                if (tokens := positive_count(entry.get("context_length")))
+            },
         )
+
+    def models_in_memory(self) -> list[str]:
+        return sorted(self.loaded)
 
     def loaded_options(self, model: str) -> Json:
         """As far as Ollama tells, so that a request with them need not load the model again."""

@@ -31,7 +31,7 @@ async def resume_barrier(engine: Engine, path: str, body: Json, splice: Splice) 
     if padded is None:
         return Barrier.TEMPLATE
     if continues(original, padded, *((thinking, text + _PADDING) if text else (thinking + _PADDING, ""))):
-        return None if await engine.has_room_for(padded) else Barrier.CONTEXT
+        return None if await engine.has_room_for(padded, body) else Barrier.CONTEXT
     # Ollama makes room by dropping whole messages, so the prompt then holds less than it should.
     dropped_some = len(padded) < len(original) + len(text or thinking) + len(_PADDING)
     return Barrier.CONTEXT if dropped_some else Barrier.TEMPLATE

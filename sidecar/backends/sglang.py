@@ -35,6 +35,13 @@ class SGLang(MeteredEngine):
                 async with asyncio.timeout(_SETUP_TIMEOUT_S):
                     self._read_setup(await self.get("/server_info") or await self.get("/get_server_info"))
 
+    def takes_cache_salt(self, path: str) -> bool:
+        """Some of its other routes refuse a field that they do not know."""
+        return (
+            path.endswith(("/completions", "/v1/responses", "/v1/messages", "/invocations"))
+            or path == "/generate"
+        )
+
     def adapter(self, work: Work) -> str | None:
         """A request names one as `base:adapter`. Its name alone gets the base model."""
         model = work.prompt.model
@@ -44,7 +51,7 @@ class SGLang(MeteredEngine):
     def lane(self, work: Work) -> str:
         return self.catalogue.lanes.get(self.adapter(work) or work.prompt.model, "")
 
-    def _read_sizes(self, page: bytes) -> None:
+    def _read_page(self, page: bytes) -> None:
         self.kv_tokens = total_of(by_batch(_CACHES.samples(page), _KV_SIZE), "cache size") or self.kv_tokens
 
     def _read_setup(self, setup: Json) -> None:

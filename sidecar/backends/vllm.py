@@ -1,11 +1,15 @@
 """vLLM."""
 
+import asyncio
+import contextlib
+
 import httpx
 
+from policies.capacity import Sleep
 from sidecar.backends.metered import MeteredEngine, MetricNames
 from sidecar.backends.scraping import Picker, total_of
 from sidecar.dialects import Json
-from sidecar.dialects.reading import positive_count, section
+from sidecar.dialects.reading import json_object, positive_count, section
 
 # What shapes a chat prompt. /tokenize knows nothing of sampling.
 _PROMPT_FIELDS = (
@@ -29,6 +33,8 @@ _UNRESUMABLE_FIELDS = (
 )
 _CACHES = Picker("vllm", ["cache_config_info"])
 _ADAPTERS = Picker("vllm", ["lora_requests_info"])
+_SLEEP = Picker("vllm", ["engine_sleep_state"])
+_SLEEP_TIMEOUT_S = 1.0
 
 
 class Vllm(MeteredEngine):
@@ -49,6 +55,8 @@ class Vllm(MeteredEngine):
     def __init__(self, http: httpx.AsyncClient, slots: int | None) -> None:
         super().__init__(http, slots)
         self.priority_order = "lower-first"
+        self._tells_of_sleep = True  # only in its development mode
+        self._gauge_says_asleep = False
 
     async def recognises(self) -> bool:
         if await super().recognises():
@@ -60,7 +68,17 @@ class Vllm(MeteredEngine):
     async def refresh(self) -> None:
         await self.get("/health")  # the web server can outlive the engine
         self.version = self.version or str((await self.get("/version")).get("version", ""))
+        self._gauge_says_asleep = False
         await super().refresh()
+        asleep = self._gauge_says_asleep or await self._says_asleep()
+        self.sleep = Sleep.UNTIL_WOKEN if asleep else Sleep.AWAKE
+
+    def forget(self) -> None:
+        super().forget()
+        self._tells_of_sleep = True
+
+    def takes_cache_salt(self, path: str) -> bool:
+        return True
 
     def continuation(self, body: Json) -> Json:
         # A min_tokens above the lowered limit is refused, and echo would repeat the answer so far.
@@ -73,7 +91,7 @@ class Vllm(MeteredEngine):
         rendered = (await self.post("/detokenize", {"tokens": tokens})).get("prompt")
         return rendered if isinstance(rendered, str) else None
 
-    async def has_room_for(self, rendered: str) -> bool:
+    async def has_room_for(self, rendered: str, body: Json) -> bool:
         answer = await self.post("/tokenize", {"prompt": rendered, "add_special_tokens": False})
         count, limit = positive_count(answer.get("count")), positive_count(answer.get("max_model_len"))
         return bool(count and limit and count < limit)
@@ -88,7 +106,19 @@ class Vllm(MeteredEngine):
         tokens = (await self.post("/tokenize", prompt)).get("tokens")
         return tokens if isinstance(tokens, list) else None
 
-    def _read_sizes(self, page: bytes) -> None:
+    async def _says_asleep(self) -> bool:
+        """For when its metrics are off. One that is too busy to answer is awake."""
+        if self._tells_of_sleep:
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(_SLEEP_TIMEOUT_S):
+                    response = await self.http.get("/is_sleeping")
+                self._tells_of_sleep = response.status_code != httpx.codes.NOT_FOUND
+                return (json_object(response.content) or {}).get("is_sleeping") is True
+        return False
+
+    def _read_page(self, page: bytes) -> None:
+        states = _SLEEP.samples(page).get("engine_sleep_state", ())
+        self._gauge_says_asleep = any(s.labels.get("sleep_state") == "awake" and not s.value for s in states)
         caches = [sample.labels for sample in _CACHES.samples(page).get("cache_config_info", ())]
         self.kv_tokens = total_of(map(_cache_tokens, caches), "cache size") or None
         # It keeps a line for every mix of adapters that it has ever run, and each gives the limit.

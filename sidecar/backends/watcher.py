@@ -19,7 +19,7 @@ from sidecar.dispatcher import Dispatcher
 log = logging.getLogger("headway")
 
 _HEALTHY_INTERVAL_S, _UNHEALTHY_INTERVAL_S, _LOADING_INTERVAL_S = 5.0, 0.5, 0.2
-_FRESH_CHECK_S = 2.0
+_ASLEEP_INTERVAL_S, _FRESH_CHECK_S = 1.0, 2.0
 
 
 class Watcher:
@@ -34,6 +34,7 @@ class Watcher:
         self._answered: str | None = None  # a loading model that has given a whole answer
         self._published: Capacity | None = None
         self._logged_health: tuple[bool, bool] | None = None
+        self._logged_asleep = False
         self._logged_role_problem: str | None = None
         self._tasks: list[asyncio.Task[None]] = []
 
@@ -110,15 +111,22 @@ class Watcher:
             self._log_health()
             self._on_check(backend)
             checked.set()
-            interval_s = _UNHEALTHY_INTERVAL_S if backend.problem else _HEALTHY_INTERVAL_S
-            await wait_at_most(self._check_soon, _LOADING_INTERVAL_S if self._is_loading else interval_s)
+            await wait_at_most(self._check_soon, self._interval_s())
+
+    def _interval_s(self) -> float:
+        if self._is_loading:
+            return _LOADING_INTERVAL_S
+        if self.backend.problem:
+            return _UNHEALTHY_INTERVAL_S
+        return _ASLEEP_INTERVAL_S if self.backend.engine.sleep else _HEALTHY_INTERVAL_S
 
     def _judge(self) -> None:
         conduct, now_s = self.backend.conduct, asyncio.get_running_loop().time()
         # A prefill leg is silent on both of its backends, and has a timeout of its own.
         running = (job for jobs in self._host.running.values() for job in jobs if len(job.claims) < 2)
         # The scheduler knows of no load that it did not decide on.
-        conduct.look(running, now_s, loading=self._is_loading or self.backend.observe_only)
+        loading = self._is_loading or self.backend.observe_only or bool(self.backend.engine.sleep)
+        conduct.look(running, now_s, loading=loading)
         if conduct.ejection and self.backend.is_up and now_s >= conduct.rest_until_s:
             conduct.readmit()
 
@@ -144,6 +152,10 @@ class Watcher:
         if (role_problem := backend.role_problem()) and role_problem != self._logged_role_problem:
             log.warning(f"{backend.name} {role_problem}", extra={"fields": backend.log_fields()})
         self._logged_role_problem = role_problem
+        if (asleep := bool(backend.engine.sleep)) != self._logged_asleep:
+            news = "is asleep" if asleep else "is awake"
+            log.info(f"{backend.name} {news}", extra={"fields": backend.log_fields()})
+            self._logged_asleep = asleep
         health = backend.is_up, backend.problem is None
         if health == self._logged_health:
             return

@@ -5,9 +5,11 @@ from collections.abc import Iterator
 
 import psutil
 
+from policies.capacity import Sleep
 from sidecar.backends.backend import Backend
 from sidecar.backends.ollama import Ollama
 from sidecar.doctor.finding import Finding, Level
+from sidecar.doctor.versions import examine_version
 from sidecar.http.origin import is_loopback
 
 
@@ -19,6 +21,10 @@ def examine_backend(backend: Backend) -> Iterator[Finding]:
         yield Finding(Level.PROBLEM, name, f"{url} {backend.problem}", "Start it, or pass --backend URL.")
         return
     yield Finding(Level.OK, name, " ".join(filter(None, (engine.kind, engine.version, "at", url))))
+    yield from examine_version(backend)
+    if engine.sleep is Sleep.UNTIL_WOKEN:
+        found = "it is asleep, and answers nothing until it is woken"
+        yield Finding(Level.WARNING, f"{name} sleep", found, "Send it POST /wake_up.")
     yield _slots(backend)
     if isinstance(engine, Ollama) and not engine.installed:
         yield Finding(Level.WARNING, f"{name} models", "none installed", "Run `ollama pull MODEL`.")
@@ -34,6 +40,8 @@ def _slots(backend: Backend) -> Finding:
         return Finding(Level.OK, subject, f"{engine.fixed_slots}, as configured")
     if isinstance(engine, Ollama):
         return Finding(Level.OK, subject, "found for each model once its requests queue")
+    if engine.capacity().per_lane:
+        return Finding(Level.OK, subject, "read for each model, at the latest when it starts")
     if engine.has_metrics:
         return Finding(Level.OK, subject, "learned under load")
     if engine.capacity().adaptive:

@@ -23,8 +23,7 @@ async def examine_pausing(backend: Backend, lost_s: dict[str, float]) -> list[Fi
     engine = backend.engine
     if not engine.resumes:
         return []
-    # Rendering loads a model, and would evict another; so only those that are loaded.
-    models = sorted(engine.loaded) if isinstance(engine, Ollama) else [""]
+    models = engine.models_in_memory()  # rendering would wake the server, or load a model and evict another
     findings = [finding for model in models if (finding := await _template(backend, model))]
     if context_s := lost_s.get(Barrier.CONTEXT):
         found = f"answers that took {context_s:.0f} s could not be paused: their context was nearly full"
@@ -36,13 +35,14 @@ async def _template(backend: Backend, model: str) -> Finding | None:
     engine, subject, splice = backend.engine, f"{backend.name} pausing", OpenAISplice()
     body: Json = {"messages": [{"role": "user", "content": "Hello"}]}
     splice.text = "Once upon a time"
+    path = "/v1/chat/completions"
+    if model:
+        body["model"] = model
     if isinstance(engine, Ollama):
-        body |= {"model": model, "options": engine.loaded_options(model)}
+        path, body["options"] = "/api/chat", engine.loaded_options(model)
     try:
         async with asyncio.timeout(_PATIENCE_S):
-            barrier = await resume_barrier(
-                engine, "/api/chat" if model else "/v1/chat/completions", body, splice
-            )
+            barrier = await resume_barrier(engine, path, body, splice)
     except (httpx.HTTPError, TimeoutError):
         return None
     what = model or "its model"

@@ -74,7 +74,7 @@ class Moves:
         names = {
             each.name for each in others if (job.only_on is None or each.name in job.only_on) and suits(each)
         }
-        return names if any(self._hosts[name].capacity.healthy for name in names) else set()
+        return names if any(self._backends[name].can_answer for name in names) else set()
 
     def afford(self, current: Backend, settings: RetrySettings, now_s: float) -> bool:
         return self._budget.spend(

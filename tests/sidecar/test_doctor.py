@@ -77,3 +77,44 @@ async def test_it_checks_priority_against_the_engines(is_enabled, priority, leve
     setup = {"enable_priority_scheduling": is_enabled}
     pages = {"/v1/models": listing("a", owned_by="sglang"), "/server_info": setup}
     assert (await batching_findings(pages, priority))["b priority"].level is level
+
+
+def of_version(kind, version):
+    owned = {"/v1/models": listing("m", owned_by=kind)}
+    return {
+        "ollama": {"/api/version": {"version": version}},
+        "llama-swap": owned | {"/api/version": {"version": version}},
+        "llama.cpp": {"/props": {"total_slots": 1, "build_info": version}},
+        "vllm": owned | {"/version": {"version": version}},
+        "sglang": owned | {"/server_info": {"version": version}},
+    }[kind]
+
+
+@pytest.mark.parametrize(
+    ("kind", "checked", "newer"),
+    [
+        ("vllm", "0.36.0+cpu", "0.36.1rc1.dev5"),
+        ("vllm", "0.9.2", "0.100.0"),
+        ("sglang", "1.0.1.post1", "1.1"),
+        ("ollama", "0.33.0-rc2", "0.34.0"),
+        ("llama.cpp", "b9222-3c585b3", "b10001-0a1b2c3"),
+        ("llama-swap", "local_0bdb372", "251"),
+    ],
+)
+async def test_it_says_when_an_engine_is_newer_than_any_that_was_checked(backend, kind, checked, newer):
+    backend.probes = of_version(kind, checked)
+    found = await findings(backend, preempt="off")
+    assert found["backend-1"].found.startswith(f"{kind} {checked} ")
+    assert "backend-1 version" not in found
+    backend.probes = of_version(kind, newer)
+    finding = (await findings(backend, preempt="off"))["backend-1 version"]
+    assert (finding.level, f"{newer} is newer than" in finding.found) == (Level.WARNING, True)
+
+
+async def test_it_leaves_a_sleeping_server_asleep(serve):
+    llama, vllm = await serve("llama.cpp"), await serve("vllm")
+    llama.probes["/props"] = {"total_slots": 1, "is_sleeping": True}
+    vllm.probes["/is_sleeping"] = {"is_sleeping": True}
+    found = await findings(llama, vllm)
+    assert llama.calls.empty() and vllm.calls.empty()
+    assert ("backend-1 sleep" in found, "/wake_up" in found["backend-2 sleep"].change) == (False, True)

@@ -7,6 +7,7 @@ import orjson
 
 from sidecar.backends.engine import Engine
 from sidecar.backends.llamacpp import LlamaCpp
+from sidecar.backends.llamaswap import LlamaSwap
 from sidecar.backends.ollama import Ollama
 from sidecar.backends.sglang import SGLang
 from sidecar.backends.vllm import Vllm
@@ -22,6 +23,11 @@ _PAGES = [
     {"models": [{"name": "host/library/M", "context_length": 8}, {"name": "c:1", "remote_host": "h"}]},
     {"total_slots": 2, "default_generation_settings": {"n_ctx": 8}, "build_info": "b1"},
     {"version": "1", "enable_lora": True, "max_loras_per_batch": 2, "max_total_num_tokens": 8, "dp_size": 2},
+    {
+        "role": "router",
+        "data": [{"id": "a b", "status": {"value": "loaded", "args": ["-np", "2", "-c", "8"]}}],
+    },
+    {"data": _MODELS, "running": [{"model": "other", "state": "ready", "cmd": "llama-server -np 2 -c 8"}]},
 ]
 SEEDS = [json.dumps(page).encode() for page in _PAGES]
 
@@ -29,7 +35,7 @@ SEEDS = [json.dumps(page).encode() for page in _PAGES]
 async def check(data):
     transport = httpx.MockTransport(lambda _: httpx.Response(200, content=data))
     http = httpx.AsyncClient(base_url="http://backend", transport=transport)
-    for kind in (Engine, Ollama, LlamaCpp, Vllm, SGLang):
+    for kind in (Engine, Ollama, LlamaCpp, LlamaSwap, Vllm, SGLang):
         engine = kind(http, None)
         await engine.refresh()
         capacity, catalogue = engine.capacity(), engine.catalogue

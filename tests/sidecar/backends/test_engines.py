@@ -82,7 +82,7 @@ async def test_sglang_gives_its_setup_without_metrics():
 async def test_llama_server_is_adaptive_only_if_it_will_not_say():
     told = (await engine_for(llama("a"))).capacity()
     untold = (await engine_for(llama("a", slots=None))).capacity()
-    assert (told.slots, told.adaptive, told.kv_tokens) == (4, False, 2048)
+    assert (told.slots, told.adaptive, told.kv_tokens) == (4, False, 512)
     assert untold.adaptive
 
 

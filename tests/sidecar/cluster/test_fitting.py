@@ -1,0 +1,23 @@
+"""Replicas lease only the slots that a prompt fits."""
+
+import asyncio
+
+from tests.sidecar.backends.test_contexts import LONG, backends_with, vllm
+from tests.support.proxy import chat, eventually
+
+
+async def test_a_long_prompt_waits_for_the_large_backend_that_another_replica_has_filled(serve, replicas):
+    small, large = await backends_with(serve, vllm(512), vllm(32768), handler=None)
+    one, two = await replicas(2, small, large, policy="fifo")
+    await eventually(lambda: all(each.scheduler.placement.leases.required for each in (one, two)))
+    one.post(LONG)
+    running = await large.next_call()
+    await two.enqueue(LONG)
+    two.post(chat("short"))
+    short = await small.next_call()
+    assert b"short" in short.body
+    short.reply()
+    await asyncio.sleep(0.2)
+    assert small.calls.empty() and large.calls.empty()
+    running.reply()
+    assert (await large.next_call()).json == LONG
