@@ -9,7 +9,7 @@ stateClaim: ""  # a PersistentVolumeClaim for one replica; without one, what is 
 resources:
   requests: {cpu: "1", memory: 512Mi}
   limits: {memory: 2Gi}
-serviceMonitor: false
+serviceMonitor: false  # it scrapes with config.admin_token, without which no series names a tenant
 networkPolicy: true
 
 # gateway: Services in this namespace, as {service, port, podLabels}. The port is the pods' own.

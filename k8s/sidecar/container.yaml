@@ -10,6 +10,9 @@ spec:
           image: headway:0.1.0
           command: [headway, serve, --config, /etc/headway/headway.yaml, --state-dir, /var/lib/headway]
           args: [--listen, "0.0.0.0:11435", --admin-listen, "0.0.0.0:11436"]
+          env:
+            - name: HEADWAY_ADMIN_TOKEN
+              valueFrom: {secretKeyRef: {name: headway-keys, key: admin-token, optional: true}}
           startupProbe: {httpGet: {path: /healthz, port: 11436}, periodSeconds: 2, failureThreshold: 60}
           livenessProbe: {httpGet: {path: /healthz, port: 11436}, timeoutSeconds: 5, failureThreshold: 6}
           readinessProbe: {httpGet: {path: /readyz, port: 11436}, timeoutSeconds: 3, periodSeconds: 3}

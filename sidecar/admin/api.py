@@ -20,7 +20,7 @@ from sidecar.admin.description import describe, problems, say_what_is_allowed
 from sidecar.admin.drained import drained_routes
 from sidecar.admin.guards import Access, BrowserRules
 from sidecar.admin.live import EventStream
-from sidecar.admin.metrics import Metrics
+from sidecar.admin.metrics import Metrics, WithoutTenants
 from sidecar.admin.policy import policy_routes
 from sidecar.admin.predictor import predictor_routes
 from sidecar.admin.queue import queue_view
@@ -71,8 +71,10 @@ def create_app(
     @app.get(
         "/metrics", response_class=PlainTextResponse, dependencies=[Depends(access.refuse_rebound_browsers)]
     )
-    async def scrape() -> Response:
-        return Response(generate_latest(metrics.registry), media_type=CONTENT_TYPE_LATEST)
+    async def scrape(request: Request) -> Response:
+        """Series name tenants only for a caller that may use the API. Others get their sums."""
+        shown = metrics.registry if access.may_see_tenants(request) else WithoutTenants(metrics.registry)
+        return Response(generate_latest(shown), media_type=CONTENT_TYPE_LATEST)
 
     @app.get("/", include_in_schema=False)
     async def page(request: Request) -> Response:

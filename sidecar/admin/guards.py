@@ -36,9 +36,14 @@ class Access:
             raise HTTPException(403, "a page from another origin may not do this")
 
     async def refuse_rebound_browsers(self, request: Request) -> None:
-        """Metrics name tenants. Any scraper may have them, under any Host, but a rebound page may not."""
+        """Any scraper may have the metrics, under any Host, but a rebound page may not."""
         if _is_from_a_browser(request) and not self._admits_host(request):
             raise HTTPException(403, _BAD_HOST)
+
+    def may_see_tenants(self, request: Request) -> bool:
+        """Whoever needs no token for the API, or has it. A scraper may use any Host."""
+        refusal = self.refusal(request)
+        return refusal is None or refusal.status_code != 401
 
     def refusal(self, request: Request) -> HTTPException | None:
         """With a token any Host will do, since a rebound page does not have it."""

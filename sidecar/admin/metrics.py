@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
+from prometheus_client.samples import Sample
 
 from policies import demand
 from policies.job import ServiceClass, SplitReason
@@ -34,6 +35,26 @@ class _TenantLabels:
                 self._invented += 1
             self._labels[tenant] = printable(tenant)
         return self._labels[tenant]
+
+
+class WithoutTenants(Collector):
+    """The same metrics, with the series of all tenants added together."""
+
+    def __init__(self, metrics: Collector) -> None:
+        self._metrics = metrics
+
+    def collect(self) -> Iterator[Metric]:
+        for family in self._metrics.collect():
+            merged: dict[tuple[object, ...], Sample] = {}
+            for sample in family.samples:
+                labels = {name: value for name, value in sample.labels.items() if name != "tenant"}
+                key, value = (sample.name, *labels.items()), sample.value
+                if earlier := merged.get(key):
+                    is_time = sample.name.endswith("_created")
+                    value = min(earlier.value, value) if is_time else earlier.value + value
+                merged[key] = sample._replace(labels=labels, value=value)
+            family.samples = list(merged.values())
+            yield family
 
 
 class Metrics(Collector):

@@ -86,6 +86,32 @@ def test_every_alert_reads_metrics_that_exist_and_none_fires_on_the_demo(scraped
     assert [(each["health"], each["state"] == "firing") for each in rules] == [("ok", False)] * len(RULES)
 
 
+class ExamplePrometheus(servers.Prometheus):
+    """Runs monitoring/prometheus.yaml, aimed at the test's own port."""
+
+    def __init__(self, admin_url, token):
+        super().__init__(admin_url)
+        self.target, self.token = admin_url.removeprefix("http://"), token
+
+    def _prepare_folder(self):
+        text = (MONITORING / "prometheus.yaml").read_text()
+        config = yaml.safe_load(text) | {"global": {"scrape_interval": "500ms"}}
+        (job,) = config["scrape_configs"]
+        job["static_configs"] = [{"targets": [self.target]}]
+        (self.folder / "prometheus.yml").write_text(yaml.safe_dump(config))
+        (self.folder / "alerts.yaml").write_text(ALERTS.read_text())
+        (self.folder / "admin-token").write_text(f"{self.token}\n")
+
+
+def test_the_example_scrape_sees_tenants_with_the_token_and_totals_without():
+    demo = FleetDemo({"HEADWAY_ADMIN_TOKEN": "right"})
+    with ExamplePrometheus(demo.url, "right") as trusted, ExamplePrometheus(demo.url, "wrong") as other, demo:
+        assert without_data(trusted, ['headway_requests_total{tenant!=""}']) == []
+        assert without_data(other, ["headway_requests_total"]) == []
+        assert not has_data(other, '{tenant!=""}')
+        promtool("check", "metrics", text=httpx.get(f"{demo.url}/metrics", trust_env=False).text)
+
+
 def test_promtool_passes_the_metrics(scraped):
     demo, prometheus = scraped
     assert without_data(prometheus, ["headway_requests_total"]) == []

@@ -83,8 +83,13 @@ class Container(servers.Server):
         program, *words = self.spec["command"] + self.spec["args"]
         return [str(self.programs / program), *map(self.moved, words)]
 
+    def _value_of(self, variable):
+        if "valueFrom" in variable:
+            return self.pod.secret[variable["valueFrom"]["secretKeyRef"]["key"]]
+        return self.moved(variable["value"])
+
     def _environment(self):
-        own = {each["name"]: self.moved(each["value"]) for each in self.spec.get("env", ())}
+        own = {each["name"]: self._value_of(each) for each in self.spec.get("env", ())}
         return {"KUBERNETES_SERVICE_HOST": ""} | own  # never the cluster that the tests may run in
 
 

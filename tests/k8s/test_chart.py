@@ -160,6 +160,20 @@ def test_the_service_monitor_leads_to_the_admin_port():
     assert args[args.index("--admin-listen") + 1] == f"0.0.0.0:{port}"
 
 
+def test_the_service_monitor_sends_the_admin_token():
+    def endpoint(example, **values):
+        return only("ServiceMonitor", rendered(example, values={"serviceMonitor": True} | values))["spec"][
+            "endpoints"
+        ][0]
+
+    assert endpoint("ollama")["authorization"] == {
+        "credentials": {"name": "headway-keys", "key": "admin-token"}
+    }
+    assert "authorization" not in endpoint("vllm")
+    elsewhere = {"serviceMonitor": True, "config": {"admin_token": "file:/tmp/token"}}
+    assert "the ServiceMonitor must read it" in helm("ollama", values=elsewhere).stderr
+
+
 def test_the_component_adds_a_sidecar_that_the_engine_waits_for(api, tmp_path):
     chart = rendered("vllm")
     component = with_component(chart, tmp_path)

@@ -19,7 +19,15 @@ spec:
   jobLabel: app.kubernetes.io/name
   selector:
     matchLabels: {{ include "headway.labels" . }}
-  endpoints: [{port: admin}]
+  endpoints:
+    - port: admin
+      {{- with .Values.config.admin_token }}
+      {{- if not (hasPrefix "file:/etc/headway-secret/" (toString .)) }}
+        {{- fail "config.admin_token: the ServiceMonitor must read it too; write file:/etc/headway-secret/KEY" }}
+      {{- end }}
+      # Without the token, no series names a tenant.
+      authorization: {credentials: {name: {{ quote $.Values.secret }}, key: {{ base . | quote }}}}
+      {{- end }}
 {{- end }}
 {{- if and .Values.networkPolicy (eq .Values.shape "gateway") }}
 {{- range .Values.pools }}
