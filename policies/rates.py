@@ -22,6 +22,7 @@ class Served:
     decode_s: float | None = None
     load_s: float | None = None
     whole: bool = True  # the answer ran to its end, so its timings are worth learning from
+    uncounted_tokens: float | None = 0.0  # of output, to be charged too; None to go by the time taken
 
 
 class Speed:
@@ -57,6 +58,9 @@ class Speed:
 
     def seconds(self, prompt_tokens: float, output_tokens: float) -> float:
         return prompt_tokens * self.prefill_s_per_token + output_tokens * self.decode_s_per_token
+
+    def output_tokens_in(self, seconds: float, prompt_tokens: float) -> float:
+        return max(seconds - self.seconds(prompt_tokens, 0), 0.0) / self.decode_s_per_token
 
     def cost_s(self, prompt_tokens: float, output_tokens: float) -> float:
         """In one slot's time. On a batching engine a prefill takes that of every answer in the batch.

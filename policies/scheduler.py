@@ -350,10 +350,21 @@ class Scheduler:
         host.release(job, served, elapsed_s, now_s)
         self.running_count -= 1
         uncached_tokens = max(served.prompt_tokens - job.cached_tokens, 0)
-        used_s = speed.cost_s(uncached_tokens, served.output_tokens) if host.batch else elapsed_s
+        used_s = (
+            speed.cost_s(uncached_tokens, self._charged_output(job, served, now_s))
+            if host.batch
+            else elapsed_s
+        )
         job.claims, job.served_s = (), job.served_s + elapsed_s
         self._pauses.attempt_ended(job)
         self._correct_charge(job, used_s)
+
+    def _charged_output(self, job: Job, served: Served, now_s: float) -> float:
+        """What nobody could count is charged as the tokens that the backend writes in that time."""
+        if served.uncounted_tokens is not None or job.started_s is None:
+            return served.output_tokens + (served.uncounted_tokens or 0.0)
+        tokens = self.rates.of(job.lane).output_tokens_in(now_s - job.started_s, served.prompt_tokens)
+        return min(tokens, job.length.limit * max(job.answers, 1))
 
     def _correct_charge(self, job: Job, used_s: float) -> None:
         if lane := self._lanes.get(job.lane):
@@ -388,4 +399,4 @@ class Scheduler:
             self._release_slot(job, served, now_s)
             self._release_tenant(job)
         job.phase, job.progress = Phase.DONE, None
-        self.tenants.settle(job, served.prompt_tokens + served.output_tokens, now_s)
+        self.tenants.settle(job, served.prompt_tokens + self._charged_output(job, served, now_s), now_s)

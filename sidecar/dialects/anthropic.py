@@ -31,6 +31,7 @@ class Anthropic(Dialect):
         prompt_tokens = last_count(sample, b'"input_tokens"')
         if prompt_tokens is not None:
             prompt_tokens += last_count(sample, b'"cache_read_input_tokens"') or 0
+            prompt_tokens += last_count(sample, b'"cache_creation_input_tokens"') or 0
         # A stream opens with a count of 0, which says nothing about one that was cut short.
         output_tokens = last_count(sample, b'"output_tokens"') or None
         return Usage(prompt_tokens, output_tokens, capped=bool(_CAPPED.search(sample)))

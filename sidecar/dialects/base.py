@@ -13,6 +13,7 @@ from sidecar.dialects.splice import Splice
 
 _NUMBER = re.compile(rb"\s*:\s*(\d{1,15}(?:\.\d{1,15})?)")
 _SSE_DATA = re.compile(rb"^data:(.*)", re.MULTILINE)
+_ID = re.compile(rb'"id": ?"([\w.:=-]{1,256})"')
 _MAX_ANSWERS = 128
 
 
@@ -36,6 +37,7 @@ class Usage:
     prefill_s: float | None = None
     decode_s: float | None = None
     load_s: float | None = None
+    still_running: bool = False  # the backend works on after this reply
 
 
 class Ending(Enum):
@@ -50,8 +52,8 @@ class Ending(Enum):
 class Dialect(ABC):
     name: str
     limit_fields: tuple[str, ...]
+    answers_in_text = True  # so that a reply's size says how many tokens it holds
     envelope_frames = 0  # frames of a whole stream that carry no token
-    keeps_replies = False  # on the backend, for later requests to follow
 
     def __init__(self, *, generates: bool = True) -> None:
         self.generates = generates
@@ -75,13 +77,9 @@ class Dialect(ABC):
         """Whether sending it twice does no more than compute an answer twice."""
         return True
 
-    def follows(self, body: Json) -> str | None:
-        """The id of a kept reply that this request needs."""
-        return None
-
     def reply_id(self, sample: bytes) -> str | None:
-        """The id under which the backend keeps this reply."""
-        return None
+        """The id by which a later request may name this reply."""
+        return match[1].decode() if (match := _ID.search(sample)) else None
 
     def shows_output(self, sse_frames: bytes) -> bool:
         """Whether these frames prove that the prefill is over."""

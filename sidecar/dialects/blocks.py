@@ -6,6 +6,7 @@ always safe: the hashes then cover only the start of the prompt.
 
 from sidecar.dialects.reading import BYTES_PER_TOKEN, Json, as_json
 
+SALT_FIELD = "cache_salt"
 BLOCK_TOKENS = 128
 MAX_BLOCKS = 2048
 _BLOCK_BYTES = BLOCK_TOKENS * BYTES_PER_TOKEN
@@ -23,9 +24,9 @@ _UNRENDERED_KEYS = frozenset({"role", "type", "cache_control"})
 _END = b"\x00"
 
 
-def prompt_blocks(body: Json, model: str) -> list[int]:
+def prompt_blocks(body: Json, model: str, our_salt: str | None = None) -> list[int]:
     """One hash for each whole block, covering all before it too. `model` is the adapter, if there is one."""
-    salt = body.get("cache_salt")
+    salt = our_salt or body.get(SALT_FIELD)
     chain, hashes = hash((model, salt if isinstance(salt, str) else None)), []
     for block in _blocks(body):
         hashes.append(chain := hash((chain, block)))

@@ -17,7 +17,7 @@ class LlamaCpp(OpenAI):
 
     def usage(self, sample: bytes) -> Usage:
         usage = Usage(
-            last_count(sample, b'"tokens_evaluated"') or last_count(sample, b'"prompt_tokens"'),
+            last_count(sample, b'"tokens_evaluated"') or super().usage(sample).prompt_tokens,
             last_count(sample, b'"tokens_predicted"'),
             capped=bool(_CAPPED.search(sample)),
         )

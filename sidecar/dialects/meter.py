@@ -3,7 +3,9 @@
 Nothing is decoded on the way. Memory is bounded, and so is the work for each byte.
 """
 
+import contextlib
 from collections import deque
+from collections.abc import Callable, Iterable
 from enum import Enum
 
 import orjson
@@ -130,10 +132,17 @@ class Meter:
         is_credible = tokens <= _MAX_CREDIBLE_TOKENS and took_s <= _MAX_CREDIBLE_S
         return usage if is_credible else Usage(capped=usage.capped)
 
-    def estimated_tokens(self, *, complete: bool) -> int:
-        """For a reply that states no usage: a token for each frame, or for every four bytes."""
+    def estimated_tokens(self, *, complete: bool) -> int | None:
+        """For a reply that states no usage: a token a frame, or for four bytes. None unless it is text."""
+        if not self.dialect.answers_in_text:
+            return None
         if not self.streams:
-            return max(self._size_bytes - _ENVELOPE_BYTES, 0) // BYTES_PER_TOKEN
+            is_json = self._first.lstrip()[:1] in (b"{", b"[")
+            return (
+                max(self._size_bytes - _ENVELOPE_BYTES, 0) // BYTES_PER_TOKEN
+                if complete and is_json
+                else None
+            )
         return max(self.frames - self.dialect.envelope_frames, 0) if complete else self.frames
 
     def _whole_frames(self, data: bytes) -> bytes:
@@ -147,5 +156,30 @@ class Meter:
         whole = bytes(partial[:cut])
         del partial[:cut]
         if len(partial) > MAX_FRAME_BYTES:
+            partial.clear()
             raise FrameTooLarge
         return whole
+
+
+class SideMeter(Meter):
+    """For a reply that cannot be passed on frame by frame, being compressed or sized. It meters a copy."""
+
+    __slots__ = ("_copy", "_decode")
+
+    def __init__(
+        self, dialect: Dialect, framing: Framing, decode: Callable[[bytes], Iterable[bytes]]
+    ) -> None:
+        super().__init__(dialect, Framing.NONE)
+        self._copy, self._decode = Meter(dialect, framing), decode
+
+    def feed(self, data: bytes) -> bytes:
+        with contextlib.suppress(FrameTooLarge):
+            for plain in self._decode(data):
+                self._copy.feed(plain)
+        return data
+
+    def sample(self) -> bytes:
+        return self._copy.sample()
+
+    def estimated_tokens(self, *, complete: bool) -> int | None:
+        return self._copy.estimated_tokens(complete=complete) or None

@@ -25,10 +25,15 @@ class OpenAI(Dialect):
 
     def usage(self, sample: bytes) -> Usage:
         # Ollama's completions carry a usage of zeros in every chunk.
-        prompt_tokens = last_count(sample, b'"prompt_tokens"') or None
-        usage = Usage(prompt_tokens, capped=bool(_CAPPED.search(sample)))
-        if prompt_tokens:
+        usage = Usage(last_count(sample, b'"prompt_tokens"') or None, capped=bool(_CAPPED.search(sample)))
+        if usage.prompt_tokens:
             usage.output_tokens = last_count(sample, b'"completion_tokens"')
+        elif input_tokens := last_count(sample, b'"input_tokens"'):  # audio, images and Cohere's routes
+            usage.prompt_tokens, usage.output_tokens = input_tokens, last_count(sample, b'"output_tokens"')
+        # A rerank states only a total.
+        if usage.output_tokens is None and (total := last_count(sample, b'"total_tokens"')):
+            usage.prompt_tokens = usage.prompt_tokens or total
+            usage.output_tokens = max(total - usage.prompt_tokens, 0)
         return with_timings(usage, sample)
 
     def ending(self, last_frames: bytes) -> Ending:
@@ -46,6 +51,7 @@ class Unknown(OpenAI):
     """A route that we have never heard of: we cannot tell how its streams should end."""
 
     name = "unknown"
+    answers_in_text = False
 
     def is_repeatable(self, body: Json) -> bool:
         return False

@@ -9,7 +9,7 @@ import orjson
 from sidecar.dialects.reading import Json, as_json
 
 _SURROGATE_ESCAPE = re.compile(r"\\u[dD][89a-fA-F][0-9a-fA-F]{2}")
-_MAX_ABRIDGED_BYTES, _MAX_DEPTH, _MAX_FIELDS = 2**19, 6, 256
+_MAX_ABRIDGED_BYTES, _MAX_DEPTH, MAX_FIELDS = 2**19, 6, 256
 _KEPT_AT_EACH_END = ((4096, 128), (512, 16), (128, 2), (128, 0))  # characters of a text, and items of a list
 
 
@@ -18,9 +18,9 @@ def parse_body(body: bytes) -> Json:
     try:
         parsed = orjson.loads(body)
     except orjson.JSONDecodeError:
-        # Engines accept invalid UTF-8 and half an emoji, so we must still find the model that is meant.
+        # Engines accept a byte order mark, invalid UTF-8 and half an emoji, so we must too.
         try:
-            parsed = orjson.loads(_SURROGATE_ESCAPE.sub(r"\\ufffd", body.decode(errors="replace")))
+            parsed = orjson.loads(_SURROGATE_ESCAPE.sub(r"\\ufffd", body.decode("utf-8-sig", "replace")))
         except orjson.JSONDecodeError:
             return {}
     return parsed if isinstance(parsed, dict) else {}
@@ -49,7 +49,7 @@ def abridged(body: Json) -> Json:
 
 
 def _fields(fields: Json, chars: int, items: int, depth: int) -> Json:
-    kept = islice(fields.items(), _MAX_FIELDS if depth == 1 else items)
+    kept = islice(fields.items(), MAX_FIELDS if depth == 1 else items)
     return {key[:chars]: _value(value, chars, items, depth) for key, value in kept}
 
 

@@ -39,12 +39,14 @@ def read_prompt(body: Json, limit_fields: Sequence[str] = ALL_LIMIT_FIELDS) -> P
 
 
 def estimate_prompt_tokens(body: Json, prompt: Prompt) -> int:
-    """Text, tool schemas and ready-made token ids. Image bytes are not prompt text."""
+    """Text, tool schemas, documents to rank and ready-made token ids. Image bytes are not prompt text."""
     size_bytes = 0
     for _, text in prompt.turns:
         size_bytes += len(text) if text.isascii() else len(text.encode(errors="replace"))
     if prompt.tool_count:
         size_bytes += len(as_json(body["tools"]))
+    if ranked := body.get("documents") or body.get("texts") or body.get("text_2"):
+        size_bytes += len(_text(ranked).encode(errors="replace"))
     token_ids = _count_token_ids(ids) if (ids := body.get("prompt") or body.get("input")) else 0
     return size_bytes // BYTES_PER_TOKEN + _TOKENS_PER_TURN * len(prompt.turns) + token_ids
 

@@ -8,7 +8,8 @@ from sidecar.dialects.reading import Json
 
 _CAPPED = re.compile(rb'"reason": ?"max_output_tokens"')
 _FINISHED = re.compile(rb'"type": ?"response\.(?:completed|incomplete)"')
-_ID = re.compile(rb'"id": ?"(resp[\w-]{1,200})"')
+_UNFINISHED = re.compile(rb'"status": ?"queued"|"background": ?true')
+_ID = re.compile(rb'"id": ?"(resp[\w.:=-]{1,250})"')
 _ERROR = re.compile(rb'"type": ?"(?:response\.failed|error)"|^data: ?\{ ?"error"', re.MULTILINE)
 
 
@@ -16,15 +17,10 @@ class Responses(OpenAI):
     name = "responses"
     limit_fields = ("max_output_tokens",)
     envelope_frames = 8
-    keeps_replies = True
 
     def is_repeatable(self, body: Json) -> bool:
         """The server may run this API's tools itself."""
         return not (body.get("tools") or body.get("background"))
-
-    def follows(self, body: Json) -> str | None:
-        earlier = body.get("previous_response_id")
-        return earlier if isinstance(earlier, str) else None
 
     def reply_id(self, sample: bytes) -> str | None:
         return match[1].decode() if (match := _ID.search(sample)) else None
@@ -37,6 +33,7 @@ class Responses(OpenAI):
             last_count(sample, b'"input_tokens"'),
             last_count(sample, b'"output_tokens"'),
             capped=bool(_CAPPED.search(sample)),
+            still_running=sample.startswith(b"{") and bool(_UNFINISHED.search(sample)),
         )
 
     def ending(self, last_frames: bytes) -> Ending:

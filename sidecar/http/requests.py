@@ -17,7 +17,7 @@ class RequestEvents(Protocol):
 
 
 class RequestParser:
-    """Adds to httptools: a bound on the head, the checks that it leaves out, and ignoring `Upgrade`."""
+    """Adds to httptools: a bound on the head, the checks that it leaves out, and declining `Upgrade`."""
 
     def __init__(self, events: RequestEvents, max_head_bytes: int) -> None:
         self.in_head = False
@@ -30,7 +30,7 @@ class RequestParser:
         # httptools holds an unfinished header or trailer where we cannot see it, so we count what
         # was fed since the last event.
         self._silent_bytes = 0
-        self._replay = b""
+        self._replay = self._declined_upgrade = b""
 
     def feed(self, data: bytes) -> None:
         """Raises HttpError; nothing more may be fed after that."""
@@ -97,6 +97,9 @@ class RequestParser:
             raise HttpError(400, "only plain HTTP/1.1 and HTTP/1.0 requests are served")
         if parser.should_upgrade():
             kept = [header for header in self._headers if header[0].lower() != b"upgrade"]
+            self._declined_upgrade = b",".join(
+                value for name, value in self._headers if name.lower() == b"upgrade"
+            )
             self._replay = encode_head(b"%b %b HTTP/%b" % (method, self.target, version.encode()), kept)
             return
         head = self._head(method, http11=(http11 := version == "1.1"))
@@ -125,6 +128,8 @@ class RequestParser:
         coding = fields.get(b"transfer-encoding")
         if coding is not None and (coding.strip().lower() != b"chunked" or not http11):
             raise HttpError(400, "malformed HTTP request: the only Transfer-Encoding is HTTP/1.1's chunked")
+        if self._declined_upgrade:
+            fields[b"upgrade"], self._declined_upgrade = self._declined_upgrade, b""
         if not (target := self.target).startswith(b"/"):
             target = _origin_form(target)
         return RequestHead(headers, fields, method, target, path_of(target))

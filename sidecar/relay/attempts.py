@@ -8,6 +8,7 @@ from policies.decisions import Decision, Refuse, Stop
 from policies.job import Job, Outcome, Phase
 from sidecar.backends.backend import Backend
 from sidecar.dialects import Dialect, Json
+from sidecar.dialects.objects import makes_an_object
 from sidecar.dialects.splitting import may_split
 from sidecar.http.exchange import Exchange
 from sidecar.http.messages import Headers
@@ -60,9 +61,10 @@ class Attempts:
         self._resumer = Resumer(job, self.reply, body)
         job.progress = self.pauser = Pauser(services, job, self.reply, self._resumer)
 
-    def prepare(self, body: Json, *, keyed: bool) -> None:
+    def prepare(self, body: Json, salt: str | None, owner_mark: str) -> None:
         services = self._services
-        self._outgoing = Outgoing(self._head, self._body, body, keyed=keyed)
+        self._outgoing = Outgoing(self._head, self._body, body, salt)
+        self._owner_mark, self.reply.seeks_id = owner_mark, makes_an_object(self._head.path, body)
         self._repeatable = self._dialect.is_repeatable(body)
         if services.dispatcher.scheduler.preempts or len(services.fleet.backends) > 1:
             self._resumer.consider(self._head, self._dialect, body, services.settings)
@@ -125,7 +127,7 @@ class Attempts:
 
     def on_reply_id(self, reply_id: str) -> None:
         assert self.backend
-        self._services.fleet.homes.remember(reply_id, self.backend.name)
+        self._services.fleet.homes.remember(reply_id, self.backend.name, self._owner_mark)
 
     def _report_first_token(self, turn: asyncio.Future[Decision]) -> None:
         if turn is self._decision and self._job.phase is Phase.RUNNING:

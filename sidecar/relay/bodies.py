@@ -5,12 +5,15 @@ import time
 
 from policies.shares import Holders, Shares
 from sidecar.dialects import Json
+from sidecar.dialects.forms import is_form, parse_form
 from sidecar.dialects.parsing import parse_body
 from sidecar.http.encoding import decompress
 from sidecar.http.exchange import Exchange
-from sidecar.http.messages import HttpError
-from sidecar.relay.heavy import MAX_LIGHT_BYTES, Summary, is_heavy, joined, summarise
+from sidecar.http.messages import HttpError, RequestHead
+from sidecar.relay.heavy import MAX_LIGHT_BYTES, Reading, Summary, is_heavy, joined, summarise
+from sidecar.relay.isolation import Isolation
 
+CODING_HEADERS = frozenset({b"content-encoding", b"x-body-compressed"})
 _RETRY_AFTER_S = 5.0
 _MAX_UNPACKED_AT_ONCE = 2
 _SLOW_UPLOAD_S = 10.0
@@ -68,12 +71,14 @@ class Body:
         "_held_bytes",
         "_holders",
         "_plain_bytes",
+        "is_form",
         "raw",
         "summary",
     )
 
     def __init__(self, budget: BodyBudget) -> None:
-        self.raw = b""  # as the client sent it, which is what the backend gets
+        self.raw = b""  # what the backend gets: the client's own bytes, unless isolation has edited them
+        self.is_form = False
         self.summary: Summary | None = None  # of a heavy one, which is never parsed here
         self._budget = budget
         self._encoding = b""
@@ -81,7 +86,7 @@ class Body:
         self._holders: Holders = ()
         self._held_bytes = self._plain_bytes = 0
 
-    async def read(self, exchange: Exchange, holders: Holders) -> Json:
+    async def read(self, exchange: Exchange, holders: Holders, isolation: Isolation | None = None) -> Json:
         """Returns it parsed: abridged if it is heavy, and empty if we cannot read it."""
         budget, head = self._budget, exchange.head
         self._exchange, self._holders = exchange, holders
@@ -98,21 +103,37 @@ class Body:
                 most_bytes = min(budget.max_body_bytes, MAX_LIGHT_BYTES)
                 plain = await asyncio.to_thread(decompress, plain, self._encoding, most_bytes)
             budget.check_size(len(plain))
+        content_type = head.fields.get(b"content-type", b"")
+        # Engines ignore a false content type.
+        self.is_form = is_form(content_type) and not (plain or self.raw)[:64].lstrip().startswith(b"{")
         if is_heavy(plain or self.raw):
             del plain
-            return await self._summarise()
+            return await self._summarise(head, isolation)
         self._plain_bytes = len(plain)  # the limit may be lowered while the request waits
-        return parse_body(plain)
+        fields = {} if self.is_form else parse_body(plain)
+        if isolation and (edited := isolation.edited(plain, fields)):
+            await self._replace(head, edited)
+        return parse_form(plain, content_type) if self.is_form else fields
 
-    async def _summarise(self) -> Json:
-        budget = self._budget
+    async def _summarise(self, head: RequestHead, isolation: Isolation | None) -> Json:
+        budget, form_type = self._budget, head.text(b"content-type") if self.is_form else ""
+        reading = Reading(head.text(b"content-encoding"), form_type, budget.max_body_bytes, isolation)
         async with budget.summarising:
-            self.summary = summary = await summarise(self.raw, self._encoding, budget.max_body_bytes)
+            self.summary = summary = await summarise(self.raw, reading)
             budget.check_size(summary.plain_bytes)
+            if isolation and summary.cleaned:
+                await self._replace(head, summary.cleaned)
+                summary.cleaned = b""
             await budget.find_room(len(summary.cleaned), self._holders)
         self._add(len(summary.cleaned))
         fields, summary.fields = summary.fields, {}
         return fields
+
+    async def _replace(self, head: RequestHead, plain: bytes) -> None:
+        await self._budget.find_room(more_bytes := max(len(plain) - len(self.raw), 0), self._holders)
+        self._add(more_bytes)
+        self.raw, self._encoding, self._plain_bytes = plain, b"", len(plain)
+        head.headers = [header for header in head.headers if header[0].lower() not in CODING_HEADERS]
 
     async def _receive(self, exchange: Exchange) -> bytes:
         self._budget.check_size(declared_bytes := exchange.head.content_length or 0)

@@ -7,11 +7,10 @@ from collections.abc import Awaitable
 import orjson
 
 from sidecar.backends.membership import INSTANCE_PATH
-from sidecar.dialects import Purpose, route_of
+from sidecar.dialects import Purpose, Route, route_of
 from sidecar.http.exchange import Exchange
 from sidecar.http.messages import HttpError
 from sidecar.relay.errors import send_error
-from sidecar.relay.identity import require_admin
 from sidecar.relay.request import QueuedRequest
 from sidecar.relay.services import Services
 from sidecar.relay.unqueued import routing
@@ -31,6 +30,19 @@ class Relay:
         self._services = services
 
     def serve(self, exchange: Exchange) -> Awaitable[None]:
+        return self._serve_a_page(exchange) if b"origin" in exchange.head.fields else self._serve(exchange)
+
+    def refuse(self, exchange: Exchange, error: HttpError) -> None:
+        send_error(exchange, error, self._services.cors.headers(exchange.head))
+
+    async def _serve_a_page(self, exchange: Exchange) -> None:
+        try:
+            await self._serve(exchange)
+        except HttpError:
+            await self._services.cors.refresh(exchange.head)
+            raise
+
+    def _serve(self, exchange: Exchange) -> Awaitable[None]:
         services, head = self._services, exchange.head
         if services.draining:  # so that its client connects to another replica before this one closes
             exchange.keep_alive = False
@@ -40,25 +52,22 @@ class Relay:
             return self._answer(exchange)
         if (_HASH in head.target or _PERCENT in head.target) and _AMBIGUOUS_PATH.match(head.target):
             raise HttpError(400, "a path may not hold #, %u or a control character")
-        dialect, purpose = route_of(head.method, head.path)
-        if purpose is Purpose.WORK:
-            return QueuedRequest(services, exchange, dialect).run()
-        if not head.is_preflight:
-            caller = services.directory.identify(head, exchange.peer)
-            if purpose is Purpose.MANAGEMENT:
-                require_admin(caller)
-        return self._pass_through(exchange, purpose)
+        if b"websocket" in head.fields.get(b"upgrade", b"").lower():  # on which clients fall back at once
+            raise HttpError(426, "WebSocket is not served, since it would bypass the queue; use HTTP")
+        route = route_of(head.method, head.path)
+        if route.purpose is Purpose.WORK:
+            return QueuedRequest(services, exchange, route).run()
+        caller = services.directory.admit(head, exchange.peer, route)
+        return self._pass_through(Call(services, exchange, caller), route)
 
-    def refuse(self, exchange: Exchange, error: HttpError) -> None:
-        send_error(exchange, error)
-
-    async def _pass_through(self, exchange: Exchange, purpose: Purpose) -> None:
-        call = Call(self._services, exchange)
+    async def _pass_through(self, call: Call, route: Route) -> None:
         try:
-            await routing.answer(call)
+            await routing.answer(call, route)
         finally:
             call.release()
-        if purpose is Purpose.MANAGEMENT:
+        if call.head.is_preflight and call.response:
+            self._services.cors.note(call.head, call.response)
+        if route.purpose is Purpose.MANAGEMENT:
             for backend in call.reached:
                 self._services.fleet.check_soon(backend)
 

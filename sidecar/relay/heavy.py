@@ -1,20 +1,24 @@
 """Reads a heavy body in a child process. Even in a thread, parsing it would stall every stream."""
 
 import asyncio
+import json
 import logging
 import os
 import subprocess
 import sys
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import orjson
 
 from sidecar.dialects import Json, read_prompt
+from sidecar.dialects.forms import parse_form
 from sidecar.dialects.parsing import abridged, count_values, has_more_values_than, parse_body
 from sidecar.dialects.reading import BYTES_PER_TOKEN, estimate_prompt_tokens
 from sidecar.dialects.reserved import CannotClean, cleaned, has_reserved, require_no_names
 from sidecar.http.encoding import decompress
 from sidecar.http.messages import HttpError
+from sidecar.relay.isolation import Isolation
 from sidecar.stdio import buffer_stdout
 
 log = logging.getLogger("headway")
@@ -22,8 +26,16 @@ log = logging.getLogger("headway")
 MAX_LIGHT_BYTES = 4 * 2**20
 _ALWAYS_LIGHT_BYTES, _MAX_LIGHT_VALUES = 2**16, 40_000
 _MAX_VALUES = 500_000  # more could take gigabytes to parse
-_MAX_CODING_BYTES = 32
 _PATIENCE_S, _RETRY_AFTER_S = 30.0, 5.0
+
+
+class Reading(NamedTuple):
+    """What the child is told besides the body."""
+
+    encoding: str
+    form_type: str  # the content type, if it is a form
+    max_bytes: int
+    isolation: Isolation | None
 
 
 @dataclass(slots=True)
@@ -32,7 +44,8 @@ class Summary:
     prompt_tokens: int = 0
     fields: Json = field(default_factory=dict)  # abridged; empty if it could not be read
     problem: str = ""  # why it cannot be given to an engine that obeys reserved fields
-    cleaned: bytes = b""  # what such an engine gets, unless that is the client's own bytes
+    refusal: tuple[int, str] | None = None  # isolation's
+    cleaned: bytes = b""  # for such an engine, or with isolation for any; empty if it is the client's own
 
 
 def is_heavy(plain: bytes) -> bool:
@@ -48,19 +61,22 @@ async def joined(pieces: list[bytes]) -> bytes:
     return b"".join(pieces)
 
 
-async def summarise(raw: bytes, encoding: bytes, max_bytes: int) -> Summary:
+async def summarise(raw: bytes, reading: Reading) -> Summary:
     """Raises HttpError if the child fails, since the body would escape every check."""
     try:
         async with asyncio.timeout(_PATIENCE_S):
-            return await _ask_child(raw, encoding, max_bytes)
+            summary = await _ask_child(raw, reading)
     except (OSError, EOFError) as error:  # a timeout is an OSError
         log.warning(f"the process that reads large bodies failed: {error!r}")
         raise HttpError(503, "the process that reads large bodies failed", _RETRY_AFTER_S) from None
+    if summary.refusal:
+        raise HttpError(*summary.refusal)
+    return summary
 
 
-async def _ask_child(raw: bytes, encoding: bytes, max_bytes: int) -> Summary:
-    child = _start_child(encoding, max_bytes)
-    answer = asyncio.get_running_loop().run_in_executor(None, _converse, child, raw)
+async def _ask_child(raw: bytes, reading: Reading) -> Summary:
+    child = _start_child()
+    answer = asyncio.get_running_loop().run_in_executor(None, _converse, child, reading, raw)
     try:
         summary = await asyncio.shield(answer)  # the thread must run, to close the pipes and reap the child
     finally:
@@ -70,10 +86,10 @@ async def _ask_child(raw: bytes, encoding: bytes, max_bytes: int) -> Summary:
     return summary
 
 
-def _start_child(encoding: bytes, max_bytes: int) -> subprocess.Popen[bytes]:
+def _start_child() -> subprocess.Popen[bytes]:
     """Not by the event loop, whose fork takes longer the more memory we hold."""
     return subprocess.Popen(
-        [sys.executable, "-P", "-m", __name__, encoding.strip()[:_MAX_CODING_BYTES].hex(), str(max_bytes)],
+        [sys.executable, "-P", "-m", __name__],
         env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
@@ -82,11 +98,11 @@ def _start_child(encoding: bytes, max_bytes: int) -> subprocess.Popen[bytes]:
     )
 
 
-def _converse(child: subprocess.Popen[bytes], raw: bytes) -> Summary | None:
+def _converse(child: subprocess.Popen[bytes], reading: Reading, raw: bytes) -> Summary | None:
     assert child.stdin and child.stdout
     try:
         with child:
-            child.stdin.write(raw)
+            child.stdin.writelines([json.dumps(reading).encode(), b"\n", raw])
             child.stdin.close()
             *found, cleaned_bytes = orjson.loads(child.stdout.readline())
             summary = Summary(*found)
@@ -97,32 +113,51 @@ def _converse(child: subprocess.Popen[bytes], raw: bytes) -> Summary | None:
     return None if child.returncode or len(summary.cleaned) != cleaned_bytes else summary
 
 
-def _summary_of(raw: bytes, encoding: bytes, max_bytes: int) -> Summary:
-    plain = decompress(raw, encoding or b"identity", max_bytes) or raw  # engines ignore a false coding
-    summary, checked = Summary(len(plain)), plain
-    if len(plain) > max_bytes:
+def _summary_of(raw: bytes, reading: Reading) -> Summary:
+    coding, isolation = reading.encoding.encode() or b"identity", reading.isolation
+    plain = decompress(raw, coding, reading.max_bytes) or raw  # engines ignore a false coding
+    summary = Summary(len(plain))
+    if len(plain) > reading.max_bytes:
         return summary
     try:
-        if has_more_values_than(_MAX_VALUES, plain):
+        too_many = has_more_values_than(_MAX_VALUES, plain)
+        body = {} if too_many or reading.form_type else parse_body(plain)
+        summary.fields = (
+            parse_form(plain, reading.form_type.encode()) if reading.form_type else abridged(body)
+        )
+        summary.prompt_tokens = estimate_prompt_tokens(body, read_prompt(body))
+        if too_many and plain.startswith(b"{"):
             summary.prompt_tokens = len(plain) // BYTES_PER_TOKEN
+        if too_many and isolation and isolation.takes_json and not isolation.admin:
+            raise HttpError(413, f"the body holds more than {_MAX_VALUES} values, too many to check")
+        checked = (isolation and isolation.edited(plain, body)) or plain
+        if too_many:
             require_no_names(plain, "holds this many values")
-        else:
-            body = parse_body(plain)
-            summary.fields = abridged(body)
-            summary.prompt_tokens = estimate_prompt_tokens(body, read_prompt(body))
-            if summary.fields and not has_reserved(body):
-                return summary
-            checked = cleaned(plain, {})
+        elif not (body and summary.fields) or has_reserved(body):
+            checked = cleaned(checked, {})
+        elif not isolation:
+            return summary
         summary.cleaned = b"" if checked is raw else checked
     except CannotClean as error:
         summary.problem = str(error)
+    except HttpError as error:
+        summary.refusal = error.status, error.message
     return summary
 
 
 def _main() -> None:
-    found = _summary_of(sys.stdin.buffer.read(), bytes.fromhex(sys.argv[1]), int(sys.argv[2]))
+    encoding, form_type, max_bytes, isolation = orjson.loads(sys.stdin.buffer.readline())
+    reading = Reading(encoding, form_type, max_bytes, isolation and Isolation(*isolation))
+    found = _summary_of(sys.stdin.buffer.read(), reading)
     line = orjson.dumps(
-        [found.plain_bytes, found.prompt_tokens, found.fields, found.problem, len(found.cleaned)]
+        [
+            found.plain_bytes,
+            found.prompt_tokens,
+            found.fields,
+            found.problem,
+            found.refusal,
+            len(found.cleaned),
+        ]
     )
     buffer_stdout()
     sys.stdout.buffer.writelines([line, b"\n", found.cleaned])

@@ -3,15 +3,19 @@
 import hashlib
 import random
 import re
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
 
 from policies.caches import LONG_PROMPT_TOKENS
 from policies.job import CLASS_RANK, ServiceClass, Terms
 from sidecar.config import Settings
-from sidecar.dialects import Json, Work
+from sidecar.dialects import Json, Route, Work
 from sidecar.dialects.reading import section
+from sidecar.dialects.routes import is_plain
 from sidecar.http.messages import HttpError, RequestHead
+from sidecar.relay.credentials import Credentials
+from sidecar.relay.isolation import Isolation, digest
 
 _MAX_NAME_CHARS = 128
 _FINGERPRINT_CHARS = 1024
@@ -27,6 +31,41 @@ class Caller:
     admin: bool
     delegate: str | None = None  # the tenant whose key it came with, if that key named another
     unnamed_delegate: bool = False  # the body may yet name the tenant
+    keyed: bool = False  # tenants are kept apart
+    allowed_routes: Sequence[str] = ()
+    cache_group: str | None = None
+
+    def is_granted(self, head: RequestHead) -> bool:
+        """Whether the operator has opened this route to it, whatever the route does."""
+        if self.admin:
+            return True
+        route = f"{head.method.decode()} {head.path}"
+        return is_plain(head.path) and any(fnmatchcase(route, each) for each in self.allowed_routes)
+
+    @property
+    def cache_scope(self) -> str:
+        """Callers with the same one share cached prompts."""
+        return digest(self.cache_group) if self.cache_group else digest(self.delegate or "", self.tenant)
+
+    @property
+    def owner_mark(self) -> str:
+        """Kept with an object that it makes: its key's tenant, then whomever a delegate's header named."""
+        return f"{digest(self.delegate)}.{digest(self.tenant)}" if self.delegate else digest(self.tenant)
+
+    def may_reach(self, owner_mark: str) -> bool:
+        """An object with no mark is for admins. A delegate that names nobody speaks for all of its people."""
+        if not (self.keyed and owner_mark):
+            return self.admin
+        return self.owner_mark.startswith(owner_mark) or owner_mark.startswith(self.owner_mark)
+
+    def isolation(self, path: str, route: Route) -> Isolation | None:
+        if not self.keyed:
+            return None
+        return Isolation(path, self.admin, route.takes_json, self.owner_mark, self.cache_scope)
+
+
+# A browser's question about CORS carries no key.
+_PREFLIGHT = Caller("", Terms(), ServiceClass.STANDARD, "", admin=False)
 
 
 class Directory:
@@ -37,14 +76,35 @@ class Directory:
         self.keyed = bool(self._keys)
         self._tenants = {
             each.name: Caller(
-                each.name, each.terms(), each.service_class, each.name, each.admin or not self.keyed
+                each.name,
+                each.terms(),
+                each.service_class,
+                owner=each.name,
+                admin=each.admin or not self.keyed,
+                keyed=self.keyed,
+                allowed_routes=each.allowed_routes,
+                cache_group=each.cache_group,
             )
             for each in settings.tenants
         }
+        tokens = [settings.admin_token.get_secret_value().encode()] if settings.admin_token else []
+        self._credentials = Credentials({*self._keys, *(hashlib.sha256(each).digest() for each in tokens)})
         self._other = settings.other_tenants.terms(), settings.other_tenants.service_class
         self._anonymous = settings.anonymous
         self._tenant_headers = _field_names(settings.identity.tenant_headers)
         self._session_headers = _field_names(settings.identity.session_headers)
+
+    def admit(self, head: RequestHead, peer: str, route: Route) -> Caller:
+        """Takes our keys out of the request. Raises HttpError 401 or 403."""
+        caller = _PREFLIGHT if head.is_preflight else self.identify(head, peer)
+        if self.keyed:
+            self._credentials.strip(head)
+        if not (route.for_tenants or head.is_preflight or caller.is_granted(head)):
+            raise HttpError(
+                403,
+                "this route needs the key of an admin tenant, or an entry in this tenant's allowed_routes",
+            )
+        return caller
 
     def identify(self, head: RequestHead, peer: str) -> Caller:
         """Raises HttpError 401."""
@@ -92,16 +152,18 @@ class Directory:
             return replace(delegate, unnamed_delegate=True)
         listed = self._tenants.get(name, delegate)
         service_class = lower_of(listed.service_class, delegate.service_class)
-        return Caller(name, listed.terms, service_class, delegate.owner, delegate.admin, delegate.tenant)
+        return replace(
+            delegate,
+            tenant=name,
+            terms=listed.terms,
+            service_class=service_class,
+            delegate=delegate.tenant,
+            unnamed_delegate=False,
+        )
 
 
 def lower_of(one: ServiceClass, other: ServiceClass) -> ServiceClass:
     return one if CLASS_RANK[one] > CLASS_RANK[other] else other
-
-
-def require_admin(caller: Caller) -> None:
-    if not caller.admin:
-        raise HttpError(403, "managing models needs the key of an admin tenant")
 
 
 def request_id(head: RequestHead) -> str:

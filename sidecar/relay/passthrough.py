@@ -8,7 +8,7 @@ from sidecar.http.messages import Headers, RequestHead, ResponseHead
 from sidecar.http.upstream import UpstreamConnection
 
 _NOT_FORWARDED = frozenset({b"host", b"expect", b"content-length"})
-_NOT_FORWARDED_WITH_KEYS = _NOT_FORWARDED | {b"authorization", b"x-api-key"}
+_NOT_FORWARDED_WITH_OUR_KEY = _NOT_FORWARDED | {b"authorization", b"x-api-key"}
 
 
 class Pipe:
@@ -17,6 +17,7 @@ class Pipe:
     def __init__(self, exchange: Exchange) -> None:
         self.exchange = exchange
         self.connection: UpstreamConnection | None = None
+        self.response: ResponseHead | None = None
         self.on_lull = exchange.flush
 
     def on_connection(self, connection: UpstreamConnection | None) -> None:
@@ -26,6 +27,7 @@ class Pipe:
             connection.pause(True)
 
     def on_head(self, head: ResponseHead) -> None:
+        self.response = head
         self.exchange.start(
             head.status, head.reason, head.end_to_end(), sized=b"content-length" in head.fields
         )
@@ -34,9 +36,9 @@ class Pipe:
         self.exchange.write(data)
 
 
-def upstream_headers(head: RequestHead, body_bytes: int | None, backend: Backend, *, keyed: bool) -> Headers:
-    """`body_bytes` is None if the size is not known yet. `keyed`: clients' keys are for us alone."""
-    headers = head.end_to_end(_NOT_FORWARDED_WITH_KEYS if keyed or backend.authorization else _NOT_FORWARDED)
+def upstream_headers(head: RequestHead, body_bytes: int | None, backend: Backend) -> Headers:
+    """`body_bytes` is None if the size is not known yet."""
+    headers = head.end_to_end(_NOT_FORWARDED_WITH_OUR_KEY if backend.authorization else _NOT_FORWARDED)
     if backend.authorization and not head.is_preflight:  # anyone may send one
         headers.append((b"Authorization", backend.authorization))
     if body_bytes is None:
@@ -47,16 +49,17 @@ def upstream_headers(head: RequestHead, body_bytes: int | None, backend: Backend
 
 
 async def pass_through(
-    exchange: Exchange, backend: Backend, body: bytes | None = None, *, keyed: bool
-) -> None:
+    exchange: Exchange, backend: Backend, body: bytes | None = None
+) -> ResponseHead | None:
     """`body` is given if it has been read already. Raises UpstreamError."""
     head = exchange.head
     if body is None and exchange.body_complete:
         body = await exchange.read()
-    headers = upstream_headers(head, head.content_length if body is None else len(body), backend, keyed=keyed)
+    headers = upstream_headers(head, head.content_length if body is None else len(body), backend)
     content = _pieces(exchange) if body is None else body
-    await backend.client.request(head.method, head.target, headers, content, Pipe(exchange))
+    await backend.client.request(head.method, head.target, headers, content, pipe := Pipe(exchange))
     exchange.end()
+    return pipe.response
 
 
 async def _pieces(exchange: Exchange) -> AsyncIterator[bytes]:

@@ -6,8 +6,9 @@ from typing import Protocol
 
 from policies.job import Job, Outcome
 from sidecar.dialects import Dialect, Ending
-from sidecar.dialects.meter import MAX_FRAME_BYTES, FrameTooLarge, Framing, Meter, framing_of
+from sidecar.dialects.meter import MAX_FRAME_BYTES, FrameTooLarge, Framing, Meter, SideMeter, framing_of
 from sidecar.dialects.splice import Splice
+from sidecar.http.encoding import Decoder
 from sidecar.http.exchange import Exchange
 from sidecar.http.messages import Headers, HttpError, ResponseHead
 from sidecar.http.upstream import UpstreamError
@@ -47,6 +48,7 @@ class Reply(Pipe):
         super().__init__(exchange)
         self.meter: Meter | None = None  # of what the client is given; None while nothing binds us
         self.splice: Splice | None = None  # set if the answer might be resumed
+        self.seeks_id = False  # a later request may name the answer
         self.first_token_s: float | None = None
         self.leg_first_token_s: float | None = None
         self._dialect = dialect
@@ -56,7 +58,6 @@ class Reply(Pipe):
         self._ping_timer: asyncio.TimerHandle | None = None
         self._in_stream = self._worked = self._held = self._resumed = False
         self._flowing = False  # nothing is to be done with whole frames but count them and pass them on
-        self._seeks_id = dialect.keeps_replies
         self._refusal: bytearray | None = None  # the body of a backend's error that came after our 200
         self._withheld_error = b""  # a backend's own error frame, while another may yet answer
         self._preamble: bytes | None = None  # frames held back with the head; None if none are to be
@@ -106,12 +107,7 @@ class Reply(Pipe):
             self._ping_timer = None
 
     def on_head(self, head: ResponseHead) -> None:
-        fields = head.fields
-        readable = (
-            head.status == 200 and b"content-length" not in fields and b"content-encoding" not in fields
-        )
-        framing = framing_of(fields.get(b"content-type", b"")) if readable else Framing.NONE
-        self._head, self._leg = head, Meter(self._dialect, framing)
+        self._head, self._leg = head, _meter_for(head, self._dialect)
         self._held = self._listener.on_status(head.status)
         if not self._held:
             self._accept_leg()
@@ -171,10 +167,10 @@ class Reply(Pipe):
             return NO_TALLY
         return tally_of(self.meter, job, self.leg_first_token_s, now_s, self._counted_tokens, whole=whole)
 
-    def fail(self, error: HttpError) -> None:
+    def fail(self, error: HttpError, cors: Headers | None = None) -> None:
         """Half an unstreamed body can hold no error, so it is left open, and the connection is cut."""
         if self.exchange.status is None:
-            send_error(self.exchange, error, self._own_headers())
+            send_error(self.exchange, error, self._own_headers() + (cors or []))
         elif self._in_stream and not self.exchange.ended:
             framer = self.meter or self._dialect
             self.exchange.write(
@@ -238,6 +234,15 @@ class Reply(Pipe):
         self._flowing = self.leg_first_token_s is not None and not self._resumed
 
     def _seek_id(self, meter: Meter) -> None:
-        if self._seeks_id and self._worked and (reply_id := self._dialect.reply_id(meter.sample())):
-            self._seeks_id = False
+        if self.seeks_id and self._worked and (reply_id := self._dialect.reply_id(meter.sample())):
+            self.seeks_id = False
             self._listener.on_reply_id(reply_id)
+
+
+def _meter_for(head: ResponseHead, dialect: Dialect) -> Meter:
+    fields = head.fields
+    framing = framing_of(fields.get(b"content-type", b"")) if head.status == 200 else Framing.NONE
+    coding = fields.get(b"content-encoding", b"")
+    if coding or (framing is not Framing.NONE and b"content-length" in fields):
+        return SideMeter(dialect, framing, Decoder(coding))
+    return Meter(dialect, framing)

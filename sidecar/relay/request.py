@@ -7,8 +7,9 @@ from policies.admission import holders_with_class
 from policies.job import Job, Outcome, Phase, ServiceClass
 from policies.length import default_length
 from sidecar.backends.ollama import CLOUD_LANE
-from sidecar.dialects import Dialect, Json, Work
+from sidecar.dialects import Json, Route, Work
 from sidecar.dialects.blocks import BLOCK_TOKENS, prompt_blocks
+from sidecar.dialects.objects import references
 from sidecar.forecaster import Estimate
 from sidecar.http.exchange import Exchange
 from sidecar.http.messages import Headers, HttpError
@@ -18,11 +19,14 @@ from sidecar.relay.bodies import Body
 from sidecar.relay.classifier import allowed_s
 from sidecar.relay.errors import Refused, outcome_of
 from sidecar.relay.holders import holders_of
-from sidecar.relay.identity import Caller, request_id, require_admin
+from sidecar.relay.identity import Caller, request_id
+from sidecar.relay.isolation import cache_salt
 from sidecar.relay.passthrough import pass_through
 from sidecar.relay.record import Record, milliseconds
 from sidecar.relay.services import Services
-from sidecar.relay.tally import NO_TALLY, Tally, met_targets
+from sidecar.relay.tally import NO_TALLY, Tally, met_targets, uncounted
+from sidecar.relay.unqueued.call import Call
+from sidecar.relay.unqueued.objects import home_of
 
 log = logging.getLogger("headway")
 
@@ -30,10 +34,11 @@ _MAX_UNLOAD_BYTES = 256
 
 
 class QueuedRequest:
-    def __init__(self, services: Services, exchange: Exchange, dialect: Dialect) -> None:
+    def __init__(self, services: Services, exchange: Exchange, route: Route) -> None:
         self._services = services
         self._exchange = exchange
-        self._dialect = dialect
+        self._route = route
+        self._dialect = dialect = route.dialect
         self._loop = asyncio.get_running_loop()
         self._body = Body(services.budget)
         self._job = Job(
@@ -46,7 +51,6 @@ class QueuedRequest:
         self._reply = self._attempts.reply
         self._owner = ""
         self._known_class: ServiceClass | None = None  # from the headers alone
-        self._keyed = services.directory.keyed  # a reload must not turn its key into one to forward
         self._estimate: Estimate | None = None
         self._task = asyncio.current_task()
         self._ending: tuple[Outcome, HttpError] | None = None  # why we cancelled the task ourselves
@@ -55,26 +59,37 @@ class QueuedRequest:
     async def run(self) -> None:
         outcome, error = Outcome.CANCELLED, None
         try:
-            outcome = await self._answer()
+            outcome, error = await self._run_to_an_end()
+            if error and self._exchange.status is None:
+                await self._services.cors.refresh(self._exchange.head)
         except asyncio.CancelledError:
             outcome = self._reply.outcome_on_leaving()
             if self._services.shutting_down:
                 outcome, error = Outcome.SHUT_DOWN, HttpError(503, "the proxy is shutting down", 1)
-            elif self._ending and self._task and not self._task.uncancel():
-                outcome, error = self._ending
-                return
             raise
-        except HttpError as refusal:
-            outcome, error = outcome_of(refusal), refusal.bare()
-        except UpstreamError as failure:
-            assert self._attempts.backend
-            outcome, failure.__traceback__ = Outcome.BACKEND_FAILED, None  # one of its frames holds it
-            error = HttpError(failure.status, f"{self._attempts.backend.name} {failure}")
-        except Exception:
-            log.exception("a request failed inside the proxy")
-            outcome, error = Outcome.INTERNAL_ERROR, HttpError(500, "internal error; the log has the cause")
         finally:
             self._settle(outcome, error)
+
+    async def _run_to_an_end(self) -> tuple[Outcome, HttpError | None]:
+        try:
+            return await self._answer(), None
+        except asyncio.CancelledError:
+            if self._ending and not self._services.shutting_down and self._task and not self._task.uncancel():
+                return self._ending
+            raise
+        except HttpError as refusal:
+            return outcome_of(refusal), refusal.bare()
+        except UpstreamError as failure:
+            assert self._attempts.backend
+            failure.__traceback__ = None  # one of its frames holds it
+            return Outcome.BACKEND_FAILED, HttpError(
+                failure.status, f"{self._attempts.backend.name} {failure}"
+            )
+        except Exception:
+            log.exception("a request failed inside the proxy")
+            return Outcome.INTERNAL_ERROR, HttpError(500, "internal error; the log has the cause")
+        finally:
+            self._task = None  # it is too late to end it another way
 
     def _cancel(self) -> bool:
         error = HttpError(410, "an operator cancelled this request")  # no SDK retries a 410
@@ -93,15 +108,18 @@ class QueuedRequest:
 
     async def _answer(self) -> Outcome:
         services, exchange = self._services, self._exchange
-        caller = services.directory.identify(exchange.head, exchange.peer)
+        caller = services.directory.admit(exchange.head, exchange.peer, self._route)
         self._check_head(caller)
-        body = await self._body.read(exchange, holders_with_class(self._job))
+        isolation = caller.isolation(exchange.head.path, self._route)
+        body = await self._body.read(exchange, holders_with_class(self._job), isolation)
         if self._dialect.passes_at_once(body):
-            require_admin(caller)
             return await self._unload(self._dialect.read(body).prompt.model)
+        if references(exchange.head.method, exchange.head.path, body):
+            home = await home_of(Call(services, exchange, caller), body)
+            self._job.only_on = frozenset({home.name}) if home else None
         if caller.unnamed_delegate:
             caller, self._known_class = services.directory.named_by_body(caller, body), None
-        await self._submit(caller, body)
+        await self._submit(caller, body, isolation.owner if isolation else "")
         del body  # a second copy of the prompt, which a waiting request does not need
         return await self._attempts.run()
 
@@ -126,11 +144,11 @@ class QueuedRequest:
     async def _unload(self, model: str) -> Outcome:
         backend = self._services.fleet.backend_for(model)
         self._attempts.backend, self._attempts.queue_s = backend, 0.0
-        await pass_through(self._exchange, backend, self._body.raw, keyed=self._keyed)
+        await pass_through(self._exchange, backend, self._body.raw)
         self._services.fleet.check_soon(backend)
         return Outcome.COMPLETED
 
-    async def _submit(self, caller: Caller, body: Json) -> None:
+    async def _submit(self, caller: Caller, body: Json, owner_mark: str) -> None:
         services, exchange, job = self._services, self._exchange, self._job
         work = self._dialect.read(body)
         if self._body.summary:
@@ -145,8 +163,9 @@ class QueuedRequest:
         job.session = services.directory.session(exchange.head, job.tenant, work)
         job.prompt_tokens, job.answers, job.body_bytes = work.prompt_tokens, work.answers, len(self._body.raw)
         job.length = default_length(work.prompt.token_limit)
-        self._describe_for_placement(work, body)
-        self._attempts.prepare(body, keyed=self._keyed)
+        salt = cache_salt(caller.cache_scope, body) if caller.keyed else None
+        self._describe_for_placement(work, body, salt)
+        self._attempts.prepare(body, salt, owner_mark)
         if not (work.answers and work.prompt.turns and services.dispatcher.scheduler.policy.uses_size):
             self._attempts.submit()
         elif not services.engine_sorts and self._attempts.start_at_once():
@@ -163,16 +182,17 @@ class QueuedRequest:
         if interval_s and self._dialect.answers_in_sse(body) and b"origin" not in exchange.head.fields:
             self._reply.ping_every(interval_s)
 
-    def _describe_for_placement(self, work: Work, body: Json) -> None:
+    def _describe_for_placement(self, work: Work, body: Json, salt: str | None) -> None:
         fleet, job = self._services.fleet, self._job
         job.lane, job.adapter = fleet.lane(work), fleet.adapter(work)
-        if (earlier := self._dialect.follows(body)) and (home := fleet.homes.find(earlier)):
-            job.only_on = frozenset({home.name})
-        elif len(fleet.backends) > 1 and (self._dialect.name == "ollama" or job.lane == CLOUD_LANE):
+        needs_ollama = self._dialect.name == "ollama" or job.lane == CLOUD_LANE
+        if needs_ollama and job.only_on is None and len(fleet.backends) > 1:
             job.only_on = fleet.ollamas_for(job)
         hosts = self._services.dispatcher.scheduler.placement.hosts.values()
         if len(hosts) > 1 or any(host.batch for host in hosts):
-            job.blocks = prompt_blocks(body, job.adapter or job.model)
+            path = self._exchange.head.path
+            salted = salt and any(each.engine.takes_cache_salt(path) for each in fleet.backends.values())
+            job.blocks = prompt_blocks(body, job.adapter or job.model, salt if salted else None)
             job.block_tokens = min(BLOCK_TOKENS, job.prompt_tokens / max(len(job.blocks), 1))
 
     def _expect(self, estimate: Estimate | None) -> None:
@@ -205,8 +225,10 @@ class QueuedRequest:
             self._reply.stop_pinging()
             self._attempts.pauser.abandon_stop()
             if error:
-                self._reply.fail(error)
+                self._reply.fail(error, services.cors.headers(self._exchange.head))
             tally = self._reply.tally(job, self._loop.time(), whole=outcome is Outcome.COMPLETED)
+            if outcome is Outcome.CANCELLED and self._reply.meter is None and self._attempts.backend:
+                tally = uncounted(job.prompt_tokens)
             if self._attempts.moves.failovers:  # its tokens say nothing of the last backend's speed
                 tally.served.whole = False
         finally:

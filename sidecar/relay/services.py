@@ -11,6 +11,7 @@ from sidecar.forecaster import Forecaster
 from sidecar.http.hosts import HostGuard
 from sidecar.relay.bodies import BodyBudget
 from sidecar.relay.classifier import Classifier
+from sidecar.relay.cors import Cors
 from sidecar.relay.identity import Directory
 from sidecar.relay.record import Record
 from sidecar.relay.records import Records
@@ -32,6 +33,7 @@ class Services:
         self.fleet = fleet
         self.forecaster = forecaster
         self.monitor = monitor
+        self.cors = Cors(fleet)
         self.bursts = Bursts(forecaster)
         self.budget = BodyBudget()
         self.retry_budget = RetryBudget()

@@ -18,6 +18,11 @@ class Tally:
 NO_TALLY = Tally(Served(0, 0, whole=False))
 
 
+def uncounted(prompt_tokens: int) -> Tally:
+    """The backend worked, but nothing shows how much it wrote."""
+    return Tally(Served(prompt_tokens, 0, whole=False, uncounted_tokens=None), estimated=True)
+
+
 def tally_of(
     meter: Meter,
     job: Job,
@@ -28,11 +33,17 @@ def tally_of(
     whole: bool,
 ) -> Tally:
     usage = meter.usage()
+    prompt_tokens = usage.prompt_tokens or job.prompt_tokens
     output_tokens = usage.output_tokens if job.answers else 0
     estimated = usage.prompt_tokens is None or output_tokens is None
+    if usage.still_running and not output_tokens:
+        return Tally(
+            Served(prompt_tokens, 0, whole=False, uncounted_tokens=job.expected_tokens), estimated=True
+        )
     if output_tokens is None:
         output_tokens = counted_tokens or meter.estimated_tokens(complete=whole)
-    prompt_tokens = usage.prompt_tokens or job.prompt_tokens
+    if output_tokens is None or not (prompt_tokens or output_tokens):
+        return uncounted(prompt_tokens)
     served = Served(prompt_tokens, output_tokens, usage.prefill_s, usage.decode_s, usage.load_s, whole)
     # The price of a resume is all the wait for its first frame, not only what the engine calls prefill.
     if (served.decode_s is None or job.pauses) and first_token_s is not None and job.started_s is not None:

@@ -9,7 +9,8 @@ from sidecar.backends.backend import Backend
 from sidecar.http.exchange import Exchange
 from sidecar.http.messages import ResponseHead
 from sidecar.relay.errors import signed
-from sidecar.relay.unqueued.call import Answer, Call, disagreement
+from sidecar.relay.unqueued.answer import Answer
+from sidecar.relay.unqueued.call import Call, disagreement
 
 
 class _Progress(Answer):

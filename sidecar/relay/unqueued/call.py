@@ -2,84 +2,41 @@
 
 import asyncio
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from http import HTTPStatus
 
 from sidecar.backends.backend import Backend
 from sidecar.dialects import Json
-from sidecar.dialects.reading import json_object, section
 from sidecar.http.exchange import Exchange
 from sidecar.http.messages import Headers, HttpError, ResponseHead
-from sidecar.http.upstream import Unreachable, UpstreamConnection, UpstreamError
+from sidecar.http.upstream import Unreachable, UpstreamError
 from sidecar.relay.bodies import Body
-from sidecar.relay.holders import identify_holders
+from sidecar.relay.holders import holders_of
+from sidecar.relay.identity import Caller
+from sidecar.relay.isolation import Isolation
 from sidecar.relay.passthrough import pass_through, upstream_headers
 from sidecar.relay.services import Services
+from sidecar.relay.unqueued.answer import Answer
 
-_MAX_ANSWER_BYTES = 2**24
-_MAX_REASON_CHARS = 300
 _OF_THE_BODY = frozenset({b"content-length", b"etag", b"last-modified"})
 # We must be able to read the answer, and all of it.
 _NOT_ASKED = frozenset({b"accept-encoding", b"if-none-match", b"if-modified-since", b"range"})
 
 
-@dataclass(slots=True)
-class Answer:
-    """A backend's response, held instead of relayed."""
-
-    backend: Backend
-    last_line_only: bool = False  # of a stream of progress reports
-    head: ResponseHead | None = None
-    body: bytearray = field(default_factory=bytearray)
-    error: UpstreamError | None = None
-
-    @property
-    def status(self) -> int:
-        return self.error.status if self.error else self.head.status if self.head else 0
-
-    def failure(self) -> str | None:
-        """Ollama reports a late error in its stream's last line, under status 200."""
-        if self.error:
-            return f"{self.backend.name} {self.error}"
-        report = json_object(bytes(self.body)) or json_object(bytes(_last_line(self.body))) or {}
-        if self.status < HTTPStatus.MULTIPLE_CHOICES and not report.get("error"):
-            return None
-        reasons = (section(report, "error").get("message"), *map(report.get, ("error", "error_message")))
-        reason = next((f" ({each[:_MAX_REASON_CHARS]})" for each in reasons if isinstance(each, str)), "")
-        return f"{self.backend.name} answered {self.status}{reason}"
-
-    def on_head(self, head: ResponseHead) -> None:
-        self.head = head
-
-    def on_body(self, data: bytes) -> None:
-        self.body += data
-        if self.last_line_only:
-            del self.body[: self.body.rstrip().rfind(b"\n") + 1]
-        if len(self.body) > _MAX_ANSWER_BYTES:
-            raise UpstreamError(f"sent an answer larger than {_MAX_ANSWER_BYTES} bytes")
-
-    def on_connection(self, connection: UpstreamConnection | None) -> None:
-        pass
-
-    def on_lull(self) -> None:
-        pass
-
-
 class Call:
-    def __init__(self, services: Services, exchange: Exchange) -> None:
+    def __init__(self, services: Services, exchange: Exchange, caller: Caller) -> None:
         self.exchange = exchange
+        self.caller = caller
         self.head = exchange.head
         self.fleet = services.fleet
         self.reached: list[Backend] = []
-        self._keyed = services.directory.keyed
+        self.response: ResponseHead | None = None  # the one that was relayed
         self._directory = services.directory
         self._body = Body(services.budget)
         self._raw: bytes | None = None  # until it is read, the body is streamed
 
-    async def read(self) -> Json:
+    async def read(self, isolation: Isolation | None = None) -> Json:
         """Holds the body, within the limits on one that queues."""
-        holders = identify_holders(self._directory, self.head, self.exchange.peer)
-        parsed = await self._body.read(self.exchange, holders or ())
+        holders = holders_of(self._directory, self.caller, self.exchange.peer)
+        parsed = await self._body.read(self.exchange, holders, isolation)
         self._raw = self._body.raw
         return parsed
 
@@ -93,17 +50,17 @@ class Call:
         for backend in backends:
             self.reached = [backend]
             try:
-                return await pass_through(self.exchange, backend, self._raw, keyed=self._keyed)
+                self.response = await pass_through(self.exchange, backend, self._raw)
+                return
             except UpstreamError as error:
                 self._note(backend, error)
                 if backend is backends[-1] or not isinstance(error, Unreachable):
                     raise HttpError(error.status, f"{backend.name} {error}") from None
-        return None
 
     async def ask(self, answer: Answer, method: bytes | None = None, target: bytes | None = None) -> Answer:
-        """Sends the request, with its body if that has been read, and fills in `answer`."""
-        backend, body = answer.backend, self._raw or b""
-        headers = upstream_headers(self.head, len(body), backend, keyed=self._keyed)
+        """Sends the request and fills in `answer`. A body that was read goes too, unless `method` is set."""
+        backend, body = answer.backend, b"" if method else self._raw or b""
+        headers = upstream_headers(self.head, len(body), backend)
         headers = [header for header in headers if header[0].lower() not in _NOT_ASKED]
         self.reached.append(backend)
         try:
@@ -147,7 +104,3 @@ def disagreement(answers: Sequence[Answer]) -> str | None:
 def cancel(tasks: Sequence[asyncio.Task[Answer]]) -> None:
     for task in tasks:
         task.cancel()
-
-
-def _last_line(data: bytearray) -> bytearray:
-    return data.rstrip().rpartition(b"\n")[2]

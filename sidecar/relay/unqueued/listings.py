@@ -10,7 +10,9 @@ from sidecar.backends.backend import Backend
 from sidecar.dialects import Json
 from sidecar.dialects.reading import as_json, json_object
 from sidecar.http.messages import HttpError
-from sidecar.relay.unqueued.call import Answer, Call, cancel
+from sidecar.relay.unqueued.answer import Answer
+from sidecar.relay.unqueued.call import Call, cancel
+from sidecar.relay.unqueued.harmless import without_launch_settings
 
 PATHS = frozenset({"/v1/models", "/models", "/api/tags", "/api/ps"})
 _PATIENCE_S, _GRACE_S = 10.0, 1.0  # for the first list, and then for the rest
@@ -32,7 +34,9 @@ async def merge(call: Call, backends: Sequence[Backend]) -> None:
     answers = [task.result() for task in tasks if task.done() and not task.cancelled()]
     listed = [(answer, listing) for answer in answers if (listing := _listing(answer))]
     if listed:
-        call.respond(listed[0][0], orjson.dumps(_merged([listing for _, listing in listed])))
+        merged = _merged([listing for _, listing in listed])
+        shown = merged if call.caller.is_granted(call.head) else without_launch_settings(merged)
+        call.respond(listed[0][0], orjson.dumps(shown))
     elif answers:
         call.respond(min(answers, key=lambda answer: answer.error is not None))
     else:

@@ -7,7 +7,8 @@ from sidecar.backends.adapters import Adapter, adapter_path, takes_adapters
 from sidecar.backends.backend import Backend
 from sidecar.dialects import Json
 from sidecar.http.messages import HttpError
-from sidecar.relay.unqueued.call import Answer, Call
+from sidecar.relay.unqueued.answer import Answer
+from sidecar.relay.unqueued.call import Call
 
 LOAD_PATHS = frozenset({"/v1/load_lora_adapter", "/load_lora_adapter"})
 PATHS = LOAD_PATHS | {"/v1/unload_lora_adapter", "/unload_lora_adapter"}

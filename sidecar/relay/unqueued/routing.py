@@ -1,57 +1,62 @@
 """Finds the backends that can answer a request that does not queue."""
 
 import asyncio
-import contextlib
 from collections.abc import Callable
-from urllib.parse import parse_qs, quote
+from urllib.parse import parse_qs
 
 from sidecar.backends.backend import Backend
-from sidecar.dialects import Json, dialect_of
-from sidecar.dialects.reading import section
-from sidecar.relay.unqueued import listings, lora
+from sidecar.dialects import Json, Route
+from sidecar.dialects.reading import json_object, section
+from sidecar.dialects.routes import STEERING_PATH
+from sidecar.relay.unqueued import harmless, listings, lora
+from sidecar.relay.unqueued.answer import Answer
 from sidecar.relay.unqueued.broadcast import broadcast
-from sidecar.relay.unqueued.call import Answer, Call, cancel
+from sidecar.relay.unqueued.call import Call
+from sidecar.relay.unqueued.objects import home_of
 
-_RESPONSES, _BLOBS, _MODELS = "/v1/responses/", "/api/blobs/", "/v1/models/"
+_BLOBS, _MODELS = "/api/blobs/", "/v1/models/"
 _UPLOADS = "(uploads)"  # one home for all blobs, since a model is created from several
-_SEARCH_S = 5.0
 _ON_EVERY_HOLDER = frozenset({"/api/delete", "/api/copy", "/api/create"})
-_NAMES_A_MODEL = frozenset(
-    {
-        *("/api/show", "/api/push", "/api/pull", *_ON_EVERY_HOLDER),
-        *("/tokenize", "/detokenize", "/apply-template", "/models/load", "/models/unload"),
-        *("/v1/messages/count_tokens", "/v1/responses/input_tokens"),
-    }
-)
+_NAMES_A_MODEL = frozenset({"/api/push", "/api/pull", "/models/load", "/models/unload", *_ON_EVERY_HOLDER})
 _MODEL_FIELDS = {"/api/copy": ("source",), "/api/create": ("from",)}
 
 
-async def answer(call: Call) -> None:
+async def answer(call: Call, route: Route) -> None:
     method, path = call.head.method, call.head.path
     backends = call.fleet.by_preference()
     if method == b"POST" and path in lora.PATHS:
         return await lora.change_adapter(call, backends)
-    if dialect_of(path).name == "ollama":
+    if route.dialect.name == "ollama":
         backends = _those(backends, lambda each: each.is_ollama)
-    if len(backends) == 1 or method == b"OPTIONS":
+    if method == b"OPTIONS":
         return await call.relay(backends)
-    if method == b"GET" and path in listings.PATHS:
+    several, restricted = len(backends) > 1, not call.caller.is_granted(call.head)
+    names_a_model = route.takes_json or (path in _NAMES_A_MODEL and method in (b"POST", b"DELETE"))
+    reads_body = names_a_model and (several or call.caller.keyed)
+    body = await call.read(call.caller.isolation(path, route)) if reads_body else {}
+    if home := await home_of(call, body):
+        return await call.relay([home])
+    if restricted and path in (harmless.PROPS_PATH, *listings.PATHS):
+        harmless.disarm_query(call.head)
+    if method == b"GET" and path in listings.PATHS and (several or restricted):
         staying = _those(backends, lambda each: not each.leaving)
         return await listings.merge(call, _those(staying, lambda each: each.is_up))
-    if path.startswith(_BLOBS):
+    if several and path.startswith(_BLOBS):
         return await call.relay([_upload_home(call, backends)])
-    if path in _NAMES_A_MODEL and method in (b"POST", b"DELETE"):
-        return await _about_a_model(call, await call.read(), backends)
-    if path.startswith(_RESPONSES):
-        home = await _response_home(call, path.removeprefix(_RESPONSES).partition("/")[0], backends)
-        return await call.relay([home] if home else backends)
+    if several and names_a_model:
+        return await _about_a_model(call, body, backends)
     in_query = parse_qs(call.head.target.partition(b"?")[2].decode(errors="replace")).get("model", [""])[0]
-    model = path.removeprefix(_MODELS) if path.startswith(_MODELS) else in_query
-    return await call.relay(_those(backends, lambda each: each.has_model(model)) if model else backends)
+    if model := path.removeprefix(_MODELS) if path.startswith(_MODELS) else in_query:
+        backends = _those(backends, lambda each: each.has_model(model))
+    if restricted and path == harmless.PROPS_PATH:
+        return await harmless.show_props(call, backends)
+    return await call.relay(backends)
 
 
 async def _about_a_model(call: Call, body: Json, backends: list[Backend]) -> None:
     path = call.head.path
+    if path == STEERING_PATH:
+        return await _steer(call, _those(backends, lambda each: each.is_up))
     if path == "/api/pull":
         return await broadcast(call, _those(backends, lambda each: each.is_up and not each.leaving))
     if path == "/api/create" and (
@@ -78,22 +83,11 @@ def _upload_home(call: Call, backends: list[Backend]) -> Backend:
     return home
 
 
-async def _response_home(call: Call, response_id: str, backends: list[Backend]) -> Backend | None:
-    """One that was made before the proxy started is looked for."""
-    if home := call.fleet.homes.find(response_id):
-        return home
-    target = f"{_RESPONSES}{quote(response_id, safe='')}".encode()
-    tasks = [asyncio.create_task(call.ask(Answer(each), b"GET", target)) for each in backends if each.is_up]
-    try:
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(_SEARCH_S):
-                for task in asyncio.as_completed(tasks):
-                    if (found := await task).status == 200:
-                        call.fleet.homes.remember(response_id, found.backend.name)
-                        return found.backend
-    finally:
-        cancel(tasks)
-    return None
+async def _steer(call: Call, backends: list[Backend]) -> None:
+    """For an answer that another replica started. Only the backend that runs it will obey."""
+    answers = await asyncio.gather(*(call.ask(Answer(each)) for each in backends))
+    obeyed = (each for each in answers if (json_object(bytes(each.body)) or {}).get("success"))
+    call.respond(next(obeyed, answers[0]))
 
 
 def _those(backends: list[Backend], suits: Callable[[Backend], bool]) -> list[Backend]:

@@ -72,7 +72,7 @@ def check(data):
         for meter, passed, rest in runs:
             assert passed + rest == data
             assert not any(end in rest for end in _ENDS.get(framing, ())), "a whole frame was held back"
-            assert 0 <= meter.estimated_tokens(complete=True) <= len(data)
+            assert 0 <= (meter.estimated_tokens(complete=True) or 0) <= len(data)
         (whole, passed, rest), (split, _, split_rest) = runs
         frames = _frames_if_regular(framing, passed) if whole.streams and rest == split_rest else None
         assert frames is None or whole.frames == split.frames == frames

@@ -15,6 +15,7 @@ from sidecar.config import Settings
 from sidecar.dialects import dialect_of
 from sidecar.dialects.barriers import Barrier, barriers_in
 from sidecar.dialects.blocks import MAX_BLOCKS, prompt_blocks
+from sidecar.dialects.objects import references
 from sidecar.dialects.reading import json_object
 from sidecar.dialects.splitting import may_split, prefill_request
 from sidecar.forecaster import Forecaster
@@ -72,7 +73,7 @@ async def check(data):
         assert all(isinstance(engine.lane(work), str) for engine in _engines())
         for question in (dialect.streams, dialect.passes_at_once, dialect.is_repeatable):
             assert isinstance(question(body), bool)
-        assert isinstance(dialect.follows(body), str | None)
+        assert all(isinstance(each.id, str) for each in references(b"POST", path, body))
         if may_split(path, body):
             assert prefill_request(path, body)["stream"] is False
         if path in (_CHAT, "/api/chat"):

@@ -64,7 +64,8 @@ async def test_a_broken_stream_ends_with_a_whole_error_frame(
         last_frame(content)
     )
     record = await proxy.record()
-    assert (record.outcome, record.output_tokens) == (Outcome.BACKEND_FAILED, 1)
+    counted = 0 if path == "/unknown" else 1  # its frames may hold anything, so it is charged by time
+    assert (record.outcome, record.output_tokens) == (Outcome.BACKEND_FAILED, counted)
 
 
 async def test_an_sse_stream_that_just_stops_is_an_error(proxy, backend):

@@ -1,0 +1,52 @@
+"""Finds the backend that holds an object which a request names, and keeps it from other tenants."""
+
+import asyncio
+import contextlib
+from http import HTTPStatus
+
+from sidecar.backends.backend import Backend
+from sidecar.dialects import Json
+from sidecar.dialects.objects import Reference, references
+from sidecar.dialects.reading import json_object, section
+from sidecar.http.messages import HttpError
+from sidecar.relay.isolation import OWNER_FIELD
+from sidecar.relay.unqueued.answer import Answer
+from sidecar.relay.unqueued.call import Call, cancel
+
+_SEARCH_S = 5.0
+
+
+async def home_of(call: Call, body: Json) -> Backend | None:
+    """None if the request names no object that a backend is known to hold. Raises HttpError."""
+    homes = [await _locate(call, each) for each in references(call.head.method, call.head.path, body)]
+    return next(filter(None, homes), None)
+
+
+async def _locate(call: Call, reference: Reference) -> Backend | None:
+    homes, caller = call.fleet.homes, call.caller
+    matters = caller.keyed or len(call.fleet.backends) > 1
+    if matters and reference.collection and not homes.find(reference.id):
+        all_answered = await _search(call, reference)
+        if not (all_answered or caller.admin or homes.find(reference.id)):
+            raise HttpError(503, "a backend that may hold the object with this id did not answer", _SEARCH_S)
+    if not caller.may_reach(homes.owner_of(reference.id)):
+        raise HttpError(404, "no object with this id was found")
+    return homes.find(reference.id)
+
+
+async def _search(call: Call, reference: Reference) -> bool:
+    """For one made through another replica, or before a restart. False if a backend could not say."""
+    backends = [each for each in call.fleet.backends.values() if each.is_up]
+    tasks = [asyncio.create_task(call.ask(Answer(each), b"GET", reference.target)) for each in backends]
+    try:
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_SEARCH_S):
+                for task in asyncio.as_completed(tasks):
+                    if (found := await task).status == HTTPStatus.OK:
+                        owner = section(json_object(bytes(found.body)) or {}, "metadata").get(OWNER_FIELD)
+                        call.fleet.homes.remember(reference.id, found.backend.name, str(owner or ""))
+                        return True
+            return bool(tasks) and not any(task.result().error for task in tasks)
+    finally:
+        cancel(tasks)
+    return False
