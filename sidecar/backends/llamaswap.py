@@ -42,7 +42,9 @@ class LlamaSwap(Engine):
             self._sizes, self.loaded = {}, frozenset()
             return
         # A peer's model, a selector or a profile is no process of its own.
-        local = (catalogue.lanes[each["id"]] for each in named if _about(each).get("type") in (None, "model"))
+        local = (
+            catalogue.lanes[str(each["id"])] for each in named if _about(each).get("type") in (None, "model")
+        )
         sizes, ready = {lane: self._sizes.get(lane, Size()) for lane in local}, {}
         for process in (each for each in running if isinstance(each, dict)):
             if (lane := catalogue.lanes.get(str(process.get("model")), "")) in sizes:

@@ -19,7 +19,7 @@ from sidecar.config.fields import (
 )
 from sidecar.http.origin import Origin
 
-Kind = Literal["auto", "ollama", "llama.cpp", "vllm", "sglang", "openai"]
+Kind = Literal["auto", "ollama", "llama.cpp", "llama-swap", "vllm", "sglang", "openai"]
 _DNS_LABEL = "[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?"
 
 

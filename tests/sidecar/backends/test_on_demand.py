@@ -99,3 +99,10 @@ async def test_a_router_that_loads_nothing_by_itself_offers_only_what_it_has_sta
 async def test_llama_servers_default_slots_share_one_cache(slots, kv_tokens):
     props = {"total_slots": slots, "default_generation_settings": {"n_ctx": 512}}
     assert (await engine_for({"/props": props})).capacity().kv_tokens == kv_tokens
+
+
+async def test_llama_swap_can_be_named_as_a_kind(start, backend):
+    backend.probes = {"/v1/models": listing("a", "b")}
+    proxy = await start(backends=[{"url": backend.url, "kind": "llama-swap"}])
+    (shown,) = (await proxy.admin("/api/v1/backends")).json()["backends"]
+    assert (shown["kind"], shown["models"]) == ("llama-swap", ["a", "b"])
