@@ -9,7 +9,8 @@ from policies.job import Job
 from policies.leases import Leases
 from policies.residency import model_of
 
-_UNDERCOUNT = 2.0  # code, numbers and most languages have more tokens than our estimate gives them
+# A prompt's tokens, over our estimate of them: for code and most languages, and for dense data.
+_USUAL_UNDERCOUNT, _HIGH_UNDERCOUNT = 4 / 3, 2.0
 
 
 class Placement:
@@ -59,15 +60,18 @@ class Placement:
 
     def candidates(self, job: Job) -> list[Host]:
         hosts = self.serving(job.lane)
-        if self.contexts_differ:  # one that wakes by itself is worth waking for a prompt that fits no other
-            hosts = hosts + [host for host in self._having(job.lane) if _dozes(host) and host not in hosts]
         if job.only_on is not None:
             # What can run nowhere else runs even on a backend that is draining or unwell.
             named = [host for host in self.hosts.values() if host.name in job.only_on]
             hosts = [host for host in hosts if host.name in job.only_on] or _fittest(named) or hosts
         if job.adapter is not None:
             hosts = [host for host in hosts if job.adapter in host.capacity.adapters] or hosts
-        return _fittest(_with_room(hosts, job)) if self.contexts_differ else hosts
+        return _with_room(hosts, job) if self.contexts_differ else hosts
+
+    def drawbacks(self, job: Job, hosts: list[Host]) -> dict[Host, tuple[bool, bool]]:
+        """Whether each may prove too small, and whether it is asleep. Either is risked to spare a wait."""
+        roomy = _with_room(hosts, job, _HIGH_UNDERCOUNT) if self.contexts_differ else hosts
+        return {host: (host not in roomy, host.capacity.sleep is not Sleep.AWAKE) for host in hosts}
 
     def having(self, job: Job) -> list[Host]:
         """The backends that have its model or adapter, fit or not; all of them if none is known to."""
@@ -91,19 +95,16 @@ class Placement:
 def _fittest(hosts: list[Host]) -> list[Host]:
     """With none healthy we still try: the client gets the real cause, and recovery shows at once."""
     hosts = [host for host in hosts if host.capacity.healthy] or hosts
-    if awake := [host for host in hosts if not host.capacity.sleep]:
-        return awake
-    return [host for host in hosts if host.capacity.sleep is Sleep.UNTIL_ASKED] or hosts
+    return [host for host in hosts if host.capacity.sleep is not Sleep.UNTIL_WOKEN] or hosts
 
 
-def _dozes(host: Host) -> bool:
-    capacity = host.capacity
-    return capacity.sleep is Sleep.UNTIL_ASKED and capacity.healthy and not capacity.draining
-
-
-def _with_room(hosts: list[Host], job: Job) -> list[Host]:
-    """Those that the prompt is sure to fit, or else the largest. Only an engine's own count may refuse it."""
+def _with_room(hosts: list[Host], job: Job, undercount: float = _USUAL_UNDERCOUNT) -> list[Host]:
+    """Those that the prompt should fit, or else the largest. Only an engine's own count may refuse it."""
     rooms = {host: host.max_prompt_tokens(job) for host in hosts}
+    # Ollama states a context only once it has loaded the model, and is most likely set up as its peers are.
+    on_demand = {host: room for host, room in rooms.items() if host.capacity.per_lane}
+    if stated := [room for room in on_demand.values() if room < math.inf]:
+        rooms |= {host: max(stated) for host, room in on_demand.items() if room == math.inf}
     largest = max((room for room in rooms.values() if room < math.inf), default=0.0)
-    wanted = min(_UNDERCOUNT * job.prompt_tokens, max(largest, job.prompt_tokens))
+    wanted = min(undercount * job.prompt_tokens, max(largest, job.prompt_tokens))
     return [host for host in hosts if rooms[host] >= wanted] or [h for h in hosts if rooms[h] == largest]

@@ -56,20 +56,22 @@ class Router:
             return self._blocked(job, candidates, now_s)
         if len(candidates) == 1:
             return Route(free)
+        drawbacks = self._placement.drawbacks(job, candidates)
         if self._rules.routing is Routing.ROUND_ROBIN:
-            return Route(sorted(free, key=lambda host: host.last_turn))
+            return Route(sorted(free, key=lambda host: (drawbacks[host], host.last_turn)))
         if self._rules.routing is Routing.LEAST_REQUESTS:
-            return Route(sorted(free, key=lambda host: (host.running_count, host.last_turn)))
+            return Route(sorted(free, key=lambda host: (drawbacks[host], host.running_count, host.last_turn)))
         fewest = min(host.running_count for host in candidates)
         costs_s = {
             host: self._cost_s(job, host, fewest, receives, now_s)
             for host in (candidates if patient and not receives else free)
         }
-        free.sort(key=lambda host: (costs_s[host], host.running_count, host.last_turn))
+        free.sort(key=lambda host: (drawbacks[host], costs_s[host], host.running_count, host.last_turn))
         savings_s = {
             host: saving_s
             for host in costs_s
             if (saving_s := costs_s[free[0]] - costs_s[host]) > _MIN_SAVING_S
+            and drawbacks[host] <= drawbacks[free[0]]
         }
         return (savings_s and self._wait_for_better(job, free[0], savings_s, awaited_s, now_s)) or Route(free)
 

@@ -4,7 +4,7 @@ import asyncio
 import logging
 from collections.abc import Callable
 
-from policies.capacity import Capacity
+from policies.capacity import Capacity, Sleep
 from policies.host import Host
 from policies.residency import model_of
 from sidecar.backends.aliases import Aliases
@@ -62,7 +62,8 @@ class Watcher:
 
     def dispatched(self) -> None:
         self._feed.wake()
-        if self._is_loading:  # the scheduler holds other models back until it hears what was evicted
+        # The scheduler holds work back until it hears what was evicted, or that the backend has woken.
+        if self._is_loading or self.backend.engine.sleep:
             self.check_soon()
 
     def answered(self, model: str) -> None:
@@ -118,7 +119,9 @@ class Watcher:
             return _LOADING_INTERVAL_S
         if self.backend.problem:
             return _UNHEALTHY_INTERVAL_S
-        return _ASLEEP_INTERVAL_S if self.backend.engine.sleep else _HEALTHY_INTERVAL_S
+        sleep = self.backend.engine.sleep
+        may_wake = sleep is Sleep.UNTIL_WOKEN or (sleep and self._host.running)
+        return _ASLEEP_INTERVAL_S if may_wake else _HEALTHY_INTERVAL_S
 
     def _judge(self) -> None:
         conduct, now_s = self.backend.conduct, asyncio.get_running_loop().time()

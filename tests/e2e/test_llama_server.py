@@ -100,7 +100,7 @@ def test_a_routers_answer_is_paused_and_resumed(router):
     assert (record["outcome"], record["pauses"], record["output_tokens"]) == ("completed", 1, 120)
 
 
-def test_an_idle_server_falls_asleep_and_is_woken_only_when_no_other_is_awake(real_servers):
+def test_an_idle_server_falls_asleep_and_is_woken_only_when_a_request_would_wait(real_servers):
     def is_asleep():
         return get(f"{dozer.url}/props")["is_sleeping"]
 
@@ -110,8 +110,9 @@ def test_an_idle_server_falls_asleep_and_is_woken_only_when_no_other_is_awake(re
         doctor(dozer)
         assert {ask(headway).headers["x-headway-backend"] for _ in range(4)} == {"backend-2"}
         assert is_asleep()
-        awake.kill()
-        assert ask(headway).headers["x-headway-backend"] == "backend-1"
+        with ThreadPoolExecutor(6) as pool:
+            answers = pool.map(lambda _: ask(headway, text="Count to 99.", max_tokens=12), range(6))
+            assert {each.headers["x-headway-backend"] for each in answers} == {"backend-1", "backend-2"}
 
 
 def test_a_prompt_goes_to_the_server_whose_context_it_fits(real_servers):

@@ -92,3 +92,16 @@ async def test_a_prompt_that_waits_for_the_large_backend_holds_up_no_other(serve
     assert b"short" in (await small.next_call()).body
     running.reply()
     assert (await large.next_call()).json == LONG
+
+
+async def test_a_prompt_that_should_fit_the_smaller_backend_does_not_wait_for_the_larger(serve, start):
+    smaller, larger = await backends_with(serve, llama(8192), llama(16384), handler=None)
+    proxy = await start(smaller, larger)
+    for backend in (larger, smaller):
+        proxy.post(LONG)
+        await backend.next_call()
+
+
+async def test_a_long_prompt_does_not_make_another_ollama_load_the_model(serve, start):
+    proxy = await start(*await backends_with(serve, ollama(4096) | {"/api/ps": {"models": []}}, ollama(4096)))
+    assert (await proxy.post(LONG)).headers["x-headway-backend"] == "backend-2"

@@ -1,8 +1,9 @@
-"""Replicas lease only the slots that a prompt fits."""
+"""Replicas lease only the slots that a prompt fits, and wake a backend only to spare a wait."""
 
 import asyncio
 
 from tests.sidecar.backends.test_contexts import LONG, backends_with, vllm
+from tests.sidecar.backends.test_sleep import llama
 from tests.support.proxy import chat, eventually
 
 
@@ -21,3 +22,13 @@ async def test_a_long_prompt_waits_for_the_large_backend_that_another_replica_ha
     assert small.calls.empty() and large.calls.empty()
     running.reply()
     assert (await large.next_call()).json == LONG
+
+
+async def test_a_sleeping_llama_server_is_woken_once_another_replica_has_filled_the_rest(serve, replicas):
+    asleep, awake = await backends_with(serve, llama(True), llama(False, slots=1), handler=None)
+    one, two = await replicas(2, asleep, awake)
+    await eventually(lambda: all(each.scheduler.placement.leases.required for each in (one, two)))
+    one.post()
+    await awake.next_call()
+    two.post()
+    await asleep.next_call()
