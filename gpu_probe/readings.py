@@ -7,7 +7,7 @@ from enum import StrEnum, auto
 class Throttle(StrEnum):
     """Why clocks are held down. Being idle, or at the clocks that an operator set, is not throttling."""
 
-    POWER_CAP = auto()  # how a healthy GPU runs under full load, so it is shown but is no slowdown
+    POWER_CAP = auto()  # how a healthy GPU runs under full load, so it is no slowdown
     THERMAL = auto()
     POWER_BRAKE = auto()
     HARDWARE = auto()
@@ -32,11 +32,15 @@ class Reading:
     uncorrected_errors: int | None = None
 
     @property
+    def slowdowns(self) -> tuple[Throttle, ...]:
+        return tuple(each for each in self.throttles or () if each is not Throttle.POWER_CAP)
+
+    @property
     def speed_share(self) -> float | None:
         """Of its top clock, while heat or a fault slows it; otherwise 1, however low the clock."""
         if self.throttles is None:
             return None
-        if {Throttle.POWER_CAP}.issuperset(self.throttles):
+        if not self.slowdowns:
             return 1.0
         if self.clock_mhz is not None and self.max_clock_mhz:
             return min(self.clock_mhz / self.max_clock_mhz, 1.0)

@@ -63,7 +63,7 @@ def _print_kernels(kernels: Kernels) -> None:
 
 
 def _cells(gpu: Reading) -> tuple[str, ...]:
-    states = ["lost"] * gpu.lost + ["MIG"] * gpu.mig + [*(gpu.throttles or ())]
+    states = ["lost"] * gpu.lost + ["MIG"] * gpu.mig + [*gpu.slowdowns]
     if gpu.uncorrected_errors:
         states.append(f"{gpu.uncorrected_errors} uncorrected ECC")
     return (

@@ -49,8 +49,8 @@ def _examine(gpu: Reading) -> Finding:
     if gpu.memory_used_bytes is not None and gpu.memory_total_bytes:
         facts.append(f"{gpu.memory_used_bytes / 2**30:.1f} of {gpu.memory_total_bytes / 2**30:.1f} GiB used")
     changes = []
-    if gpu.throttles and (share := gpu.speed_share) is not None and share < _SLOW_SHARE:
-        facts.append(f"throttled to {share:.0%} of its clock ({', '.join(gpu.throttles)})")
+    if (share := gpu.speed_share) is not None and share < _SLOW_SHARE:
+        facts.append(f"throttled to {share:.0%} of its clock ({', '.join(gpu.slowdowns)})")
         changes.append("Check its cooling and power.")
     if gpu.uncorrected_errors:
         facts.append(f"uncorrected memory errors: {gpu.uncorrected_errors}")

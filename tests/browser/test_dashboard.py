@@ -6,6 +6,8 @@ import pytest
 from playwright.async_api import expect
 
 from benchmarks.servers import Redis
+from gpu_probe.nvml import Probe
+from gpu_probe.readings import Reading, Throttle
 from sidecar.text import printable
 from tests.support.backend import ScriptedBackend
 from tests.support.proxy import chat, eventually, running_proxy
@@ -285,3 +287,14 @@ async def test_the_cluster_view_lists_every_replicas_requests_as_text(page, star
     await page.goto(f"{(await start()).headway.admin_url}/#cluster")
     await expect(connection(page)).to_have_text("Live")
     await expect(page.get_by_role("navigation").get_by_role("link")).to_have_text(list(VIEWS))
+
+
+async def test_a_gpu_at_its_power_cap_is_not_shown_as_throttled(page, start, monkeypatch):
+    capped = Reading(index=0, name="Capped", throttles=(Throttle.POWER_CAP,))
+    hot = Reading(index=1, name="Hot", throttles=(Throttle.POWER_CAP, Throttle.THERMAL))
+    monkeypatch.setattr(Probe, "read", lambda probe: [capped, hot])
+    proxy = await start(gpu="auto")
+    await page.goto(proxy.headway.admin_url)
+    await show(page, "Backends")
+    await expect(page.get_by_text("Throttled by")).to_have_count(1)
+    await expect(page.get_by_text("thermal", exact=True)).to_be_visible()

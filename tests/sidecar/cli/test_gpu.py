@@ -49,6 +49,12 @@ def test_it_shows_devices_the_check_and_the_speed_ups(monkeypatch):
     assert report["kernels"]["windows"]["speed_up"] > 0
 
 
+def test_a_gpu_at_its_power_cap_is_ok(monkeypatch):
+    monkeypatch.setattr(Probe, "read", lambda probe: [Reading(index=0, throttles=(Throttle.POWER_CAP,))])
+    text = run("gpu")
+    assert " ok" in text and "power_cap" not in text
+
+
 @pytest.mark.parametrize(
     ("command", "gpu", "lines", "opens"),
     [

@@ -74,6 +74,8 @@ function gpuFacts(gpu) {
     value == null
       ? UNKNOWN
       : gauge(ratio(value, limit), { label: `${format(value)} / ${format(limit)} ${unit}` });
+  // A healthy GPU under full load runs at its power cap.
+  const slowdowns = (gpu.throttles ?? []).filter((reason) => reason !== "power_cap");
   return facts([
     [
       `GPU ${gpu.index}`,
@@ -88,7 +90,7 @@ function gpuFacts(gpu) {
     ["Memory", outOf(gpu.memory_used_bytes, gpu.memory_total_bytes, "GiB", gibibytes)],
     ["Power", outOf(gpu.power_w, gpu.power_limit_w, "W")],
     ["Clock", outOf(gpu.clock_mhz, gpu.max_clock_mhz, "MHz")],
-    gpu.throttles?.length > 0 && ["Throttled by", el("span.warn", gpu.throttles.map(words).join(", "))],
+    slowdowns.length > 0 && ["Throttled by", el("span.warn", slowdowns.map(words).join(", "))],
     gpu.uncorrected_errors > 0 && [
       "ECC errors",
       el("span.bad", `${count(gpu.uncorrected_errors)} uncorrected`),
