@@ -23,8 +23,10 @@ class Document:
         self.file = file
         self._environ = environ
         self._lines: dict[Location, int] = {}
+        self._text = ""
         try:
             root = yaml.compose(file.read_bytes(), yaml.SafeLoader)
+            self._text = (root.start_mark.buffer or "") if root else ""
             values = self._build(root, ()) if root else None
         except OSError as error:
             raise ConfigError(f"{file}: {error.strerror}") from None
@@ -35,7 +37,8 @@ class Document:
         except RecursionError:
             raise ConfigError(f"{file}: an alias contains itself") from None
         if not isinstance(values, dict | None):
-            raise ConfigError(f"{file}:1: expected `setting: value` lines, with a space after each colon")
+            fault = f"{file}:1: expected `setting: value` lines, with a space after each colon"
+            raise ConfigError("\n".join([fault, *self.no_break_spaces()]))
         self.values: dict[str, Any] = values or {}
 
     def place(self, location: Location) -> str:
@@ -44,6 +47,14 @@ class Document:
             (location[:end] for end in range(len(location), 0, -1) if location[:end] in self._lines), ()
         )
         return f"{self.file}:{self._lines.get(known, 1)}: {dotted(location)}"
+
+    def no_break_spaces(self) -> list[str]:
+        """For a refused file. Text pasted from a page has them, and the faults that follow hide them."""
+        return [
+            f"{self.file}:{number}: holds a no-break space, which YAML reads as a letter; type a plain space"
+            for number, line in enumerate(self._text.splitlines(), start=1)
+            if "\xa0" in line and not line.lstrip(" ").startswith("#")
+        ]
 
     def _build(self, node: yaml.Node, location: Location) -> Any:
         self._lines.setdefault(location, node.start_mark.line + 1)

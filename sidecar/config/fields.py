@@ -17,7 +17,7 @@ from pydantic import (
 )
 from pydantic.fields import FieldInfo
 
-from sidecar.config.variables import holds_placeholder
+from sidecar.config.variables import refuse_placeholder
 from sidecar.http.origin import split_address
 
 FILE_PREFIX = "file:"
@@ -75,11 +75,7 @@ def _secret(value: SecretStr, info: ValidationInfo) -> SecretStr:
     text = text.strip()
     if not (text and text.isascii() and text.isprintable()):
         raise ValueError("must be one line of printable ASCII, and not empty")
-    if holds_placeholder(text):
-        raise ValueError(
-            "looks like a variable that was not expanded, which anyone could guess; "
-            "give the value itself, or write ${NAME} in the configuration file"
-        )
+    refuse_placeholder(text)
     return SecretStr(text)
 
 

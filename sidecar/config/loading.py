@@ -43,7 +43,8 @@ def load_settings(file: Path | None, flags: Mapping[str, Any], environ: Mapping[
     else:
         faults = list(_unusable(settings))
     if faults:
-        raise ConfigError("\n".join(printable(f"{place(location)}: {cause}") for location, cause in faults))
+        lines = [f"{place(location)}: {cause}" for location, cause in faults]
+        raise ConfigError("\n".join(map(printable, lines + (document.no_break_spaces() if document else []))))
     return settings
 
 

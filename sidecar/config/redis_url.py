@@ -11,6 +11,7 @@ from urllib.parse import SplitResult, parse_qsl, urlsplit
 
 from pydantic import SecretStr
 
+from sidecar.config.variables import refuse_placeholder
 from sidecar.text import printable
 
 
@@ -31,6 +32,7 @@ _OPTIONS = {
     "client_name": _Option(_ANY, "[!-~]+", "ASCII with no spaces"),
     "protocol": _Option(_ANY, "[23]", "2 or 3"),
     "health_check_interval": _Option(_ANY, *_WHOLE),
+    "max_connections": _Option(_ANY, "[1-9][0-9]{1,8}", "10 or more"),  # several are in use at once
     "retry_on_timeout": _Option(_ANY, *_BOOLEAN),
     "socket_timeout": _Option(_ANY, *_SECONDS),
     "socket_connect_timeout": _Option(_ANY, *_SECONDS),
@@ -57,7 +59,9 @@ def check_redis_url(secret: SecretStr) -> SecretStr:
         raise ValueError(f"its host is not valid; write it as {_FORM}, and {_ENCODE}") from None
     try:
         _check_address(parts)
-        _check_tls_files(_options_of(parts))
+        options = _options_of(parts)
+        refuse_placeholder(parts.password or options.get("password", ""))
+        _check_tls_files(options)
     except ValueError:
         if "@" in parts.path + parts.query + parts.fragment:  # what seems wrong may be part of the password
             raise ValueError(f"is not valid, and has an @ after its host; {_ENCODE}") from None
@@ -72,7 +76,7 @@ def _check_address(parts: SplitResult) -> None:
         if parts.hostname or not parts.path:
             raise ValueError("must name the socket by its whole path, as unix:///PATH")
         return
-    if not re.fullmatch(r"[\w.:%-]+", parts.hostname or ""):
+    if not re.fullmatch(r"[\w.:%-]*", parts.hostname or ""):  # none is this machine
         raise ValueError(f"must name one host; write it as {_FORM}")
     try:
         has_valid_port = parts.port != 0

@@ -4,13 +4,19 @@ import re
 from collections.abc import Mapping
 
 _REFERENCE = re.compile(
-    r"""\$(?P<escaped>\$?)\{
+    r"""\$(?P<escaped>\$?)\{ (?=[^}]*\})
     (?: (?P<name>\w+) (?: (?P<colon>:?) (?P<operator>[-=?+]) (?P<word>(?:\$\{[^{}]*\}|[^{}])*+) )? \} )?""",
     re.VERBOSE | re.ASCII,
 )
+# Without brackets, only a variable's usual spelling tells it from a password that begins with $ or %.
+_USUAL_NAME = r"(?: [A-Z]+\d? | [A-Z][A-Z\d]*(?:_[A-Z\d]+)+ | [a-z_]*(?:key|token|password) )"
 # What a shell, Kubernetes, Windows or a template leaves where it was meant to put a value.
 _PLACEHOLDER = re.compile(
-    r"\$\{|\$\(.+\)|\{\{.+\}\}|^%\w+%$|^\$[A-Za-z_][\w:]*$|(?<![A-Za-z0-9$])\$[A-Z_][A-Z0-9_]+\b"
+    rf"""(?:[A-Za-z\d]+[-_.: ])*  # as in sk-$KEY
+    (?: \$\{{ \w[^{{}}]* \}} | \$\( \w[\w ./-]* \) | \$?\{{\{{ [^{{}}]+ \}}\}}
+      | \$env:\w+ | \$\{{?{_USUAL_NAME} | %{_USUAL_NAME}% )
+    (?:[-_.][A-Za-z\d]+)*""",
+    re.VERBOSE,
 )
 
 
@@ -19,8 +25,13 @@ def expand(text: str, environ: Mapping[str, str]) -> str:
     return _REFERENCE.sub(lambda match: _value_of(match, environ), text)
 
 
-def holds_placeholder(text: str) -> bool:
-    return _PLACEHOLDER.search(text) is not None
+def refuse_placeholder(secret: str) -> None:
+    """Raises ValueError."""
+    if _PLACEHOLDER.fullmatch(secret):
+        raise ValueError(
+            "looks like a variable that was not expanded, which anyone could guess; "
+            "give the value itself, or write ${NAME} in the configuration file"
+        )
 
 
 def _value_of(reference: re.Match[str], environ: Mapping[str, str]) -> str:

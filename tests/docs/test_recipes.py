@@ -4,11 +4,13 @@ import pytest
 import yaml
 
 from policies.simulation.engine import EngineSpec
+from sidecar.config.variables import expand
 from sidecar.demo.server import MODEL, SimulatedServer
 from tests.docs.pages import CHECKOUT, blocks
 from tests.support.proxy import chat, running_proxy
 
 DOCS = CHECKOUT / "docs"
+KEYS = {"CHAT_KEY": "chat", "ETL_KEY": "etl", "OPS_KEY": "ops"}
 CLASSES = {
     "### Task:\nGenerate a concise title summarizing the chat history.": "batch",
     "### Task:\nGenerate a concise, 3-5 word title with an emoji": "batch",
@@ -25,8 +27,10 @@ CLASSES = {
     ids=["recipe", "example"],
 )
 async def test_open_webuis_chores_wait_and_its_people_do_not(config):
-    settings = {name: value for name, value in yaml.safe_load(config).items() if name != "backends"}
-    headers = {"X-OpenWebUI-User-Id": "ada", "Authorization": "Bearer ${CHAT_KEY}"}  # nothing expands it here
+    settings = {
+        name: value for name, value in yaml.safe_load(expand(config, KEYS)).items() if name != "backends"
+    }
+    headers = {"X-OpenWebUI-User-Id": "ada", "Authorization": "Bearer chat"}
     async with SimulatedServer(EngineSpec()) as ollama, running_proxy(ollama, **settings) as proxy:
         for index, (prompt, service_class) in enumerate(CLASSES.items()):
             body = chat(prompt, model=MODEL, options={"num_predict": 1})

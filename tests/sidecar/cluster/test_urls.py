@@ -37,7 +37,7 @@ AT = f":{PASSWORD}@127.0.0.1"
         (f"redis://{AT}/main", "db"),
         (f"redis://{AT}/1/2", "db"),
         (f"redis://{AT},127.0.0.2", "one host"),
-        (f"redis://:{PASSWORD}@:6379", "one host"),
+        (f"redis://{AT}?max_connections=2", "max_connections must be"),
         ("unix://redis.sock", "whole path"),
         (f"redis://me:1?{PASSWORD}@127.0.0.1", "percent-encode"),
         (f"redis://me:1/{PASSWORD}@127.0.0.1", "percent-encode"),
@@ -68,6 +68,7 @@ async def test_every_option_that_is_accepted_works(start_redis, start, backend, 
     tls = f"rediss://127.0.0.1:{port}?{common}&ssl_certfile={pem}&ssl_keyfile={pem}&ssl_password=x"
     for url in (
         f"redis://:a%40b@127.0.0.1:{server.port}/1?protocol=2&socket_keepalive=true",
+        f"redis://:a%40b@:{server.port}?max_connections=10",
         f"unix://{socket}?{common}&protocol=3",
         f"{tls}&ssl_cert_reqs=none",
         f"{tls}&ssl_ca_certs={ca}&ssl_ca_path={tmp_path}&ssl_check_hostname=true",

@@ -2,11 +2,13 @@
 
 import json
 import os
+import random
+import string
 import subprocess
 
 import pytest
 
-from sidecar.config import ConfigError, load_settings
+from sidecar.config import ConfigError, Settings, load_settings
 
 ENVIRON = {"SET": "s3cret", "EMPTY": "", "BLANK": "  "}
 PLACES = {
@@ -16,7 +18,17 @@ PLACES = {
     "backends[0].api_key": "backends: [{url: 'http://localhost:1', api_key: %s}]",
     "redis": "redis: %s",
 }
-UNEXPANDED = ["$SET", "$set", "sk-$SET", "$(SET)", "%SET%", "$env:SET", "{{ .Values.key }}"]
+UNEXPANDED = [
+    "$SET",
+    "$team_key",
+    "$K8S_TOKEN",
+    "${{ secrets.KEY }}",
+    "sk-$SET",
+    "$(SET)",
+    "%SET%",
+    "$env:SET",
+    "{{ .Values.key }}",
+]
 
 
 @pytest.fixture
@@ -51,7 +63,7 @@ def test_an_escape_keeps_the_text_and_a_value_is_not_expanded_again(load):
 @pytest.mark.parametrize("place", PLACES)
 @pytest.mark.parametrize(
     "text",
-    ["", " ", "${UNSET:-}", "${EMPTY-d}", "${BLANK}", "$${SET}", "${s3cret", "${SET%x}", "${}", *UNEXPANDED],
+    ["", " ", "${UNSET:-}", "${EMPTY-d}", "${BLANK}", "$${SET}", "${SET", "${SET%x}", "${}", *UNEXPANDED],
 )
 def test_an_empty_or_unexpanded_secret_is_refused_in_the_file(load, place, text):
     with pytest.raises(ConfigError) as raised:
@@ -75,3 +87,27 @@ def test_an_unexpanded_secret_is_refused_from_every_other_source(load, tmp_path,
 def test_an_unexpanded_password_in_a_redis_url_is_refused(load):
     with pytest.raises(ConfigError, match="looks like a variable"):
         load("redis: redis://:$REDIS_PASSWORD@localhost")
+
+
+@pytest.mark.parametrize(
+    "key",
+    [
+        "$Xk29fjQpL0aZ",
+        "%Xk29fjQpL0aZ%",
+        "$uperSecret1",
+        "k3!$QZ#v8",
+        "a7$(x!9)Lm",
+        "r4${Tq8",
+        "r4$${Tq8",
+        "$2b$12$AB/cd",
+    ],
+)
+def test_a_real_key_may_hold_the_signs_of_a_variable(load, key):
+    assert load(f"admin_token: '{key}'").admin_token.get_secret_value() == key
+
+
+@pytest.mark.parametrize("symbols", ["$%", "!@#$%^&*", string.punctuation])
+def test_generated_passwords_are_accepted(symbols):
+    draw, alphabet = random.Random(0), string.ascii_letters + string.digits + symbols
+    for first in "$%a" * 500:
+        Settings(admin_token=first + "".join(draw.choices(alphabet, k=15)))
