@@ -22,7 +22,7 @@ class Served:
     decode_s: float | None = None
     load_s: float | None = None
     whole: bool = True  # the answer ran to its end, so its timings are worth learning from
-    uncounted_tokens: float | None = 0.0  # of output, to be charged too; None to go by the time taken
+    uncounted_tokens: tuple[float, float] = (0.0, 0.0)  # the least and the most that it may also have written
 
 
 class Speed:

@@ -361,10 +361,11 @@ class Scheduler:
 
     def _charged_output(self, job: Job, served: Served, now_s: float) -> float:
         """What nobody could count is charged as the tokens that the backend writes in that time."""
-        if served.uncounted_tokens is not None or job.started_s is None:
-            return served.output_tokens + (served.uncounted_tokens or 0.0)
-        tokens = self.rates.of(job.lane).output_tokens_in(now_s - job.started_s, served.prompt_tokens)
-        return min(tokens, job.length.limit * max(job.answers, 1))
+        least, most = served.uncounted_tokens
+        if least < most and job.started_s is not None:
+            timed = self.rates.of(job.lane).output_tokens_in(now_s - job.started_s, served.prompt_tokens)
+            least = min(max(timed, least), most)
+        return served.output_tokens + least
 
     def _correct_charge(self, job: Job, used_s: float) -> None:
         if lane := self._lanes.get(job.lane):

@@ -37,6 +37,7 @@ class Usage:
     prefill_s: float | None = None
     decode_s: float | None = None
     load_s: float | None = None
+    of_one_answer: bool = False  # however many were asked for
     still_running: bool = False  # the backend works on after this reply
 
 
@@ -60,7 +61,8 @@ class Dialect(ABC):
 
     def read(self, body: Json) -> Work:
         prompt = read_prompt(body, self.limit_fields)
-        answers = min(positive_count(body.get("n")) or 1, _MAX_ANSWERS) if self.generates else 0
+        choices = positive_count(body.get("n") or body.get("n_cmpl")) or 1
+        answers = min(choices * _count_prompts(body.get("prompt")), _MAX_ANSWERS) if self.generates else 0
         return Work(prompt, estimate_prompt_tokens(body, prompt), answers)
 
     def passes_at_once(self, body: Json) -> bool:
@@ -107,6 +109,11 @@ class Dialect(ABC):
     def error_frame(self, status: int, message: str) -> bytes:
         """An error for an SSE stream that has already begun."""
         return sse_frame(self.error(status, message))
+
+
+def _count_prompts(prompt: object) -> int:
+    """A list is one prompt if it holds token ids."""
+    return len(prompt) if isinstance(prompt, list) and prompt and not isinstance(prompt[0], int) else 1
 
 
 def sse_frame(data: Json, event: str | None = None) -> bytes:

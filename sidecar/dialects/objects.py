@@ -4,9 +4,10 @@ import re
 from typing import NamedTuple
 from urllib.parse import quote
 
-from sidecar.dialects.reading import Json, section
+from sidecar.dialects.reading import Json
 from sidecar.dialects.routes import STEERING_PATH
 
+RUNNING = "running"  # answers that can be steered, but not fetched
 _WITH_METADATA = ("responses", "conversations", "batches", "vector_stores")
 _COLLECTIONS = (*_WITH_METADATA, "files", "uploads", "videos")
 _PATH = re.compile(rf"(?:/v1|/v)?/({'|'.join(_COLLECTIONS)})(?:/([^/]+)(/.*)?)?")
@@ -16,7 +17,11 @@ _FIELDS = {"previous_response_id": "responses", "conversation": "conversations",
 
 class Reference(NamedTuple):
     id: str
-    collection: str | None  # None for a running answer, which cannot be fetched
+    collection: str
+
+    @property
+    def key(self) -> str:
+        return f"{self.collection}/{self.id}"
 
     @property
     def target(self) -> bytes:
@@ -25,23 +30,28 @@ class Reference(NamedTuple):
 
 def references(method: bytes, path: str, body: Json) -> list[Reference]:
     if path == STEERING_PATH:
-        return [Reference(str(body.get("id")), None)]
+        return [Reference(str(body.get("id")), RUNNING)]
     if not (match := _PATH.fullmatch(path)):
         return []
-    named = [(section(body, field).get("id") or body.get(field), _FIELDS[field]) for field in _FIELDS]
+    named = [(_id_in(body.get(field)), collection) for field, collection in _FIELDS.items()]
     if not (method == b"POST" and match[2] in _VERBS and not match[3]):
         named.insert(0, (match[2], match[1]))
     return [Reference(name, collection) for name, collection in named if name and isinstance(name, str)]
 
 
-def makes_an_object(path: str, body: Json) -> bool:
-    """Whether a later request may name the id in the reply to this POST."""
-    return body.get("reasoning_control") is True or _collection_at(path) is not None
+def made_in(path: str, body: Json) -> str | None:
+    """The collection in which a later request may name the id in the reply to this POST."""
+    steerable = path.endswith("/chat/completions") and body.get("reasoning_control") is True
+    return RUNNING if steerable else _collection_at(path)
 
 
 def keeps_metadata(path: str, body: Json) -> bool:
     """Whether the backend stores this POST's `metadata` with the object that it makes."""
     return _collection_at(path) in _WITH_METADATA and body.get("store") is not False
+
+
+def _id_in(value: object) -> object:
+    return str(value.get("id")) if isinstance(value, dict) else value
 
 
 def _collection_at(path: str) -> str | None:

@@ -68,6 +68,7 @@ def with_timings(usage: Usage, sample: bytes) -> Usage:
     """Fills the gaps from the `timings` that llama.cpp adds, even to a stream that asked for no usage."""
     evaluated = last_count(sample, b'"prompt_n"')
     if evaluated is not None:
+        usage.of_one_answer = True
         usage.prompt_tokens = usage.prompt_tokens or evaluated + (last_count(sample, b'"cache_n"') or 0)
         usage.output_tokens = usage.output_tokens or last_count(sample, b'"predicted_n"')
         usage.prefill_s = last_number(sample, b'"prompt_ms"', 1e-3)

@@ -33,7 +33,7 @@ class Responses(OpenAI):
             last_count(sample, b'"input_tokens"'),
             last_count(sample, b'"output_tokens"'),
             capped=bool(_CAPPED.search(sample)),
-            still_running=sample.startswith(b"{") and bool(_UNFINISHED.search(sample)),
+            still_running=bool(_UNFINISHED.search(sample)) and not _FINISHED.search(sample),
         )
 
     def ending(self, last_frames: bytes) -> Ending:

@@ -47,10 +47,13 @@ _INFERENCE: dict[Dialect, str] = {
     _UNKNOWN: """
         /generate /inference/v1/generate /invocations /generative_scoring /v1/decisions /v1/systemone
         /v1/chat/completions/batch /cohere/v2/chat /v1/responses/compact /v1/moderations
-        /v1/audio/speech /audio/speech /tts /v1/images/generations /sdapi/v1/txt2img /sdapi/v1/img2img
+        /v1/images/generations /sdapi/v1/txt2img /sdapi/v1/img2img
     """,
 }
-_INFERENCE_BY_FORM = "/v1/audio/transcriptions /audio/transcriptions /v1/audio/translations /v1/images/edits"
+_INFERENCE_BY_FORM = """
+    /v1/audio/transcriptions /audio/transcriptions /v1/audio/translations /v1/audio/speech /audio/speech /tts
+    /v1/images/edits
+"""
 _CHEAP_POSTS = f"""
     /api/show /tokenize /detokenize /v1/tokenize /v1/detokenize /apply-template
     /v1/messages/count_tokens /v/messages/count_tokens /v1/responses/input_tokens /responses/input_tokens

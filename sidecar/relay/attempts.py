@@ -8,7 +8,7 @@ from policies.decisions import Decision, Refuse, Stop
 from policies.job import Job, Outcome, Phase
 from sidecar.backends.backend import Backend
 from sidecar.dialects import Dialect, Json
-from sidecar.dialects.objects import makes_an_object
+from sidecar.dialects.objects import Reference, made_in
 from sidecar.dialects.splitting import may_split
 from sidecar.http.exchange import Exchange
 from sidecar.http.messages import Headers
@@ -64,7 +64,8 @@ class Attempts:
     def prepare(self, body: Json, salt: str | None, owner_mark: str) -> None:
         services = self._services
         self._outgoing = Outgoing(self._head, self._body, body, salt)
-        self._owner_mark, self.reply.seeks_id = owner_mark, makes_an_object(self._head.path, body)
+        self._owner_mark, self._collection = owner_mark, made_in(self._head.path, body)
+        self.reply.seeks_id = self._collection is not None
         self._repeatable = self._dialect.is_repeatable(body)
         if services.dispatcher.scheduler.preempts or len(services.fleet.backends) > 1:
             self._resumer.consider(self._head, self._dialect, body, services.settings)
@@ -126,8 +127,9 @@ class Attempts:
             self._loop.call_soon(self._report_first_token, self._decision)
 
     def on_reply_id(self, reply_id: str) -> None:
-        assert self.backend
-        self._services.fleet.homes.remember(reply_id, self.backend.name, self._owner_mark)
+        assert self.backend and self._collection
+        key = Reference(reply_id, self._collection).key
+        self._services.fleet.homes.remember(key, self.backend.name, self._owner_mark)
 
     def _report_first_token(self, turn: asyncio.Future[Decision]) -> None:
         if turn is self._decision and self._job.phase is Phase.RUNNING:

@@ -1,5 +1,6 @@
 """The data port's front door: sends each request to the queue, straight through, or to our own routes."""
 
+import contextlib
 import re
 import secrets
 from collections.abc import Awaitable
@@ -62,7 +63,8 @@ class Relay:
 
     async def _pass_through(self, call: Call, route: Route) -> None:
         try:
-            await routing.answer(call, route)
+            with call.sheddable() if route.for_tenants else contextlib.nullcontext():
+                await routing.answer(call, route)
         finally:
             call.release()
         if call.head.is_preflight and call.response:

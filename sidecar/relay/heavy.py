@@ -128,8 +128,13 @@ def _summary_of(raw: bytes, reading: Reading) -> Summary:
         summary.prompt_tokens = estimate_prompt_tokens(body, read_prompt(body))
         if too_many and plain.startswith(b"{"):
             summary.prompt_tokens = len(plain) // BYTES_PER_TOKEN
-        if too_many and isolation and isolation.takes_json and not isolation.admin:
-            raise HttpError(413, f"the body holds more than {_MAX_VALUES} values, too many to check")
+        if (
+            isolation
+            and not isolation.admin
+            and not summary.fields
+            and (body or (too_many and isolation.takes_json))
+        ):
+            raise HttpError(413, "the body holds too many values to be checked")
         checked = (isolation and isolation.edited(plain, body)) or plain
         if too_many:
             require_no_names(plain, "holds this many values")

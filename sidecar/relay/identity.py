@@ -11,11 +11,10 @@ from policies.caches import LONG_PROMPT_TOKENS
 from policies.job import CLASS_RANK, ServiceClass, Terms
 from sidecar.config import Settings
 from sidecar.dialects import Json, Route, Work
-from sidecar.dialects.reading import section
 from sidecar.dialects.routes import is_plain
 from sidecar.http.messages import HttpError, RequestHead
 from sidecar.relay.credentials import Credentials
-from sidecar.relay.isolation import Isolation, digest
+from sidecar.relay.isolation import Isolation, digest, named_user
 
 _MAX_NAME_CHARS = 128
 _FINGERPRINT_CHARS = 1024
@@ -61,7 +60,14 @@ class Caller:
     def isolation(self, path: str, route: Route) -> Isolation | None:
         if not self.keyed:
             return None
-        return Isolation(path, self.admin, route.takes_json, self.owner_mark, self.cache_scope)
+        return Isolation(
+            path,
+            self.admin,
+            route.takes_json,
+            self.owner_mark,
+            self.cache_scope,
+            self.unnamed_delegate and not self.cache_group,
+        )
 
 
 # A browser's question about CORS carries no key.
@@ -99,6 +105,8 @@ class Directory:
         caller = _PREFLIGHT if head.is_preflight else self.identify(head, peer)
         if self.keyed:
             self._credentials.strip(head)
+        if not caller.admin:  # SGLang can be told to take a body's fields from these
+            head.headers = [each for each in head.headers if not each[0].lower().startswith(b"x-override-")]
         if not (route.for_tenants or head.is_preflight or caller.is_granted(head)):
             raise HttpError(
                 403,
@@ -132,8 +140,7 @@ class Directory:
 
     def named_by_body(self, caller: Caller, body: Json) -> Caller:
         """For an `unnamed_delegate`."""
-        user = body.get("user") or section(body, "metadata").get("user_id")
-        return self._delegated(caller, user[:_MAX_NAME_CHARS] if isinstance(user, str) else "")
+        return self._delegated(caller, named_user(body))
 
     def session(self, head: RequestHead, tenant: str, work: Work) -> Hashable | None:
         """Only a long prompt is worth keeping cached."""

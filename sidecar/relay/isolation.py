@@ -18,12 +18,22 @@ OWNER_FIELD = "headway_owner"  # in a stored object's `metadata`
 # `keep_alive` unloads or pins a model. SGLang aborts every request whose id begins with a departed client's
 # `rid`. `request_id` picks the id of a stored response, and `session_params` continues anyone's session.
 _ADMIN_FIELDS = frozenset({"keep_alive", "rid", "request_id", "session_params"})
+_PROMPT_FIELDS = frozenset(
+    {"messages", "input", "content_parts", "query", "queries", "documents", "items"}
+    | {"text_1", "text_2", "data_1", "data_2"}
+)
+_MAX_NAME_CHARS = 128
 
 
 @functools.lru_cache(maxsize=1024)
 def digest(*names: str) -> str:
     """Stands for the names where a backend sees them, the same on every replica."""
     return hashlib.sha256(repr(names).encode()).hexdigest()[:32]
+
+
+def named_user(fields: Json) -> str:
+    user = fields.get("user") or section(fields, "metadata").get("user_id")
+    return user[:_MAX_NAME_CHARS] if isinstance(user, str) else ""
 
 
 def cache_salt(cache_scope: str, fields: Json) -> str:
@@ -40,6 +50,7 @@ class Isolation(NamedTuple):
     takes_json: bool
     owner: str
     cache_scope: str
+    scope_by_user: bool  # a delegate names its person in the body
 
     def edited(self, plain: bytes, fields: Json) -> bytes | None:
         """None if it may go as it is. `fields` is empty if it could not be read. Raises HttpError."""
@@ -53,8 +64,9 @@ class Isolation(NamedTuple):
             assert isinstance(exact, dict)
             for name in self._forbidden(exact):
                 del exact[name]
+            user = named_user(exact) if self.scope_by_user else ""
             for part in _media_with_ids(exact):  # vLLM hands a cached image to whoever names its id
-                part["uuid"] = digest(self.cache_scope, str(part["uuid"])[:_MAX_SALT_CHARS])
+                part["uuid"] = digest(self.cache_scope, user, str(part["uuid"])[:_MAX_SALT_CHARS])
             if stamps and isinstance(exact.get("metadata") or {}, dict):
                 exact["metadata"] = section(exact, "metadata") | {OWNER_FIELD: self.owner}
             return compact(exact)
@@ -67,6 +79,8 @@ class Isolation(NamedTuple):
             raise HttpError(400, "the body must be one JSON object in UTF-8, with no NaN or Infinity")
         if len(fields) > MAX_FIELDS:
             raise HttpError(400, f"the body has more than {MAX_FIELDS} fields")
+        if "mm_hashes" in section(fields, "features"):
+            raise HttpError(403, "naming cached media by its hash needs the key of an admin tenant")
         if dialect_of(self.path).passes_at_once(fields):
             raise HttpError(403, "unloading a model needs the key of an admin tenant")
 
@@ -76,7 +90,7 @@ class Isolation(NamedTuple):
 
 
 def _media_with_ids(fields: Json) -> Iterator[Json]:
-    pending = [fields.get("messages"), fields.get("input"), fields.get("content_parts")]
+    pending = [fields[name] for name in _PROMPT_FIELDS.intersection(fields)]
     while pending:
         if isinstance(value := pending.pop(), list):
             pending += value

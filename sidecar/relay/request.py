@@ -228,7 +228,7 @@ class QueuedRequest:
                 self._reply.fail(error, services.cors.headers(self._exchange.head))
             tally = self._reply.tally(job, self._loop.time(), whole=outcome is Outcome.COMPLETED)
             if outcome is Outcome.CANCELLED and self._reply.meter is None and self._attempts.backend:
-                tally = uncounted(job.prompt_tokens)
+                tally = uncounted(job, self._dialect, job.prompt_tokens)
             if self._attempts.moves.failovers:  # its tokens say nothing of the last backend's speed
                 tally.served.whole = False
         finally:

@@ -1,10 +1,12 @@
 """What an attempt came to: the backend's own usage where it gave any, and our estimate where not."""
 
+import math
 from dataclasses import dataclass
 
 from policies.job import Job
 from policies.rates import Served
 from policies.rules import ClassRules
+from sidecar.dialects import Dialect
 from sidecar.dialects.meter import Meter
 
 
@@ -18,9 +20,10 @@ class Tally:
 NO_TALLY = Tally(Served(0, 0, whole=False))
 
 
-def uncounted(prompt_tokens: int) -> Tally:
-    """The backend worked, but nothing shows how much it wrote."""
-    return Tally(Served(prompt_tokens, 0, whole=False, uncounted_tokens=None), estimated=True)
+def uncounted(job: Job, dialect: Dialect, prompt_tokens: int) -> Tally:
+    """The backend worked, but nothing shows how much it wrote. Only text is sure to obey a token limit."""
+    most = job.length.limit * max(job.answers, 1) if dialect.answers_in_text else math.inf
+    return Tally(Served(prompt_tokens, 0, whole=False, uncounted_tokens=(0.0, most)), estimated=True)
 
 
 def tally_of(
@@ -34,16 +37,21 @@ def tally_of(
 ) -> Tally:
     usage = meter.usage()
     prompt_tokens = usage.prompt_tokens or job.prompt_tokens
-    output_tokens = usage.output_tokens if job.answers else 0
+    output_tokens = usage.output_tokens if job.answers else usage.output_tokens or 0
     estimated = usage.prompt_tokens is None or output_tokens is None
     if usage.still_running and not output_tokens:
-        return Tally(
-            Served(prompt_tokens, 0, whole=False, uncounted_tokens=job.expected_tokens), estimated=True
+        forecast = job.expected_tokens, job.expected_tokens
+        return Tally(Served(prompt_tokens, 0, whole=False, uncounted_tokens=forecast), estimated=True)
+    if usage.of_one_answer and job.answers > 1:
+        prompt_tokens, output_tokens = (
+            max(prompt_tokens, job.prompt_tokens),
+            (output_tokens or 0) * job.answers,
         )
+        return Tally(Served(prompt_tokens, output_tokens, whole=False), estimated=True, capped=usage.capped)
     if output_tokens is None:
-        output_tokens = counted_tokens or meter.estimated_tokens(complete=whole)
+        output_tokens = counted_tokens or meter.estimated_tokens(complete=whole) or None
     if output_tokens is None or not (prompt_tokens or output_tokens):
-        return uncounted(prompt_tokens)
+        return uncounted(job, meter.dialect, prompt_tokens)
     served = Served(prompt_tokens, output_tokens, usage.prefill_s, usage.decode_s, usage.load_s, whole)
     # The price of a resume is all the wait for its first frame, not only what the engine calls prefill.
     if (served.decode_s is None or job.pauses) and first_token_s is not None and job.started_s is not None:

@@ -1,7 +1,8 @@
 """One unqueued request, and the ways to put it to backends."""
 
 import asyncio
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 
 from sidecar.backends.backend import Backend
 from sidecar.dialects import Json
@@ -39,6 +40,26 @@ class Call:
         parsed = await self._body.read(self.exchange, holders, isolation)
         self._raw = self._body.raw
         return parsed
+
+    @contextlib.contextmanager
+    def sheddable(self) -> Iterator[None]:
+        """Until its response begins, it ends with an error if a smaller holder needs its room."""
+        task, errors = asyncio.current_task(), list[HttpError]()
+        assert task
+
+        def shed(error: HttpError) -> bool:
+            errors.append(error)
+            return len(errors) == 1 and self.exchange.status is None and task.cancel()
+
+        self.exchange.on_shed = shed
+        try:
+            yield
+        except asyncio.CancelledError:
+            if errors and self.exchange.status is None and not task.uncancel():
+                raise errors[0].bare() from None
+            raise
+        finally:
+            self.exchange.on_shed = None
 
     def release(self) -> None:
         self._body.release()

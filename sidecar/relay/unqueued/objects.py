@@ -6,7 +6,7 @@ from http import HTTPStatus
 
 from sidecar.backends.backend import Backend
 from sidecar.dialects import Json
-from sidecar.dialects.objects import Reference, references
+from sidecar.dialects.objects import RUNNING, Reference, references
 from sidecar.dialects.reading import json_object, section
 from sidecar.http.messages import HttpError
 from sidecar.relay.isolation import OWNER_FIELD
@@ -14,6 +14,7 @@ from sidecar.relay.unqueued.answer import Answer
 from sidecar.relay.unqueued.call import Call, cancel
 
 _SEARCH_S = 5.0
+_CANNOT_SAY = frozenset({429, 500, 502, 503, 504})
 
 
 async def home_of(call: Call, body: Json) -> Backend | None:
@@ -25,13 +26,13 @@ async def home_of(call: Call, body: Json) -> Backend | None:
 async def _locate(call: Call, reference: Reference) -> Backend | None:
     homes, caller = call.fleet.homes, call.caller
     matters = caller.keyed or len(call.fleet.backends) > 1
-    if matters and reference.collection and not homes.find(reference.id):
+    if matters and reference.collection != RUNNING and not homes.find(reference.key):
         all_answered = await _search(call, reference)
-        if not (all_answered or caller.admin or homes.find(reference.id)):
+        if not (all_answered or caller.admin or homes.find(reference.key)):
             raise HttpError(503, "a backend that may hold the object with this id did not answer", _SEARCH_S)
-    if not caller.may_reach(homes.owner_of(reference.id)):
+    if not caller.may_reach(homes.owner_of(reference.key)):
         raise HttpError(404, "no object with this id was found")
-    return homes.find(reference.id)
+    return homes.find(reference.key)
 
 
 async def _search(call: Call, reference: Reference) -> bool:
@@ -44,9 +45,9 @@ async def _search(call: Call, reference: Reference) -> bool:
                 for task in asyncio.as_completed(tasks):
                     if (found := await task).status == HTTPStatus.OK:
                         owner = section(json_object(bytes(found.body)) or {}, "metadata").get(OWNER_FIELD)
-                        call.fleet.homes.remember(reference.id, found.backend.name, str(owner or ""))
+                        call.fleet.homes.remember(reference.key, found.backend.name, str(owner or ""))
                         return True
-            return bool(tasks) and not any(task.result().error for task in tasks)
+            return bool(tasks) and not any(task.result().status in _CANNOT_SAY for task in tasks)
     finally:
         cancel(tasks)
     return False

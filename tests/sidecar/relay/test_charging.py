@@ -9,7 +9,7 @@ import zlib
 import pytest
 import zstandard
 
-from tests.support.proxy import CHAT, chat
+from tests.support.proxy import CHAT, chat, wire
 
 USAGE = {"usage": {"prompt_tokens": 4000, "completion_tokens": 1000}}
 STREAM = b'data: {"choices":[{"delta":{"content":"a"}}]}\n\n' * 7 + b"data: [DONE]\n\n"
@@ -102,7 +102,7 @@ async def test_bytes_that_are_not_text_are_charged_by_time(
     start, backend, path, body, content_type, headers, took_s, tokens_per_minute, limited
 ):
     proxy = await start(other_tenants={"tokens_per_minute": tokens_per_minute})
-    pending = proxy.post({"model": "m", "input": "hi"}, path)
+    pending = proxy.post({"model": "m", "input": "hi"} | ({} if path == CHAT else {"max_tokens": 1}), path)
     call = await backend.next_call()
     await asyncio.sleep(took_s)
     respond(call, body, content_type, headers)
@@ -146,3 +146,32 @@ async def test_a_background_response_is_charged_its_forecast(start, backend):
     (await backend.next_call()).reply({"id": "resp_1", "status": "queued", "usage": None})
     await pending
     assert await is_limited(proxy, backend)
+
+
+async def test_so_is_a_streamed_one_whose_client_leaves(start, backend):
+    proxy = await start(other_tenants={"tokens_per_minute": 3000})
+    body = {"model": "m", "input": "5000 words", "background": True, "stream": True}
+    reader, writer = await proxy.connect(wire(body, "/v1/responses"))
+    (call := await backend.next_call()).start()
+    call.send(b'data: {"type":"response.created","response":{"background":true}}\n\n')
+    await reader.readuntil(b"response.created")
+    writer.close()
+    await proxy.record()
+    assert await is_limited(proxy, backend)
+
+
+@pytest.mark.parametrize("fields", [{"prompt": ["Hi", "word" * 100]}, {"prompt": "word" * 100, "n": 2}])
+async def test_llama_server_states_the_usage_of_one_answer_in_several(proxy, backend, fields):
+    pending = proxy.post({"model": "m", **fields}, "/v1/completions")
+    usage = {"usage": {"prompt_tokens": 1, "completion_tokens": 10}, "timings": {"prompt_n": 1}}
+    (await backend.next_call()).reply(usage)
+    await pending
+    record = await proxy.record()
+    assert (record.prompt_tokens >= 100, record.output_tokens) == (True, 20)
+
+
+async def test_stated_output_is_charged_though_none_was_expected(proxy, backend):
+    pending = proxy.post({"model": "m", "Prompt": "hi", "stream": False}, "/api/generate")
+    (await backend.next_call()).reply({"done": True, "prompt_eval_count": 3, "eval_count": 30})
+    await pending
+    assert (await proxy.record()).output_tokens == 30

@@ -176,3 +176,32 @@ async def test_placement_expects_a_cached_prompt_only_under_the_same_salt(serve,
         await proxy.post(chat("word " * 4000), headers={"x-api-key": key})
     await eventually(lambda: len(proxy.records) == 3)
     assert [record.placed_for == "prefix" for record in proxy.records] == [False, True, False]
+
+
+async def test_a_body_too_padded_to_check_is_refused(proxy, seen):
+    padding = {f"{number}" + "\1" * 128: "\1" * 256 for number in range(245)}
+    body = {"model": "m", "previous_response_id": "resp_1", "pad": [[]] * 45_000, **padding}
+    assert (await proxy.post(body, "/v1/responses", headers={"x-api-key": "bob"})).status_code == 413
+    assert not seen
+
+
+async def test_a_tenant_cannot_override_a_field_by_header(engine):
+    forward = await engine("sglang")
+    assert (await forward("bob", headers={"X-Override-Rid": "resp_1"})).header("x-override-rid") is None
+
+
+async def test_media_ids_are_kept_apart_in_documents_and_for_a_delegates_people(engine):
+    forward = await engine("vllm")
+    body = {"model": "m", "documents": [{"content": [{"type": "image_url", "uuid": "logo"}]}]}
+    calls = [await forward("ui", body | {"user": user}, "/v1/rerank") for user in ("carol", "dave")]
+    assert len({"logo", *(call.json["documents"][0]["content"][0]["uuid"] for call in calls)}) == 3
+
+
+async def test_cached_media_cannot_be_named_by_hash(proxy, seen):
+    body = {"token_ids": [1], "features": {"mm_hashes": {"image": ["abc"]}}}
+    assert (await proxy.post(body, "/inference/v1/generate", headers={"x-api-key": "bob"})).status_code == 403
+
+
+async def test_speech_may_be_asked_for_by_form(proxy, seen):
+    form = {"data": {"input": "hi"}, "files": {"speaker_ref": b"RIFF"}}
+    assert (await proxy.http.post("/tts", headers={"x-api-key": "bob"}, **form)).status_code == 200

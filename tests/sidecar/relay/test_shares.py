@@ -178,3 +178,12 @@ async def test_a_connection_is_never_taken_from_a_running_answer(clients, backen
         (await backend.next_call()).reply()
     await asyncio.wait(flood)
     assert statuses(flood) == [200] * 16
+
+
+async def test_calls_that_do_not_queue_give_up_their_connections_too(few_files, clients, backend):
+    callers = await clients(tenants=TENANTS)
+    for _ in range(16):
+        await callers.connect(wire(path="/tokenize", headers=headers("flooder")))
+        await backend.next_call()
+    await callers.connect(wire(headers=headers("other")))
+    assert (await backend.next_call()).target == CHAT

@@ -122,9 +122,10 @@ async def test_a_response_of_unknown_origin_is_for_admins(start, pair):
         assert (await make(proxy, key, previous_response_id="resp_old")).status_code == status
 
 
-async def test_a_backend_that_cannot_be_asked_does_not_make_a_response_missing(start, backend):
+@pytest.mark.parametrize("status", [None, 503])
+async def test_a_backend_that_cannot_be_asked_does_not_make_a_response_missing(start, backend, status):
     async def break_off(call):
-        call.die()
+        call.reply(status=status) if status else call.die()
 
     backend.handler = break_off
     proxy = await start(tenants=TENANTS)
@@ -176,3 +177,17 @@ async def test_only_its_tenant_steers_an_answer(start, pair):
 async def test_without_keys_another_replica_can_steer_it(start, pair):
     pair[1].handler.objects["chat_1"] = {}
     assert (await make(await start(*pair), "", CONTROL, id="chat_1")).json() == {"success": True}
+
+
+async def test_an_answer_that_bears_a_responses_id_does_not_take_it_over(start, backend):
+    async def same_id(call):
+        call.reply({"id": "resp_1"})
+
+    backend.handler = same_id
+    proxy = await start(tenants=TENANTS)
+    await make(proxy, "alice")
+    await make(proxy, "bob", CHAT, reasoning_control=True)
+    assert (await statuses(proxy, "alice", "resp_1"), await statuses(proxy, "bob", "resp_1")) == (
+        {200},
+        {404},
+    )

@@ -147,7 +147,7 @@ async def test_a_stored_response_is_reached_where_it_lives(start, serve, method,
     proxy = await start(other, home)
     elsewhere, calls = answering(other, status=404), answering(home)
     if known:
-        proxy.fleet.homes.remember("resp_1", "backend-2")
+        proxy.fleet.homes.remember("responses/resp_1", "backend-2")
     assert (await proxy.http.request(method, f"/v1/responses/resp_1{tail}")).status_code == 200
     assert (calls[-1].method, calls[-1].target) == (method, f"/v1/responses/resp_1{tail}")
     assert {call.method for call in elsewhere} <= (set() if known else {"GET"})
