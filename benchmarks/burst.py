@@ -28,9 +28,9 @@ import click
 from benchmarks import servers
 from benchmarks.conversations import Prompt, read_conversations, shuffled_prompts
 from policies.simulation.report import SHORT_TOKENS, Row, size
-from sidecar.bench.endpoint import Endpoint
-from sidecar.bench.replay import replay, warm_up
-from sidecar.bench.workload import Request, bundled_bodies
+from sidecar.tools.bench.endpoint import Endpoint
+from sidecar.tools.bench.replay import replay, warm_up
+from sidecar.tools.bench.workload import Request, bundled_bodies
 
 FORMAT_VERSION = 1
 MODEL = "smol"

@@ -20,21 +20,21 @@ from fastapi import FastAPI, Request
 from fastapi.responses import JSONResponse
 
 from benchmarks.servers import Headway, Redis
-from policies.capacity import Capacity
+from policies.config import UNLIMITED
+from policies.distributed.sharing import SharedScheduler
+from policies.endpoints.capacity import Capacity
+from policies.estimates.cost_model import Served
 from policies.job import Job
 from policies.ordering import Fair
-from policies.rates import Served
-from policies.rules import UNLIMITED
-from policies.sharing import SharedScheduler
 from predictor import Forecast, Prompt
 from sidecar.app import run
-from sidecar.backends.backend import Backend
 from sidecar.cluster.coordinator import Coordinator
 from sidecar.cluster.link import Link
 from sidecar.config import BackendSettings
 from sidecar.config.settings import TimeoutSettings
-from sidecar.demo.embedded import serving
 from sidecar.dispatcher import Dispatcher
+from sidecar.fleet.backend import Backend
+from sidecar.tools.demo.embedded import serving
 
 SLOTS, LONG_CLIENTS, LONG_TOKENS, SHORT_TOKENS, SHORTS_PER_S = 2, 6, (200, 600), 50, 10.0
 WARM_UP_S, MIN_BUSY, MAX_RATIO = 2.0, 0.95, 1.15

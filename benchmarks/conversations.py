@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from sidecar.records import read_records
+from sidecar.tools.records import read_records
 
 REAL_PROMPT_FILES = ("arena_hard", "arena_llama", "oasst", "ru_arena", "wildchat")
 

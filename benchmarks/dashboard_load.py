@@ -1,9 +1,9 @@
-"""What open dashboards cost the relay while the queue is long.
+"""What open dashboards cost the proxy while the queue is long.
 
     python -m benchmarks.dashboard_load [--waiting 10000] [--rounds 10]
 
 Four tenants at their limits hold the waiting requests. Another sends 200 a second, at random times, to a
-backend that answers at once, so its latency is the relay's own. Spells with five open streams alternate
+backend that answers at once, so its latency is the proxy's own. Spells with five open streams alternate
 with spells with none. A stream's first moments, in which it is sent the history, are left out.
 """
 
@@ -112,7 +112,7 @@ async def measure(waiting: int, rounds: int) -> None:
     with contextlib.ExitStack() as stack:
         proxy = await asyncio.to_thread(stack.enter_context, Headway(config=config))
         held = await flood(proxy, waiting)
-        gc.disable()  # this process's own pauses are not the relay's
+        gc.disable()  # this process's own pauses are not the proxy's
         idle: list[Connection] = []
         await spell(proxy, idle, random.Random(-1))
         latencies_s: dict[int, list[list[float]]] = {0: [], STREAMS: []}

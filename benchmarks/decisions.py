@@ -10,17 +10,17 @@ import time
 
 import click
 
-from policies.capacity import Capacity
+from policies.config import UNLIMITED
 from policies.decisions import Start
-from policies.job import Job, ServiceClass, Terms
+from policies.endpoints.capacity import Capacity
+from policies.estimates.cost_model import Served
+from policies.job import Job, Quota, ServiceClass
 from policies.ordering import POLICIES, Fair, Policy
-from policies.rates import Served
-from policies.rules import UNLIMITED
 from policies.scheduler import Scheduler
-from policies.simulation.engine import EngineSpec
 from policies.simulation.simulator import simulate
+from policies.simulation.slot_engine import EngineSpec
 from policies.simulation.workload import as_poisson, exactly
-from sidecar.simulate.sample import sample_requests
+from sidecar.tools.simulate.sample import sample_requests
 
 SMALL, HUGE = (1000, 10), (100_000, 1000)  # waiting jobs, and tenants
 TURNS = 100_000
@@ -29,7 +29,7 @@ MAX_RATIO = 3.0
 
 def decision_s(policy: Policy, waiting: int, tenants: int) -> float:
     rng, now_s = random.Random(0), 0.0
-    terms = [Terms(weight=rng.randint(1, 3)) for _ in range(tenants)]
+    quota = [Quota(weight=rng.randint(1, 3)) for _ in range(tenants)]
     lengths = [exactly(rng.lognormvariate(5, 1)) for _ in range(1000)]
     classes = list(ServiceClass)
 
@@ -39,7 +39,7 @@ def decision_s(policy: Policy, waiting: int, tenants: int) -> float:
             id="",
             arrival_s=now_s,
             tenant=str(tenant),
-            terms=terms[tenant],
+            quota=quota[tenant],
             service_class=service_class,
             prompt_tokens=200,
             length=rng.choice(lengths),

@@ -18,7 +18,7 @@ from pathlib import Path
 import click
 
 from benchmarks.fleet_simulated import FLEET, TRACES, Trace, peak_per_s, read_trace, rules_for
-from policies.rules import SplitMode
+from policies.config import SplitMode
 from policies.simulation.sweep import Finding, Sweep
 from policies.simulation.workload import Request, at_rate
 
@@ -47,7 +47,7 @@ def table_row(folder: Path, chunk_tokens: int, token_ms: int, name: str) -> str:
     pools = range(1, len(FLEET))
 
     def splitting(mode: SplitMode, min_tokens: int = 0) -> Sweep:
-        return replace(sweep, rules=replace(rules, split_mode=mode, min_split_tokens=min_tokens))
+        return replace(sweep, config=replace(rules, split_mode=mode, min_split_tokens=min_tokens))
 
     never = sweep.best(range(1), Finding(0.0, 0))
     always = splitting(SplitMode.ALWAYS).best(pools, Finding(0.0, 5))

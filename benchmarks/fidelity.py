@@ -17,15 +17,15 @@ import click
 from scipy.optimize import minimize_scalar
 
 from benchmarks.conversations import Prompt, read_conversations
-from policies.length import Length
+from policies.config import SchedulerConfig
+from policies.estimates.length import Length
 from policies.ordering import Fair
-from policies.rules import Rules
-from policies.simulation.engine import EngineSpec
 from policies.simulation.report import Spread, spread
 from policies.simulation.simulator import simulate, simulate_direct
+from policies.simulation.slot_engine import EngineSpec
 from policies.simulation.workload import Request
 from predictor import Predictor, load_predictor
-from sidecar.dialects import read_prompt
+from sidecar.protocols import read_prompt
 
 MAX_ERROR = 0.15
 
@@ -81,7 +81,7 @@ def proxied_latencies_s(
                 length=Length(*predictor.predict(read_prompt(body)), limit=run["max_tokens"]),
             )
         )
-    return [row.latency_s for row in simulate(requests, engine, Fair(Rules())).rows]
+    return [row.latency_s for row in simulate(requests, engine, Fair(SchedulerConfig())).rows]
 
 
 def read_runs(paths: Sequence[Path]) -> list[Run]:

@@ -21,10 +21,10 @@ from benchmarks import servers
 from benchmarks.fleet_workload import shared_prefix_workload
 from benchmarks.peers.fronts import VllmRouter
 from policies.simulation.report import Row, group
-from sidecar.bench.endpoint import Endpoint
-from sidecar.bench.replay import replay
-from sidecar.bench.workload import Request
-from sidecar.demo.server import MODEL
+from sidecar.tools.bench.endpoint import Endpoint
+from sidecar.tools.bench.replay import replay
+from sidecar.tools.bench.workload import Request
+from sidecar.tools.demo.server import MODEL
 
 _ENGINES, _SPEED, _KV_TOKENS = 4, 0.25, 65_536
 _TIMEOUT_S = 60.0
@@ -44,7 +44,7 @@ class _Fleet(servers.Server):
         return [
             sys.executable,
             "-m",
-            "sidecar.demo",
+            "sidecar.tools.demo",
             f"--speed={_SPEED}",
             f"--kv-tokens={_KV_TOKENS}",
             *ports,

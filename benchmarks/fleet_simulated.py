@@ -13,16 +13,16 @@ from pathlib import Path
 
 import click
 
+from policies.config import DEFAULT_CLASSES, ClassConfig, PauseConfig, Routing, SchedulerConfig
+from policies.endpoints.prefixes import PrefixIndex
 from policies.job import Job, ServiceClass
 from policies.ordering import Fair
-from policies.prefixes import PrefixIndex
-from policies.rules import DEFAULT_CLASSES, ClassRules, PauseRules, Routing, Rules
 from policies.simulation.batching_spec import BatchingSpec
 from policies.simulation.report import spread
 from policies.simulation.simulator import simulate, simulate_direct
 from policies.simulation.workload import Request, as_burst, at_rate
 from sidecar.config import Settings
-from sidecar.simulate.sources import read_source
+from sidecar.tools.simulate.sources import read_source
 
 FLEET = [BatchingSpec()] * 8
 
@@ -34,7 +34,7 @@ class Trace:
     token_s: float = 0.1
 
     @property
-    def targets(self) -> ClassRules:
+    def targets(self) -> ClassConfig:
         return replace(DEFAULT_CLASSES[ServiceClass.STANDARD], ttft_s=self.ttft_s, token_s=self.token_s)
 
 
@@ -59,9 +59,11 @@ def read_trace(folder: Path, trace: Trace) -> list[Request]:
     return read_source([str(folder / trace.file)], Settings()).requests
 
 
-def rules_for(trace: Trace) -> Rules:
+def rules_for(trace: Trace) -> SchedulerConfig:
     """The defaults, with the trace's targets."""
-    return Rules(pausing=PauseRules(), classes={**DEFAULT_CLASSES, ServiceClass.STANDARD: trace.targets})
+    return SchedulerConfig(
+        pausing=PauseConfig(), classes={**DEFAULT_CLASSES, ServiceClass.STANDARD: trace.targets}
+    )
 
 
 def peak_per_s(requests: Sequence[Request]) -> float:

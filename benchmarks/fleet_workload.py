@@ -9,9 +9,9 @@ gives.
 import random
 from collections.abc import Iterator
 
-from sidecar.bench.workload import Request
-from sidecar.demo import answers
-from sidecar.dialects import read_prompt
+from sidecar.protocols import read_prompt
+from sidecar.tools.bench.workload import Request
+from sidecar.tools.demo import answers
 
 _SYSTEM_PROMPTS = 16
 _MOST_TURNS = 5

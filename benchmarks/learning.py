@@ -29,10 +29,10 @@ from predictor.learning.accuracy import kendall_tau
 from predictor.learning.observations import Ending
 from sidecar.app import run
 from sidecar.config import Settings
-from sidecar.examples import read_examples
-from sidecar.forecaster import Estimate, Forecaster
-from sidecar.learning.learner import Learner
-from sidecar.records import read_records
+from sidecar.forecasting.forecaster import Estimate, Forecaster
+from sidecar.forecasting.learning.learner import Learner
+from sidecar.tools.examples import read_examples
+from sidecar.tools.records import read_records
 
 _WORDINESS, _CALIBRATING_REQUESTS, _LEARNING_REQUESTS = 3, 200, 2000
 _MOST_SCORED, _FEWEST_SCORED, _SHUFFLES = 2000, 100, 5

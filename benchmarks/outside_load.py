@@ -23,7 +23,7 @@ from rich.console import Console
 from rich.table import Table
 
 from benchmarks import servers
-from sidecar.bench.workload import bundled_bodies, plan
+from sidecar.tools.bench.workload import bundled_bodies, plan
 
 _GUIDELLM_VERSION, _TORCH = "0.8.1", "torch==2.13.0"
 _MODEL = "smol"

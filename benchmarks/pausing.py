@@ -1,6 +1,6 @@
 """Pausing and resuming on real Ollama and llama-server, with one slot and greedy sampling.
 
-`seams` pauses each of many real prompts at a random point, and compares the answer with an unpaused one.
+`cut points` pauses each of many real prompts at a random point, and compares the answer with an unpaused one.
 A tap between Headway and the engine records what was really sent. `first-token` times a short request that
 arrives early in an 800-token answer. Each part runs two engines at once, on one thread each.
 """
@@ -31,7 +31,7 @@ Messages = list[dict[str, str]]
 GREEDY_ALLOWED = {"classes": {name: {"pause_despite": ["greedy"]} for name in ("standard", "batch")}}
 QUESTION = [{"role": "user", "content": "What is the capital of France? Answer in one word."}]
 ESSAY = [{"role": "user", "content": "Write a detailed 2,000-word essay on the history of the Roman Empire."}]
-_SEAM_TOKENS, _LATEST_CUT_FRAME, _RESTART_CHARS = 112, 30, 24
+_CUT_POINT_TOKENS, _LATEST_CUT_FRAME, _RESTART_CHARS = 112, 30, 24
 _ESSAY_TOKENS, _ARRIVAL_FRAME = 800, 40
 
 
@@ -132,7 +132,7 @@ async def _seams(
                 path, at_frame = paths[number % len(paths)], rng.randint(1, _LATEST_CUT_FRAME)
                 batch = {"X-Headway-Class": "batch"}
                 paused, _ = await ask_with_interruption(
-                    http, headway.url + path, messages, _SEAM_TOKENS, at_frame, batch
+                    http, headway.url + path, messages, _CUT_POINT_TOKENS, at_frame, batch
                 )
                 legs = [
                     body["messages"]
@@ -143,7 +143,7 @@ async def _seams(
                 if not legs or not any(record["pauses"] for record in headway.records()[-2:]):
                     continue
                 sent = legs[-1][-1]["content"]
-                whole = await ask(http, engine.url + path, messages, _SEAM_TOKENS)
+                whole = await ask(http, engine.url + path, messages, _CUT_POINT_TOKENS)
                 rendered = await render(http, engine, legs[-1]) == await render(http, engine, messages) + sent
                 counts.update(_findings(paused, whole, sent, rendered))
                 click.echo(
@@ -165,7 +165,7 @@ def _findings(paused: Answer, whole: Answer, sent: str, rendered: bool) -> dict[
         "cut after whitespace": sent[-1].isspace(),
         "identical to the unpaused answer": paused.text == whole.text,
         "same prompt tokens": paused.usage[0] == whole.usage[0],
-        "over the token limit": paused.usage[1] > _SEAM_TOKENS,
+        "over the token limit": paused.usage[1] > _CUT_POINT_TOKENS,
         "identical, but with other usage": paused.text == whole.text and paused.usage != whole.usage,
     }
 

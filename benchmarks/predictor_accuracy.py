@@ -15,7 +15,7 @@ from predictor.evaluation import outcomes_of, train_without
 from predictor.manifest import BUNDLED_DIRECTORY
 from predictor.scoring import score
 from sidecar.cli.eval import print_scores
-from sidecar.examples import read_examples
+from sidecar.tools.examples import read_examples
 
 _DIRECTORY = click.Path(exists=True, file_okay=False, path_type=Path)
 

@@ -23,8 +23,8 @@ from rich.table import Table
 
 from benchmarks.peers.fronts import VllmRouter
 from predictor import Predictor, Prompt, load_predictor
-from sidecar.dialects import read_prompt
-from sidecar.records import read_records
+from sidecar.protocols import read_prompt
+from sidecar.tools.records import read_records
 
 _ROUNDS = 3
 _CONNECTIONS = 32

@@ -8,7 +8,7 @@ from typing import TypeVar
 from gpu_probe import features, launches
 from gpu_probe.check import Timing, check_results, time_kernels
 from gpu_probe.device import Device
-from gpu_probe.windows import HALF_LIFE_SAMPLES, Floats, Summary, check_arguments, summarise
+from gpu_probe.windows import HALF_LIFE_SAMPLES, Floats, WindowSummary, check_arguments, summarise
 from predictor.window import count_bytes, hash_ngrams
 
 log = logging.getLogger("headway")
@@ -48,7 +48,7 @@ class Kernels:
             return [(hash_ngrams(window), count_bytes(window)) for window in windows]
         return features.scan(packed).rows()
 
-    def summarise(self, samples: Floats, half_life_samples: float = HALF_LIFE_SAMPLES) -> Summary:
+    def summarise(self, samples: Floats, half_life_samples: float = HALF_LIFE_SAMPLES) -> WindowSummary:
         check_arguments(samples, half_life_samples)  # the caller's mistake must not count against the GPU
         return self._on_gpu(
             "windows", samples.size, lambda device: launches.summarise(device, samples, half_life_samples)

@@ -6,13 +6,13 @@ from gpu_probe import windows
 from gpu_probe.device import Device
 from gpu_probe.features import CLASS_COUNT, Bytes, Scan, join
 from gpu_probe.sources import MOST_SAMPLES
-from gpu_probe.windows import HALF_LIFE_SAMPLES, Floats, Summary
+from gpu_probe.windows import HALF_LIFE_SAMPLES, Floats, WindowSummary
 from predictor.window import MOST_NGRAMS
 
 _WORD_BYTES = 4
 _HEAD_WORDS = 2 + CLASS_COUNT
 _MOST_BYTES_PER_PROMPT = _WORD_BYTES * (_HEAD_WORDS + MOST_NGRAMS)
-_FIGURES = len(Summary._fields)
+_FIGURES = len(WindowSummary._fields)
 
 
 def scan(device: Device, packed: Bytes) -> Scan:
@@ -20,7 +20,7 @@ def scan(device: Device, packed: Bytes) -> Scan:
     return join([_scan(device, packed[at : at + step]) for at in range(0, len(packed), step)])
 
 
-def summarise(device: Device, samples: Floats, half_life_samples: float = HALF_LIFE_SAMPLES) -> Summary:
+def summarise(device: Device, samples: Floats, half_life_samples: float = HALF_LIFE_SAMPLES) -> WindowSummary:
     backends, signals, length = samples.shape
     if not samples.size or length > MOST_SAMPLES:
         return windows.summarise(samples, half_life_samples)
@@ -28,7 +28,7 @@ def summarise(device: Device, samples: Floats, half_life_samples: float = HALF_L
     figures = np.empty((_FIGURES, len(series)), np.float32)
     for at in range(0, len(series), step):
         figures[:, at : at + step] = _summarise(device, series[at : at + step], half_life_samples).T
-    return Summary(*figures.reshape(_FIGURES, backends, signals))
+    return WindowSummary(*figures.reshape(_FIGURES, backends, signals))
 
 
 def _scan(device: Device, packed: Bytes) -> Scan:

@@ -3,7 +3,7 @@
 import numpy as np
 
 from gpu_probe.features import Bytes, pack
-from gpu_probe.windows import Floats, Summary
+from gpu_probe.windows import Floats, WindowSummary
 from predictor.window import WINDOW_BYTES, build_window
 
 _TEXT = (
@@ -55,6 +55,6 @@ def awkward_samples(length: int, seed: int = 0) -> Floats:
     return samples
 
 
-def summaries_agree(found: Summary, expected: Summary) -> bool:
+def summaries_agree(found: WindowSummary, expected: WindowSummary) -> bool:
     """Both sum in double, though in different orders, so they differ by float32's rounding at most."""
     return bool(np.allclose(found, expected, rtol=1e-6, atol=1e-9, equal_nan=True))

@@ -12,7 +12,7 @@ HALF_LIFE_SAMPLES = 5.0
 _CHUNK_SAMPLES = 1 << 16  # the temporaries of so many stay in the CPU's cache
 
 
-class Summary(NamedTuple):
+class WindowSummary(NamedTuple):
     """Each is backends x signals. All but the count are NaN where there is no data."""
 
     sample_count: Floats
@@ -24,11 +24,11 @@ class Summary(NamedTuple):
     p90: Floats
 
 
-def summarise(samples: Floats, half_life_samples: float = HALF_LIFE_SAMPLES) -> Summary:
+def summarise(samples: Floats, half_life_samples: float = HALF_LIFE_SAMPLES) -> WindowSummary:
     """`samples` is backends x signals x samples, oldest first. NaN and infinities count as missing."""
     check_arguments(samples, half_life_samples)
     backends, signals, length = samples.shape
-    figures = np.full((len(Summary._fields), backends * signals), np.nan, np.float32)
+    figures = np.full((len(WindowSummary._fields), backends * signals), np.nan, np.float32)
     figures[0] = 0
     if samples.size:
         series, step = samples.reshape(-1, length), max(1, _CHUNK_SAMPLES // length)
@@ -37,7 +37,7 @@ def summarise(samples: Floats, half_life_samples: float = HALF_LIFE_SAMPLES) -> 
         with np.errstate(all="ignore"):  # 0 / 0 is the NaN that stands for no data
             for first in range(0, len(series), step):
                 figures[:, first : first + step] = _figures(series[first : first + step], weights_by_gap)
-    return Summary(*figures.reshape(len(figures), backends, signals))
+    return WindowSummary(*figures.reshape(len(figures), backends, signals))
 
 
 def check_arguments(samples: Floats, half_life_samples: float) -> None:

@@ -8,7 +8,7 @@ from policies.job import Interruption, Job, Outcome
 
 @dataclass(slots=True)
 class Start:
-    """Begin an attempt on `job.claims`. The driver may decline it."""
+    """Begin an attempt on `job.assignments`. The driver may decline it."""
 
     job: Job
 

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from enum import Enum, Flag, StrEnum, auto
 from typing import Protocol
 
-from policies.length import UNFORECAST, Length
-from policies.shares import Holders
+from policies.admission.shares import Holders
+from policies.estimates.length import UNFORECAST, Length
 
 
 class ServiceClass(StrEnum):
@@ -71,7 +71,7 @@ class SplitReason(StrEnum):
     NEVER = auto()
 
 
-class Hold(Flag):
+class WaitReason(Flag):
     """What kept a job waiting, noted when it did. A job may collect several."""
 
     NO_ROOM = auto()  # it was first in line, and no backend had room
@@ -84,7 +84,7 @@ class Hold(Flag):
 
 
 @dataclass(frozen=True, slots=True)
-class Terms:
+class Quota:
     """What a tenant is entitled to."""
 
     weight: float = 1.0
@@ -116,7 +116,7 @@ class Progress(Protocol):
         """How it could be stopped now."""
 
 
-_NO_HOLDS = Hold(0)
+_NO_WAIT_REASONS = WaitReason(0)
 
 
 @dataclass(slots=True, eq=False, kw_only=True)
@@ -126,12 +126,14 @@ class Job:
     key: str = ""  # unique, unlike the id that a client chose
     arrival_s: float
     tenant: str = "default"
-    terms: Terms = Terms()
+    quota: Quota = Quota()
     holders: Holders = ()  # whose share of a full queue it counts against; by default its tenant's
     service_class: ServiceClass = ServiceClass.STANDARD
     model: str = ""
-    lane: str = ""  # jobs in one lane wait for the same slots: a model, then a space and any variant of it
-    adapter: str | None = None  # a LoRA adapter of the lane's model
+    queue_key: str = (
+        ""  # jobs in one model queue wait for the same slots: a model, then a space and any variant of it
+    )
+    adapter: str | None = None  # a LoRA adapter of the model queue's model
     only_on: frozenset[str] | None = None  # backends; the driver may narrow this before it declines a start
     blocks: Sequence[int] = ()  # a hash for each whole block of the prompt, covering all before it too
     block_tokens: float = 0.0
@@ -153,7 +155,7 @@ class Job:
     order: tuple[float, int] = (0.0, 0)  # the policy's key, then a count of arrivals; smaller goes first
     late: bool = False  # it could no longer meet its first-token target, and yielded
     promoted: bool = False  # by an operator
-    holds: Hold = _NO_HOLDS
+    wait_reasons: WaitReason = _NO_WAIT_REASONS
     set_aside_until_s: float = math.inf  # it waits this long for a busy backend that would suit it better
     placed_for: Reason | None = None
     placed_on: tuple[str, Reason] | None = None  # the latest choice of a backend; a resume is not one
@@ -161,7 +163,7 @@ class Job:
     split_for: SplitReason | None = None  # None in a fleet with no prefill pool
     charged_s: float = 0.0  # to its tenant and class, for the running attempt
     started_s: float | None = None  # of the latest attempt
-    claims: tuple[
+    assignments: tuple[
         str, ...
     ] = ()  # the backend that answers; then the one that reads its prompt, while one does
     served_s: float = 0.0  # by the attempts that are over

@@ -3,9 +3,9 @@
 from abc import ABC, abstractmethod
 from dataclasses import replace
 
-from policies import classes
+from policies.config import SchedulerConfig
 from policies.job import CLASS_RANK, Job
-from policies.rules import Rules
+from policies.queueing import classes
 
 
 class Policy(ABC):
@@ -18,8 +18,8 @@ class Policy(ABC):
     yields_when_late = False  # before a batching engine, a job that will miss its target goes to the back
     class_order: type[classes.ClassOrder] = classes.ClassOrder
 
-    def __init__(self, rules: Rules) -> None:
-        self.rules = rules
+    def __init__(self, config: SchedulerConfig) -> None:
+        self.config = config
 
     @abstractmethod
     def key(self, job: Job) -> float:
@@ -63,7 +63,7 @@ class Aging(Policy):
     yields_when_late = True
 
     def key(self, job: Job) -> float:
-        return job.arrival_s + self.rules.stretch * job.size_s
+        return job.arrival_s + self.config.stretch * job.size_s
 
 
 class Priority(Aging):
@@ -91,7 +91,7 @@ class Deadline(Policy):
     refuses_early = True
 
     def key(self, job: Job) -> float:
-        due_s = job.arrival_s + self.rules.classes[job.service_class].deadline_s
+        due_s = job.arrival_s + self.config.classes[job.service_class].deadline_s
         return (due_s if job.deadline_s is None else job.deadline_s) - job.size_s
 
 

@@ -8,23 +8,23 @@ import itertools
 import math
 from collections.abc import Iterator, Mapping
 
-from policies import outlook
-from policies.admission import TenantLimits
-from policies.batching.batch import LOOK_AGAIN_S
-from policies.capacity import Capacity, Condition, Load
-from policies.choice import Choice, choose
+from policies.admission.quotas import TenantLimits
 from policies.decisions import Decision, Refuse, Start
-from policies.disaggregation import Splitter
-from policies.host import Host
-from policies.job import Hold, Interruption, Job, Phase, Reason, SplitReason
+from policies.endpoints.batching.batch import LOOK_AGAIN_S
+from policies.endpoints.capacity import Capacity, Condition, Load
+from policies.endpoints.endpoint import Endpoint
+from policies.endpoints.pool import Pool
+from policies.endpoints.residency import PickContext
+from policies.estimates import wait_estimator
+from policies.estimates.cost_model import CostModels, Served
+from policies.job import Interruption, Job, Phase, Reason, SplitReason, WaitReason
 from policies.ordering import Policy
-from policies.pauses import Pauses
-from policies.placement import Placement
-from policies.preemption import Waiter
-from policies.queues import Queues
-from policies.rates import Rates, Served
-from policies.residency import Contest
-from policies.routing import Route, Router
+from policies.preemption.pauses import Pauses
+from policies.preemption.victims import Waiter
+from policies.queueing.queues import Queues
+from policies.routing.picker import Pick, pick
+from policies.routing.prefill_decode import PrefillDecodeRouter
+from policies.routing.router import Route, Router
 
 _NOTHING = Served(0, 0, whole=False)
 _UNKNOWN = Condition()
@@ -34,13 +34,13 @@ class Scheduler:
     _may_pause = True
 
     def __init__(self, policy: Policy) -> None:
-        self.placement = Placement()
-        self.rates = Rates()
+        self.pool = Pool()
+        self.costs = CostModels()
         self.tenants = TenantLimits()
         self._adopt(policy)
         self.running_count = 0
         self._starts = itertools.count(1)
-        self._pauses = Pauses(self.placement, self.rates)
+        self._pauses = Pauses(self.pool, self.costs)
         self._arrivals = itertools.count()
         self._held_until_s = math.inf  # a free slot is being kept warm
 
@@ -48,13 +48,13 @@ class Scheduler:
 
     @property
     def wake_at_s(self) -> float:
-        if not (self._lanes or self._pauses.paused):
+        if not (self._model_queues or self._pauses.paused):
             return math.inf
-        return min(self._gate.next_expiry_s, self._held_until_s, self._pauses.look_at_s)
+        return min(self._admission.next_expiry_s, self._held_until_s, self._pauses.look_at_s)
 
     @property
     def waiting_count(self) -> int:
-        return len(self._gate.waiting)
+        return len(self._admission.waiting)
 
     @property
     def paused_count(self) -> int:
@@ -62,15 +62,17 @@ class Scheduler:
 
     def waiting_and_paused(self) -> tuple[list[Job], list[Job]]:
         """In no order, which is far cheaper than `waiting`."""
-        return list(self._gate.waiting), list(self._pauses.paused)
+        return list(self._admission.waiting), list(self._pauses.paused)
 
-    def has_waiters(self, lane: str) -> bool:
-        return lane in self._lanes
+    def has_waiters(self, queue_key: str) -> bool:
+        return queue_key in self._model_queues
 
     def is_idle(self, backend: str) -> bool:
         """Nothing runs on it, and no paused job waits to."""
-        host = self.placement.hosts[backend]
-        return not host.running_count and all(each.host is not host for each in self._pauses.paused.values())
+        endpoint = self.pool.endpoints[backend]
+        return not endpoint.running_count and all(
+            each.endpoint is not endpoint for each in self._pauses.paused.values()
+        )
 
     def is_stopping(self, job: Job) -> bool:
         """The driver has yet to answer a Stop."""
@@ -82,26 +84,29 @@ class Scheduler:
 
     def refusal(self, job: Job, now_s: float) -> Refuse | None:
         """Whether `submit` would turn away a job that has to wait. Needs only the request's headers."""
-        refusal = self._gate.over_rate(job, now_s) or self._gate.no_room(job)
+        refusal = self._admission.over_rate(job, now_s) or self._admission.no_room(job)
         return refusal if refusal and refusal.job is job else None
 
     def waiting_count_of(self, tenant: str) -> int:
-        return self._gate.count_of(tenant)
+        return self._admission.count_of(tenant)
 
-    def holds_now(self, job: Job) -> Hold:
-        """What a waiting job's tenant has against it. `job.holds` has what it has met so far."""
+    def wait_reasons_now(self, job: Job) -> WaitReason:
+        """What a waiting job's tenant has against it. `job.wait_reasons` has what it has met so far."""
         if job.tenant in self.tenants.at_limit:
-            return Hold.TENANT_LIMIT
-        return Hold.TENANT_DEBT if self._lanes[job.lane].is_in_debt(job) else Hold(0)
+            return WaitReason.TENANT_LIMIT
+        return WaitReason.TENANT_DEBT if self._model_queues[job.queue_key].is_in_debt(job) else WaitReason(0)
 
     def waiting(self, now_s: float, limit: int | None = None) -> Iterator[tuple[Job, int, float]]:
-        """Each waiting job, its position in its lane from 1, and its expected wait. A paused one is at 0.
+        """Each waiting job, its position in its queue from 1, and its expected wait. A paused one is at 0.
 
-        The lanes share a `limit`, and the cost then does not grow with the queue. Events may come
+        The model queues share a `limit`, and the cost then does not grow with the queue. Events may come
         between two items, and then some may be missed, or be waiting no longer.
         """
         for job, paused in list(self._pauses.paused.items()):
-            ends_s = (outlook.remaining_s(each, self.rates, now_s) for each in paused.host.rivals(job.lane))
+            ends_s = (
+                wait_estimator.remaining_s(each, self.costs, now_s)
+                for each in paused.endpoint.rivals(job.queue_key)
+            )
             yield job, 0, min(ends_s, default=0.0)
         yield from self._queues.ranked(now_s, limit)
 
@@ -109,7 +114,7 @@ class Scheduler:
 
     def start_at_once(self, job: Job, now_s: float) -> list[Decision]:
         """As `submit`, but only for a job whose size decides nothing. Else it does nothing."""
-        if len(self.placement.hosts) > 1 or self._gate.over_rate(job, now_s):
+        if len(self.pool.endpoints) > 1 or self._admission.over_rate(job, now_s):
             return []
         if (choice := self._uncontended(job, now_s)) is None:
             return []
@@ -117,28 +122,30 @@ class Scheduler:
         return [self._start(choice, now_s)]
 
     def submit(self, job: Job, now_s: float) -> list[Decision]:
-        if refusal := self._gate.over_rate(job, now_s):
+        if refusal := self._admission.over_rate(job, now_s):
             job.phase = Phase.DONE
             return [refusal]
         self._admit(job, now_s)
         if choice := self._uncontended(job, now_s):
             return [self._start(choice, now_s)]
 
-        no_room = self._gate.no_room(job)
+        no_room = self._admission.no_room(job)
         if job.tenant in self.tenants.at_limit:
-            job.holds |= Hold.TENANT_LIMIT
+            job.wait_reasons |= WaitReason.TENANT_LIMIT
         self._queues.add(job, now_s)
         decisions = self._dispatch(now_s)
         if job.phase is not Phase.WAITING:
             return decisions
-        refusal = self._gate.hopeless(job, self._lanes[job.lane].before(job), now_s) or no_room
+        refusal = (
+            self._admission.hopeless(job, self._model_queues[job.queue_key].before(job), now_s) or no_room
+        )
         if refusal and refusal.job.phase is Phase.WAITING:  # a flooder's job may just have started
             decisions += self._refuse(refusal, now_s)
         return decisions
 
     def resize(self, job: Job) -> None:
         """For a job that started before its forecast was made."""
-        job.size_s = self.rates.of(job.lane).cost_s(
+        job.size_s = self.costs.of(job.queue_key).cost_s(
             job.prompt_tokens - job.cached_tokens, job.expected_tokens
         )
 
@@ -147,7 +154,7 @@ class Scheduler:
         self._queues.promote(job)
         return self._dispatch(now_s)
 
-    def decline(self, job: Job, now_s: float) -> list[Decision]:
+    def requeue(self, job: Job, now_s: float) -> list[Decision]:
         """Takes back a start. The job keeps its place."""
         self._release_slot(job, _NOTHING, now_s)
         self._release_tenant(job)
@@ -158,10 +165,10 @@ class Scheduler:
         """The driver has carried out a Stop. `job.progress` must still count the attempt's tokens."""
         if self._pauses.asked_of(job).how is Interruption.RESTART:
             job.restarted = True
-            return self.decline(job, now_s)
-        host = self.placement.hosts[job.claims[0]]
+            return self.requeue(job, now_s)
+        endpoint = self.pool.endpoints[job.assignments[0]]
         self._learn_resume(job, served)
-        self._pauses.pause(job, host, now_s)
+        self._pauses.pause(job, endpoint, now_s)
         job.phase = Phase.PAUSED
         self._release_slot(job, _NOTHING, now_s)
         return self._dispatch(now_s)
@@ -179,54 +186,54 @@ class Scheduler:
         return self._dispatch(now_s)
 
     def set_capacity(self, backend: str, capacity: Capacity, now_s: float) -> list[Decision]:
-        self.placement.set_capacity(backend, capacity)
+        self.pool.set_capacity(backend, capacity)
         return self._dispatch(now_s)
 
     def remove_backend(self, backend: str, now_s: float) -> list[Decision]:
         """Drain it first, until it `is_idle`."""
-        self.placement.remove(backend)
+        self.pool.remove(backend)
         return self._dispatch(now_s)
 
     def report_load(self, backend: str, load: Load | None, now_s: float) -> list[Decision]:
         """None says that the engine's metrics cannot be trusted now, so latency must do instead."""
-        self.placement.hosts[backend].read_load(load, now_s)
+        self.pool.endpoints[backend].read_load(load, now_s)
         return self._dispatch(now_s)
 
     def first_token(self, job: Job, now_s: float) -> list[Decision]:
         """The running attempt of a job that `streams` is past its prefill."""
-        if not job.claims:
+        if not job.assignments:
             return []
-        (host := self.placement.hosts[job.claims[0]]).first_token(job, now_s)
-        return self._dispatch(now_s) if host.batch else []
+        (endpoint := self.pool.endpoints[job.assignments[0]]).first_token(job, now_s)
+        return self._dispatch(now_s) if endpoint.batch else []
 
     def prefilled(self, job: Job, now_s: float, *, ok: bool) -> list[Decision]:
         """A split job's prefill leg is over, or its transfer has failed since.
 
         After a failure, the backend that answers reads the prompt too.
         """
-        if not job.claims or (ok and len(job.claims) == 1):
+        if not job.assignments or (ok and len(job.assignments) == 1):
             return []
-        self._release_reader(job, now_s, ok=ok)
-        self.placement.hosts[job.claims[0]].take_over(job, now_s, ok=ok)
+        self._release_prefill_worker(job, now_s, ok=ok)
+        self.pool.endpoints[job.assignments[0]].take_over(job, now_s, ok=ok)
         if not ok:
             job.split_for = SplitReason.PREFILL_FAILED
         return self._dispatch(now_s)
 
     def report_conditions(self, conditions: Mapping[str, Condition], now_s: float) -> list[Decision]:
         """A backend that is left out has nothing known against it."""
-        for name, host in self.placement.hosts.items():
-            host.condition = conditions.get(name, _UNKNOWN)
+        for name, endpoint in self.pool.endpoints.items():
+            endpoint.condition = conditions.get(name, _UNKNOWN)
         return self._dispatch(now_s)
 
     def observe(self, backend: str, resident: frozenset[str], now_s: float) -> list[Decision]:
         """The backend has these models in memory. The driver must look often while one is loading."""
-        self.placement.hosts[backend].observe(resident, now_s)
+        self.pool.endpoints[backend].observe(resident, now_s)
         return self._dispatch(now_s)
 
     def set_policy(self, policy: Policy, now_s: float) -> list[Decision]:
         """Orders the queue afresh. Nobody is dropped, even if the queue is now over its limit."""
         # Keys come first, so that a policy which raises changes nothing.
-        keys = {job: -math.inf if job.promoted else policy.key(job) for job in self._gate.waiting}
+        keys = {job: -math.inf if job.promoted else policy.key(job) for job in self._admission.waiting}
         self._adopt(policy)
         for job, key in keys.items():
             job.order, job.late = (key, job.order[1]), False
@@ -235,127 +242,134 @@ class Scheduler:
 
     def tick(self, now_s: float) -> list[Decision]:
         decisions: list[Decision] = []
-        while refusal := self._gate.expired(now_s):
+        while refusal := self._admission.expired(now_s):
             self._end(refusal.job, _NOTHING, now_s)
             decisions.append(refusal)
         return decisions + self._dispatch(now_s)
 
     def _adopt(self, policy: Policy) -> None:
         self.policy = policy
-        self.preempts = self._may_pause and policy.rules.pausing is not None and policy.uses_size
-        self._router = Router(self.placement, self.rates, policy)
-        self._splitter = Splitter(self._router, self.placement, self.rates, policy)
-        self._queues = Queues(policy, self.tenants, self.placement, self.rates)
-        self._lanes, self._gate = self._queues.lanes, self._queues.gate
+        self.preempts = self._may_pause and policy.config.pausing is not None and policy.uses_size
+        self._router = Router(self.pool, self.costs, policy)
+        self._pd_router = PrefillDecodeRouter(self._router, self.pool, self.costs, policy)
+        self._queues = Queues(policy, self.tenants, self.pool, self.costs)
+        self._model_queues, self._admission = self._queues.model_queues, self._queues.admission
 
     # Choosing
 
-    def _uncontended(self, job: Job, now_s: float) -> Choice | None:
-        if self._lanes or job.tenant in self.tenants.at_limit:
+    def _uncontended(self, job: Job, now_s: float) -> Pick | None:
+        if self._model_queues or job.tenant in self.tenants.at_limit:
             return None
-        hosts = (route := self._splitter.route(job, {}, now_s)).hosts
-        if hosts and hosts[0].residency.is_ready(job.lane) and not hosts[0].caches.holds_slots(job.lane):
-            return Choice(job, hosts[0], route)
+        endpoints = (route := self._pd_router.route(job, {}, now_s)).endpoints
+        if (
+            endpoints
+            and endpoints[0].residency.is_ready(job.queue_key)
+            and not endpoints[0].caches.holds_slots(job.queue_key)
+        ):
+            return Pick(job, endpoints[0], route)
         return None
 
     def _dispatch(self, now_s: float) -> list[Decision]:
         decisions: list[Decision] = []
         self._held_until_s = self._pauses.look_at_s = math.inf
-        if not (self._lanes or self._pauses.paused):
+        if not (self._model_queues or self._pauses.paused):
             return decisions
         self._queues.demote_late(now_s)
         while choice := self._choose(now_s):
             if choice.job.phase is Phase.WAITING:
                 self._queues.remove(choice.job)
             decisions.append(self._start(choice, now_s))
-        if self.preempts and (self._lanes or self._pauses.paused):
+        if self.preempts and (self._model_queues or self._pauses.paused):
             waiters = [
-                Waiter(job, len(self._lanes[name]) - 1, self._pauses.owed_s(name))
+                Waiter(job, len(self._model_queues[name]) - 1, self._pauses.owed_s(name))
                 for name, job in self._queues.firsts().items()
             ]
             decisions += self._pauses.stops(waiters, self.policy, now_s)
         return decisions
 
-    def _choose(self, now_s: float) -> Choice | None:
+    def _choose(self, now_s: float) -> Pick | None:
         if self._pauses.paused and (resumed := self._pauses.next_on_free_slot(self._queues.first, now_s)):
             return self._with_split_decided(*resumed, now_s)
-        if not self._lanes:
+        if not self._model_queues:
             return None
-        look_at_s, choice = self._queues.recall(self._splitter, now_s), None
+        look_at_s, choice = self._queues.recall(self._pd_router, now_s), None
         while choice is None:
-            contest = Contest(self.policy, self.rates, self._lanes, self._queues.firsts(), now_s)
-            choice = choose(contest, self._queues, self._splitter, self.tenants.at_limit)
+            context = PickContext(self.policy, self.costs, self._model_queues, self._queues.firsts(), now_s)
+            choice = pick(context, self._queues, self._pd_router, self.tenants.at_limit)
             if choice is None:
                 look_at_s = min(look_at_s, now_s + LOOK_AGAIN_S)
-        if isinstance(choice, Choice):
+        if isinstance(choice, Pick):
             return choice
         self._held_until_s = min(choice, look_at_s)
         return None
 
-    def _with_split_decided(self, job: Job, host: Host, now_s: float) -> Choice:
+    def _with_split_decided(self, job: Job, endpoint: Endpoint, now_s: float) -> Pick:
         """For a slot that a pause has freed. It is too dear to leave idle while the prefill pool is busy."""
-        if job.phase is Phase.PAUSED or not self.placement.has_prefill_pool:
-            return Choice(job, host)
-        route = self._splitter.route(job, {}, now_s)
-        if route.hosts:
-            return Choice(job, route.hosts[0], route)
-        return Choice(job, host, Route([host], split_for=SplitReason.POOL_BUSY))
+        if job.phase is Phase.PAUSED or not self.pool.has_prefill_pool:
+            return Pick(job, endpoint)
+        route = self._pd_router.route(job, {}, now_s)
+        if route.endpoints:
+            return Pick(job, route.endpoints[0], route)
+        return Pick(job, endpoint, Route([endpoint], split_for=SplitReason.POOL_BUSY))
 
     # Changing phase
 
     def _admit(self, job: Job, now_s: float) -> None:
-        for each in self.placement.serving(job.lane):
+        for each in self.pool.serving(job.queue_key):
             each.arrived(job)
         self.resize(job)
         job.order = self.policy.key(job), next(self._arrivals)
         self.tenants.admit(job, now_s)
 
-    def _start(self, choice: Choice, now_s: float) -> Start:
-        job, host, route = choice
+    def _start(self, choice: Pick, now_s: float) -> Start:
+        job, endpoint, route = choice
         if job.phase is Phase.PAUSED:  # it has kept its place in its tenant's limit
             self._pauses.unpause(job, now_s)
             job.placed_for = Reason.RESUMED
         else:
             self.tenants.claim(job)
-            job.placed_for = self._router.reason(job, host)
-            job.placed_on = host.name, job.placed_for
-        host.last_turn = next(self._starts)
-        job.phase, job.started_s, job.claims, job.charged_s = Phase.RUNNING, now_s, (host.name,), 0.0
+            job.placed_for = self._router.reason(job, endpoint)
+            job.placed_on = endpoint.name, job.placed_for
+        endpoint.last_turn = next(self._starts)
+        job.phase, job.started_s, job.assignments, job.charged_s = Phase.RUNNING, now_s, (endpoint.name,), 0.0
         if route:
             job.split_for = job.split_for or route.split_for  # a later attempt is never split
-            if reader := route.reader:
-                job.claims, reader.last_turn = (host.name, reader.name), host.last_turn
-                reader.begin_reading(job)
-        host.claim(job, now_s)
+            if prefill_worker := route.prefill_worker:
+                job.assignments, prefill_worker.last_turn = (
+                    (endpoint.name, prefill_worker.name),
+                    endpoint.last_turn,
+                )
+                prefill_worker.begin_remote_prefill(job)
+        endpoint.claim(job, now_s)
         self.running_count += 1
-        job.loaded_model |= job in host.residency.loaders
-        if lane := self._lanes.get(job.lane):
-            lane.passed_over_since_s, job.charged_s = now_s, job.size_s
-            lane.note_passed_by(job)
-            lane.started(job, self.rates.of(job.lane).typical_s)
+        job.loaded_model |= job in endpoint.residency.loaders
+        if model_queue := self._model_queues.get(job.queue_key):
+            model_queue.passed_over_since_s, job.charged_s = now_s, job.size_s
+            model_queue.note_passed_by(job)
+            model_queue.started(job, self.costs.of(job.queue_key).typical_s)
         return Start(job)
 
     def _release_slot(self, job: Job, served: Served, now_s: float) -> None:
         assert job.started_s is not None
         elapsed_s = now_s - job.started_s
-        host, speed = self.placement.hosts[job.claims[0]], self.rates.of(job.lane)
-        if len(job.claims) > 1:
-            self._release_reader(job, now_s, ok=False)
+        endpoint, cost = self.pool.endpoints[job.assignments[0]], self.costs.of(job.queue_key)
+        if len(job.assignments) > 1:
+            self._release_prefill_worker(job, now_s, ok=False)
         if served.whole and job.served_s == 0:
             # Only a choice between backends needs each one's own speed.
-            learners = (self.rates, host.rates) if len(self.placement.hosts) > 1 else (self.rates,)
-            host.learn(job, served, elapsed_s, learners)
+            learners = (self.costs, endpoint.costs) if len(self.pool.endpoints) > 1 else (self.costs,)
+            endpoint.learn(job, served, elapsed_s, learners)
         if served.output_tokens and job.session is not None:
-            host.caches.ended(job, served, self.rates.of(job.lane), now_s)
-        host.release(job, served, elapsed_s, now_s)
+            endpoint.caches.ended(job, served, self.costs.of(job.queue_key), now_s)
+        endpoint.release(job, served, elapsed_s, now_s)
         self.running_count -= 1
         uncached_tokens = max(served.prompt_tokens - job.cached_tokens, 0)
         used_s = (
-            speed.cost_s(uncached_tokens, self._charged_output(job, served, now_s))
-            if host.batch
+            cost.cost_s(uncached_tokens, self._charged_output(job, served, now_s))
+            if endpoint.batch
             else elapsed_s
         )
-        job.claims, job.served_s = (), job.served_s + elapsed_s
+        job.assignments, job.served_s = (), job.served_s + elapsed_s
         self._pauses.attempt_ended(job)
         self._correct_charge(job, used_s)
 
@@ -363,27 +377,27 @@ class Scheduler:
         """What nobody could count is charged as the tokens that the backend writes in that time."""
         least, most = served.uncounted_tokens
         if least < most and job.started_s is not None:
-            timed = self.rates.of(job.lane).output_tokens_in(now_s - job.started_s, served.prompt_tokens)
+            timed = self.costs.of(job.queue_key).output_tokens_in(now_s - job.started_s, served.prompt_tokens)
             least = min(max(timed, least), most)
         return served.output_tokens + least
 
     def _correct_charge(self, job: Job, used_s: float) -> None:
-        if lane := self._lanes.get(job.lane):
-            lane.corrected(job, used_s - job.charged_s, self.rates.of(job.lane).typical_s)
+        if model_queue := self._model_queues.get(job.queue_key):
+            model_queue.corrected(job, used_s - job.charged_s, self.costs.of(job.queue_key).typical_s)
 
-    def _release_reader(self, job: Job, now_s: float, *, ok: bool) -> None:
-        for name in job.claims[1:]:
-            self.placement.hosts[name].end_reading(job, now_s, ok=ok)
-        job.claims = job.claims[:1]
+    def _release_prefill_worker(self, job: Job, now_s: float, *, ok: bool) -> None:
+        for name in job.assignments[1:]:
+            self.pool.endpoints[name].end_remote_prefill(job, now_s, ok=ok)
+        job.assignments = job.assignments[:1]
 
     def _release_tenant(self, job: Job) -> None:
         if self.tenants.release(job):
-            for lane in self._lanes.values():
-                lane.reopen(job.tenant)
+            for model_queue in self._model_queues.values():
+                model_queue.reopen(job.tenant)
 
     def _learn_resume(self, job: Job, served: Served) -> None:
         if job.pauses and served.prefill_s is not None:
-            self.rates.of(job.lane).learn_resume(job.resumed_tokens, served.prefill_s)
+            self.costs.of(job.queue_key).learn_resume(job.resumed_tokens, served.prefill_s)
 
     def _refuse(self, refusal: Refuse, now_s: float) -> list[Decision]:
         """Others may have been held back for the sake of the refused job's model."""

@@ -9,8 +9,8 @@ from collections.abc import Callable, Coroutine
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from gpu_probe.kernels import open_kernels
+from policies.distributed.sharing import SharedScheduler
 from policies.scheduler import Scheduler
-from policies.sharing import SharedScheduler
 from sidecar import footprint
 from sidecar.admin.api import create_app
 from sidecar.admin.cluster import Overview
@@ -18,24 +18,24 @@ from sidecar.admin.dashboard import Dashboard
 from sidecar.admin.gpus import GpuMetrics
 from sidecar.admin.metrics import Metrics
 from sidecar.admin.predictor import PredictorMetrics
-from sidecar.backends.backend import tls_context
-from sidecar.backends.fleet import Fleet
 from sidecar.config import ConfigError, Settings
 from sidecar.config.observing import in_force
 from sidecar.config.plugins import make_policy
 from sidecar.connections import ConnectionLimit
 from sidecar.dispatcher import Dispatcher
-from sidecar.forecaster import Forecaster
+from sidecar.fleet.backend import tls_context
+from sidecar.fleet.fleet import Fleet
+from sidecar.forecasting.forecaster import Forecaster
+from sidecar.forecasting.learning.learner import Learner
 from sidecar.http.asgi import serving
 from sidecar.http.client import describe_failure
 from sidecar.http.open_files import allow_many_connections, share_out
 from sidecar.http.origin import join_address, listen_on
 from sidecar.http.server import Server, ServerLimits
-from sidecar.learning.learner import Learner
-from sidecar.relay.handler import Relay
-from sidecar.relay.holders import identify_holders
-from sidecar.relay.record import Record
-from sidecar.relay.services import Services
+from sidecar.proxy.handler import Handler
+from sidecar.proxy.holders import identify_holders
+from sidecar.proxy.record import Record
+from sidecar.proxy.services import Services
 from sidecar.telemetry.monitor import Monitor
 
 if TYPE_CHECKING:
@@ -62,7 +62,7 @@ class Headway:
         settings = self.settings
         max_files = allow_many_connections()
         async with contextlib.AsyncExitStack() as stack:
-            policy = make_policy(settings.policy, settings.scheduler_rules())
+            policy = make_policy(settings.policy, settings.scheduler_config())
             dispatcher = Dispatcher(scheduler := (SharedScheduler if settings.redis else Scheduler)(policy))
             stack.callback(dispatcher.close)
             data_socket = stack.enter_context(_listen("--listen", settings.listen))
@@ -85,7 +85,7 @@ class Headway:
             metrics.registry.register(PredictorMetrics(learner))
             metrics.registry.register(GpuMetrics(monitor))
 
-            relay = Relay(services)
+            relay = Handler(services)
             self.cluster: Coordinator | None = None
             if settings.redis and isinstance(scheduler, SharedScheduler):
                 # Redis's client is slow to import.
@@ -101,7 +101,7 @@ class Headway:
             self.dashboard = dashboard = Dashboard(relay.instance_id, services, learner)
             data_room, admin_room = share_out(max_files, lambda: scheduler.waiting_count)
             crowd = ConnectionLimit(
-                data_room, lambda head, peer: identify_holders(services.directory, head, peer)
+                data_room, lambda head, peer: identify_holders(services.authenticator, head, peer)
             )
             self.server = Server(relay, _server_limits(settings), crowd)
             await self.server.start(data_socket)

@@ -6,11 +6,11 @@ import math
 from collections.abc import Callable, Mapping
 from typing import Protocol
 
-from policies.capacity import Capacity, Condition, Load
 from policies.decisions import Decision, Start
+from policies.endpoints.capacity import Capacity, Condition, Load
+from policies.estimates.cost_model import Served
 from policies.job import Job
 from policies.ordering import Policy
-from policies.rates import Served
 from policies.scheduler import Scheduler
 from sidecar.http.watchdog import Watchdog
 
@@ -19,15 +19,15 @@ log = logging.getLogger("headway")
 _CLOCK_RESOLUTION_S = 0.002
 
 
-class Witness(Protocol):
-    def witness(self, moved: Job | None, started: list[Job]) -> None:
+class Observer(Protocol):
+    def observer(self, moved: Job | None, started: list[Job]) -> None:
         """After each event. `moved` is the job that it was about, which may have given up a claim."""
 
 
 class Dispatcher:
     def __init__(self, scheduler: Scheduler) -> None:
         self.scheduler = scheduler
-        self.witness: Witness | None = None
+        self.observer: Observer | None = None
         self.on_change: Callable[[], None] | None = None
         self._loop = asyncio.get_running_loop()
         self._listeners: dict[Job, Callable[[Decision], None]] = {}
@@ -48,8 +48,8 @@ class Dispatcher:
     def promote(self, job: Job) -> None:
         self._deliver(self.scheduler.promote(job, self._loop.time()))
 
-    def decline(self, job: Job) -> None:
-        self._deliver(self.scheduler.decline(job, self._loop.time()), job)
+    def requeue(self, job: Job) -> None:
+        self._deliver(self.scheduler.requeue(job, self._loop.time()), job)
 
     def stopped(self, job: Job, served: Served) -> None:
         self._deliver(self.scheduler.stopped(job, self._loop.time(), served), job)
@@ -107,9 +107,9 @@ class Dispatcher:
             self._alarm.clear()
         if self.on_change:
             self.on_change()
-        if self.witness:
+        if self.observer:
             try:
-                self.witness.witness(moved, started)
+                self.observer.observer(moved, started)
             except Exception:
-                self.witness = None
+                self.observer = None
                 log.exception("the dashboard's timeline failed, and stays off until a restart")

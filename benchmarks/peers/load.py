@@ -10,7 +10,7 @@ import httptools
 import orjson
 
 from benchmarks.peers.mock import MODEL
-from sidecar.bench.workload import bundled_bodies
+from sidecar.tools.bench.workload import bundled_bodies
 
 KEY = "sk-benchmark"  # LiteLLM will not start without one
 

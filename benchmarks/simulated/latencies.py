@@ -8,18 +8,18 @@ from dataclasses import replace
 from scipy.stats import kendalltau
 
 from benchmarks.simulated.runs import ENGINE, Data, Table, run
+from policies.config import UNLIMITED, PauseConfig
 from policies.job import ServiceClass
 from policies.ordering import POLICIES, Fair
-from policies.rules import UNLIMITED, PauseRules
 from policies.simulation import workload
 from policies.simulation.call import SimulatedRow
 from policies.simulation.report import SHORT_TOKENS, Spread, spread
 from policies.simulation.simulator import simulate, simulate_direct
 from policies.simulation.workload import Request
 from sidecar.config import Settings
-from sidecar.simulate.comparison import ORACLE
-from sidecar.simulate.forecasts import KENDALL_TAU
-from sidecar.simulate.sources import read_source
+from sidecar.tools.simulate.comparison import ORACLE
+from sidecar.tools.simulate.forecasts import KENDALL_TAU
+from sidecar.tools.simulate.sources import read_source
 
 OLLAMA = replace(ENGINE, slots_per_model=True, max_resident_models=1, load_s=5.0, prompt_cache=True)
 LOAD, OVERLOAD = 0.74, 2.0
@@ -80,7 +80,7 @@ def pausing(data: Data) -> Table:
     for name, (requests, engine) in workloads.items():
         steady = workload.as_poisson(requests, LOAD, engine, seed=0)
         fifo, off = (run(policy, steady, engine).rows for policy in ("fifo", "fair"))
-        rows = simulate(steady, engine, Fair(replace(UNLIMITED, pausing=PauseRules()))).rows
+        rows = simulate(steady, engine, Fair(replace(UNLIMITED, pausing=PauseConfig()))).rows
         yield (
             name,
             f"{latency(short(rows)).p50 / latency(short(fifo)).p50:.3f}",
@@ -119,19 +119,21 @@ def overload_levels(data: Data) -> Table:
 def warmth(_: Data) -> Table:
     yield "Workload", "Direct: loads", "seconds", "`fair`: loads", "seconds"
 
-    def chat(lane: str = "", arrival_s: float = 0.0) -> Request:
+    def chat(queue_key: str = "", arrival_s: float = 0.0) -> Request:
         length = workload.exactly(100)
-        return Request(prompt_tokens=50, output_tokens=100, length=length, lane=lane, arrival_s=arrival_s)
+        return Request(
+            prompt_tokens=50, output_tokens=100, length=length, queue_key=queue_key, arrival_s=arrival_s
+        )
 
     agents = [
         [replace(chat(), prompt_tokens=20_000 + 300 * step, session=name) for step in range(12)]
         for name in "ab"
     ]
     workloads = {
-        "40 requests at once, alternating two models": [chat(lane) for lane in "ab" * 20],
-        "The same with two `num_ctx` values": [chat(f"a {lane}") for lane in "ab" * 20],
+        "40 requests at once, alternating two models": [chat(queue_key) for queue_key in "ab" * 20],
+        "The same with two `num_ctx` values": [chat(f"a {queue_key}") for queue_key in "ab" * 20],
         "Two 20-step agents, each on its own model": workload.closed_loops(
-            [[chat(lane)] * 20 for lane in "ab"], think_s=0.5
+            [[chat(queue_key)] * 20 for queue_key in "ab"], think_s=0.5
         ),
         "Two 12-step agents with 20,000-token prompts, and 8 chats": [
             *workload.closed_loops(agents, think_s=0.5),

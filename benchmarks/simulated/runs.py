@@ -7,15 +7,15 @@ from functools import cached_property
 from pathlib import Path
 
 from benchmarks.conversations import REAL_PROMPT_FILES
+from policies.config import UNLIMITED
 from policies.ordering import POLICIES, ShortestFirst
-from policies.rules import UNLIMITED
 from policies.simulation import arrivals, workload
-from policies.simulation.engine import EngineSpec
 from policies.simulation.simulator import Result, simulate
+from policies.simulation.slot_engine import EngineSpec
 from policies.simulation.workload import Request
 from sidecar.config import Settings
-from sidecar.simulate.comparison import ORACLE
-from sidecar.simulate.sources import read_source
+from sidecar.tools.simulate.comparison import ORACLE
+from sidecar.tools.simulate.sources import read_source
 
 ENGINE = EngineSpec(slots=1, prefill_tokens_per_s=2000, decode_tokens_per_s=50)
 

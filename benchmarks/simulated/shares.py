@@ -7,9 +7,9 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from benchmarks.simulated.runs import Data, Table, run
-from policies.fairness import ALLOWANCE_REQUESTS
-from policies.job import ServiceClass, Terms
-from policies.length import Length
+from policies.estimates.length import Length
+from policies.job import Quota, ServiceClass
+from policies.queueing.fairness import ALLOWANCE_REQUESTS
 from policies.simulation import workload
 from policies.simulation.call import SimulatedRow
 from policies.simulation.workload import Request
@@ -29,7 +29,7 @@ def backend_s(rows: Iterable[SimulatedRow], tenant: str, since_s: float, until_s
 
 def backlogged(requests: Sequence[Request], tenant: str, weight: float = 1.0) -> list[list[Request]]:
     """Eight clients, each with a request always outstanding."""
-    owned = [replace(request, tenant=tenant, terms=Terms(weight)) for request in requests]
+    owned = [replace(request, tenant=tenant, quota=Quota(weight)) for request in requests]
     return [owned[client::8] for client in range(8)]
 
 

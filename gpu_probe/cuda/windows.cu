@@ -1,6 +1,6 @@
 // summarise of windows.py, with one block for each series of at most MOST_SAMPLES samples.
 
-enum Figure { SAMPLE_COUNT, LATEST, MEAN, EMA, SLOPE, P50, P90, FIGURES };  // as in Summary
+enum Figure { SAMPLE_COUNT, LATEST, MEAN, EMA, SLOPE, P50, P90, FIGURES };  // as in WindowSummary
 enum Sum { COUNT, TIME, TIME_SQUARED, RISE, RISE_BY_TIME, WEIGHT, RISE_BY_WEIGHT, SUMS };
 
 constexpr int INFINITY_BITS = 0x7f800000, NAN_BITS = 0x7fc00000;

@@ -1,4 +1,4 @@
-"""A model of vLLM's V1 engine, driven like `Engine`. `batching_spec` derives its speed.
+"""A model of vLLM's V1 engine, driven like `SlotEngine`. `batching_spec` derives its speed.
 
 - A step gives each decoding sequence a token, and spends the rest of its budget on prefills, in order.
 - Jobs wait in order of priority, then arrival. One that lacks KV room holds up those behind it; one whose
@@ -222,7 +222,7 @@ class BatchingEngine:
         shared = self._kv.held_blocks(sequence.blocks) * job.block_tokens
         if room - shared > self._kv.free_tokens - self._decoding:
             return False
-        found = self._kv.hold(sequence.blocks, job.block_tokens) * job.block_tokens
+        found = self._kv.wait_reason(sequence.blocks, job.block_tokens) * job.block_tokens
         sequence.unhashed = room - len(sequence.blocks) * job.block_tokens
         self._kv.take(sequence.unhashed)
         all_but_last = max(tokens - 1, 0)  # the last token is always computed, to get the next

@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass
 
+from policies.config import ClassConfig
+from policies.endpoints.residency import model_of
+from policies.estimates.cost_model import Served
 from policies.job import Interruption, Job, Outcome, ServiceClass
-from policies.rates import Served
-from policies.residency import model_of
-from policies.rules import ClassRules
 from policies.simulation.engine_model import EngineJob, EngineModel
 from policies.simulation.report import Row
 from policies.simulation.workload import Request
@@ -23,7 +23,7 @@ class SimulatedRow(Row):
     pauses: int
     paused_s: float
 
-    def meets(self, targets: ClassRules) -> bool:
+    def meets(self, targets: ClassConfig) -> bool:
         first_token_s = self.latency_s if self.ttft_s is None else self.ttft_s
         return not self.error and targets.is_met(first_token_s, self.latency_s, self.output_tokens)
 
@@ -44,10 +44,10 @@ class Call:
             id=str(place),
             arrival_s=now_s,
             tenant=request.tenant,
-            terms=request.terms,
+            quota=request.quota,
             service_class=request.service_class,
-            model=model_of(request.lane),
-            lane=request.lane,
+            model=model_of(request.queue_key),
+            queue_key=request.queue_key,
             adapter=request.adapter,
             blocks=request.blocks,
             block_tokens=request.block_tokens,
@@ -70,7 +70,7 @@ class Call:
     def interruption(self) -> Interruption:
         return Interruption.PAUSE if self.job.streams else Interruption.NONE
 
-    def begin_reading(self, worker: EngineModel, now_s: float) -> EngineJob:
+    def begin_remote_prefill(self, worker: EngineModel, now_s: float) -> EngineJob:
         """The prefill leg of a split attempt. Its one token is thrown away."""
         request, self._first_start_s, self._split = self._request, now_s, True
         leg = EngineJob(
@@ -84,13 +84,13 @@ class Call:
         return leg
 
     def begin_attempt(self, backend: EngineModel, now_s: float) -> EngineJob:
-        request, self._backend, self._backend_name = self._request, backend, self.job.claims[0]
+        request, self._backend, self._backend_name = self._request, backend, self.job.assignments[0]
         if self._first_start_s is None:
             self._first_start_s = now_s
         self.attempt = EngineJob(
             request.prompt_tokens + self._tokens,
             request.output_tokens - self._tokens,
-            request.lane,
+            request.queue_key,
             conversation=self.job if request.session is None else request.session,
             blocks=request.blocks,
             block_tokens=request.block_tokens,

@@ -6,10 +6,10 @@ import random
 from collections.abc import Callable, Iterable
 from dataclasses import fields, replace
 
+from policies.estimates.length import UNFORECAST
 from policies.job import Job
-from policies.length import UNFORECAST
 from policies.ordering import Policy
-from policies.simulation.drill import RULES, Drill, Violation, random_job, require
+from policies.simulation.invariant_fuzzer import CONFIG, InvariantFuzzer, Violation, random_job, require
 
 _JOBS, _SEEDS, _STEPS = 60, 3, 400
 
@@ -37,7 +37,7 @@ def _keys_repeat(policy: type[Policy]) -> None:
 
 
 def _jobs_are_untouched(policy: type[Policy]) -> None:
-    instance = policy(RULES)
+    instance = policy(CONFIG)
     for job in _jobs():
         before = replace(job)
         instance.key(job)
@@ -63,7 +63,7 @@ def _size_is_declared(policy: type[Policy]) -> None:
 
 
 def _rank_is_one_way(policy: type[Policy]) -> None:
-    outranks = policy(RULES).outranks
+    outranks = policy(CONFIG).outranks
     for job, other in itertools.combinations_with_replacement(_jobs(), 2):
         mutual = outranks(job, other) and outranks(other, job)
         require(not mutual, "two requests outrank each other, so their models would swap at every turn")
@@ -71,7 +71,7 @@ def _rank_is_one_way(policy: type[Policy]) -> None:
 
 def _survives_drills(policy: type[Policy]) -> None:
     for seed, swaps_models in itertools.product(range(_SEEDS), (False, True)):
-        Drill([policy], seed, swaps_models=swaps_models).run(_STEPS)
+        InvariantFuzzer([policy], seed, swaps_models=swaps_models).run(_STEPS)
 
 
 def _jobs(start_s: float = 0.0) -> list[Job]:
@@ -84,7 +84,7 @@ def _jobs(start_s: float = 0.0) -> list[Job]:
 
 
 def _keys(policy: type[Policy], jobs: Iterable[Job]) -> list[float]:
-    return list(map(policy(RULES).key, jobs))
+    return list(map(policy(CONFIG).key, jobs))
 
 
 def _order(policy: type[Policy], jobs: Iterable[Job]) -> list[int]:

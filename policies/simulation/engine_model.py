@@ -44,7 +44,7 @@ class Event(NamedTuple):
 
 
 class EngineModel(Protocol):
-    """What it takes to drive an engine of either kind. `Engine` explains each call."""
+    """What it takes to drive an engine of either kind. `SlotEngine` explains each call."""
 
     @property
     def next_event_s(self) -> float | None: ...

@@ -22,7 +22,7 @@ class KvCache:
                 return count
         return len(blocks)
 
-    def hold(self, blocks: Sequence[Hashable], block_tokens: int) -> int:
+    def wait_reason(self, blocks: Sequence[Hashable], block_tokens: int) -> int:
         """Returns how many leading blocks were there already. The caller has checked that there is room."""
         holders, freed = self._holders, self._freed
         found = missing = 0

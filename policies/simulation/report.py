@@ -39,7 +39,7 @@ class Group:
 
 
 @dataclass(frozen=True, slots=True)
-class Summary:
+class LatencySummary:
     requests: int
     errors: dict[str, int]  # how many failed, by cause, commonest first
     duration_s: float  # from the first arrival to the last ending
@@ -48,7 +48,7 @@ class Summary:
     by_size: dict[str, Group]  # all, short and long
 
 
-def summarize(rows: Sequence[Row], baseline: Sequence[Row] | None = None) -> Summary:
+def summarize(rows: Sequence[Row], baseline: Sequence[Row] | None = None) -> LatencySummary:
     """Summarize a run.
 
     Answers vary from run to run, so a request's size is that of its twin in `baseline` (by default the
@@ -60,7 +60,7 @@ def summarize(rows: Sequence[Row], baseline: Sequence[Row] | None = None) -> Sum
     start_s = min((row.arrival_s for row in rows), default=0.0)
     duration_s = max((row.arrival_s + row.latency_s for row in rows), default=0.0) - start_s
     per_s = 1 / duration_s if duration_s else 0.0
-    return Summary(
+    return LatencySummary(
         requests=len(rows),
         errors=dict(Counter(row.error for row in rows if row.error is not None).most_common()),
         duration_s=duration_s,

@@ -10,18 +10,18 @@ import sys
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
-from policies.capacity import Capacity, Load, Role
+from policies.config import UNLIMITED, Routing
 from policies.decisions import Decision, Start, Stop
+from policies.endpoints.capacity import Capacity, Load, Role
+from policies.endpoints.residency import model_of
 from policies.heap import Heap
 from policies.job import Job, Outcome
 from policies.ordering import Fifo, Policy
-from policies.residency import model_of
-from policies.rules import UNLIMITED, Routing
 from policies.scheduler import Scheduler
 from policies.simulation.batching_engine import BatchingEngine, BatchingSpec
 from policies.simulation.call import Call, SimulatedRow
-from policies.simulation.engine import Engine, EngineSpec
 from policies.simulation.engine_model import EngineJob, Event, EventKind
+from policies.simulation.slot_engine import EngineSpec, SlotEngine
 from policies.simulation.workload import Request
 
 Specs = EngineSpec | BatchingSpec | Sequence[EngineSpec | BatchingSpec]
@@ -67,8 +67,8 @@ def _listed(specs: Specs) -> Sequence[EngineSpec | BatchingSpec]:
 
 def _capacity(spec: EngineSpec | BatchingSpec, requests: Sequence[Request], metrics: bool) -> Capacity:
     if isinstance(spec, EngineSpec):
-        models = frozenset(model_of(request.lane) for request in requests if spec.slots_per_model)
-        return Capacity(spec.slots, per_lane=spec.slots_per_model, installed=models)
+        models = frozenset(model_of(request.queue_key) for request in requests if spec.slots_per_model)
+        return Capacity(spec.slots, per_model=spec.slots_per_model, installed=models)
     if not metrics:
         return Capacity(_FIRST_GUESS_SLOTS, adaptive=True, transfers_kv=True)
     return Capacity(
@@ -104,14 +104,14 @@ class _Simulation:
                 self._followers.setdefault(request.follows, []).append(place)
         self._now_s = self._arrivals[0][0] if self._arrivals else 0.0
         self._look_at_s = math.inf
-        self._engines: dict[str, Engine | BatchingEngine] = {}
+        self._engines: dict[str, SlotEngine | BatchingEngine] = {}
         for number, (spec, capacity) in enumerate(fleet, 1):
             name = f"engine-{number}"
-            self._engines[name] = Engine(spec) if isinstance(spec, EngineSpec) else BatchingEngine(spec)
+            self._engines[name] = SlotEngine(spec) if isinstance(spec, EngineSpec) else BatchingEngine(spec)
             self._scheduler.set_capacity(name, capacity, self._now_s)
             self._scheduler.observe(name, frozenset(), self._now_s)
         self._scrapes = metrics and any(capacity.adaptive for _, capacity in fleet)
-        self._residencies = [host.residency for host in self._scheduler.placement.hosts.values()]
+        self._residencies = [endpoint.residency for endpoint in self._scheduler.pool.endpoints.values()]
 
     def run(self) -> Result:
         while len(self._rows) < len(self._requests):
@@ -119,7 +119,7 @@ class _Simulation:
         engines = self._engines.values()
         return Result(
             [self._rows[place] for place in range(len(self._requests))],
-            sum(each.loads for each in engines if isinstance(each, Engine)),
+            sum(each.loads for each in engines if isinstance(each, SlotEngine)),
             sum(each.stats(self._now_s).preemptions for each in engines if isinstance(each, BatchingEngine)),
         )
 
@@ -164,7 +164,7 @@ class _Simulation:
 
     def _hand_over(self, call: Call) -> None:
         """Transfers do not slow one another, or either engine."""
-        job, taker = call.job, self._engines[call.job.claims[0]]
+        job, taker = call.job, self._engines[call.job.assignments[0]]
         assert isinstance(taker, BatchingEngine)
         self._transfers.push(
             call, self._now_s + (job.prompt_tokens - job.cached_tokens) * taker.spec.transfer_s
@@ -172,16 +172,16 @@ class _Simulation:
         self._carry_out(self._scheduler.prefilled(job, self._now_s, ok=True))
 
     def _begin(self, call: Call) -> None:
-        backend = self._engines[call.job.claims[-1]]
-        if len(call.job.claims) > 1:
-            self._readings[call.begin_reading(backend, self._now_s)] = call
+        backend = self._engines[call.job.assignments[-1]]
+        if len(call.job.assignments) > 1:
+            self._readings[call.begin_remote_prefill(backend, self._now_s)] = call
         else:
             self._attempts[call.begin_attempt(backend, self._now_s)] = call
 
     def _look(self) -> None:
         self._look_at_s, now_s = math.inf, self._now_s
         for name, each in self._engines.items():
-            if isinstance(each, Engine):
+            if isinstance(each, SlotEngine):
                 resident = frozenset(map(model_of, each.resident_models))
                 self._carry_out(self._scheduler.observe(name, resident, now_s))
             elif self._scrapes:

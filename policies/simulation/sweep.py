@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from policies.config import SchedulerConfig
 from policies.ordering import Fair
-from policies.rules import Rules
 from policies.simulation.batching_spec import BatchingSpec
 from policies.simulation.simulator import simulate
 from policies.simulation.workload import Request, at_rate
@@ -27,13 +27,13 @@ class Sweep:
     requests: Sequence[Request]  # in order of arrival
     spec: BatchingSpec
     engines: int
-    rules: Rules
+    config: SchedulerConfig
 
     def on_target(self, per_s: float, prefillers: int) -> float:
         """The share of requests that meet both of their class's targets."""
         timed = at_rate(self.requests, per_s)
-        rows = simulate(timed, [self.spec] * self.engines, Fair(self.rules), prefillers=prefillers).rows
-        return sum(row.meets(self.rules.classes[row.service_class]) for row in rows) / len(rows)
+        rows = simulate(timed, [self.spec] * self.engines, Fair(self.config), prefillers=prefillers).rows
+        return sum(row.meets(self.config.classes[row.service_class]) for row in rows) / len(rows)
 
     def rough_per_s(self) -> float:
         """From the engine's costs alone, to start a search from."""

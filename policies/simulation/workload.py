@@ -4,10 +4,10 @@ import math
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
-from policies.job import ServiceClass, Terms
-from policies.length import UNFORECAST, Length
+from policies.estimates.length import UNFORECAST, Length
+from policies.job import Quota, ServiceClass
 from policies.simulation import arrivals
-from policies.simulation.engine import EngineSpec
+from policies.simulation.slot_engine import EngineSpec
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -18,9 +18,9 @@ class Request:
     arrival_s: float = 0.0
     follows: int | None = None  # the place of an earlier request: `arrival_s` then counts from its end
     tenant: str = "default"
-    terms: Terms = field(default_factory=Terms)
+    quota: Quota = field(default_factory=Quota)
     service_class: ServiceClass = ServiceClass.STANDARD
-    lane: str = ""
+    queue_key: str = ""
     session: Hashable | None = None
     adapter: str | None = None
     blocks: Sequence[int] = ()  # as a job's

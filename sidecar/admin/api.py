@@ -26,8 +26,8 @@ from sidecar.admin.predictor import predictor_routes
 from sidecar.admin.queue import queue_view
 from sidecar.admin.requests import request_routes
 from sidecar.admin.views import History, Snapshot
-from sidecar.learning.learner import Learner
-from sidecar.relay.services import Services
+from sidecar.forecasting.learning.learner import Learner
+from sidecar.proxy.services import Services
 
 _STATIC = Path(__file__).with_name("static")
 _ANY_ROUTE = {

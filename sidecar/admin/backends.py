@@ -2,12 +2,12 @@
 
 from fastapi import APIRouter, HTTPException
 
-from policies.capacity import Condition
+from policies.endpoints.capacity import Condition
 from sidecar.admin.description import problems
 from sidecar.admin.journal import Journal
 from sidecar.admin.views import BackendView
-from sidecar.backends.backend import Backend
-from sidecar.relay.services import Services
+from sidecar.fleet.backend import Backend
+from sidecar.proxy.services import Services
 
 _UNKNOWN = "no backend has this name"
 
@@ -43,18 +43,18 @@ def backend_routes(services: Services, journal: Journal) -> APIRouter:
 
 def backend_view(services: Services, journal: Journal, backend: Backend) -> BackendView:
     scheduler, track = services.dispatcher.scheduler, services.monitor.tracks.get(backend.name)
-    host = scheduler.placement.hosts[backend.name]
+    endpoint = scheduler.pool.endpoints[backend.name]
     return {
         "name": backend.name,
         "kind": backend.engine.kind if backend.detected else None,
-        "role": host.capacity.role,
+        "role": endpoint.capacity.role,
         "healthy": backend.problem is None,
         "problem": backend.problem,
         "draining": backend.draining,
         "leaving": backend.leaving,
         "idle": scheduler.is_idle(backend.name),
         "slots": services.fleet.slots(backend),
-        "running": host.running_count,
+        "running": endpoint.running_count,
         "models": backend.models(),
         "load": backend.load,
         "metrics_problem": backend.metrics_problem,

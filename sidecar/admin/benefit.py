@@ -8,15 +8,15 @@ import time
 from collections import defaultdict, deque
 from collections.abc import Iterable
 
-from policies import first_come, outlook
-from policies.first_come import Steps
+from policies.estimates import fcfs_baseline, wait_estimator
+from policies.estimates.fcfs_baseline import Steps
 from policies.job import CLASS_RANK, Job, Outcome, Phase
 from policies.ordering import Fifo
 from policies.scheduler import Scheduler
 from sidecar.admin.benefit_view import BenefitView, Entry, summarise
-from sidecar.backends.catalogue import full_name
-from sidecar.relay.record import Record
-from sidecar.relay.services import Services
+from sidecar.engines.model_list import full_name
+from sidecar.proxy.record import Record
+from sidecar.proxy.services import Services
 
 __all__ = ["Benefit", "BenefitView"]
 
@@ -37,18 +37,18 @@ class Benefit:
     def observe(self, record: Record) -> None:
         if not record.backend_s:
             return
-        end_s, lane = record.ended_s, self._lane(record.model)
+        end_s, queue_key = record.ended_s, self._queue_key(record.model)
         arrival_s = end_s - record.total_s
-        entry = self._entry(record, lane, arrival_s, record.output_tokens)
+        entry = self._entry(record, queue_key, arrival_s, record.output_tokens)
         entry.start_s, entry.end_s = arrival_s + record.queue_s, end_s
         entry.service_s, entry.compared = end_s - entry.start_s, record.outcome is Outcome.COMPLETED
         if record.pauses or record.restarted or record.retries or record.failovers:
-            speed = self._scheduler.rates.of(lane)
+            speed = self._scheduler.costs.of(queue_key)
             repeated_s = record.pauses * speed.resume_s(record.prompt_tokens + record.output_tokens / 2)
             entry.start_s = min(entry.start_s, end_s - record.backend_s)
             held_s = end_s - arrival_s - record.queue_s if record.restarted else math.inf
             entry.service_s = max(min(record.backend_s, held_s) - repeated_s, 0.0)
-            entry.slots = self._slots(lane)
+            entry.slots = self._slots(queue_key)
         self._settled.append(entry)
 
     async def view(self) -> BenefitView:
@@ -83,7 +83,7 @@ class Benefit:
         self._services.records.flush()
         unix_s, settled = time.time(), list(self._settled)
         waiting, paused = self._scheduler.waiting_and_paused()
-        begun = [(job, job.started_s, job.served_s) for job in self._scheduler.placement.running()]
+        begun = [(job, job.started_s, job.served_s) for job in self._scheduler.pool.running()]
         begun += [(job, None, job.served_s) for job in paused]
 
         pools: defaultdict[object, _Pool] = defaultdict(_Pool)
@@ -97,8 +97,8 @@ class Benefit:
             yield
         yield from self._add_waiting(waiting, pools)
         for pool in pools.values():
-            yield from first_come.project(pool.begun, pool.waiting, pool.keys, now_s)
-            yield from first_come.replay(list(pool.entries()))
+            yield from fcfs_baseline.project(pool.begun, pool.waiting, pool.keys, now_s)
+            yield from fcfs_baseline.replay(list(pool.entries()))
         entries = itertools.chain.from_iterable(pool.entries() for pool in pools.values())
         return (yield from summarise(entries, len(begun) + len(waiting), now_s, unix_s))
 
@@ -108,7 +108,7 @@ class Benefit:
         for job in jobs:
             key, number = job.order
             if (entry := known.pop(number, None)) is None:
-                entry = self._entry(job, self._lane(job.model), job.arrival_s, job.expected_tokens)
+                entry = self._entry(job, self._queue_key(job.model), job.arrival_s, job.expected_tokens)
             self._waiting[number] = entry
             entry.service_s, entry.in_order = job.size_s, type(policy) is Fifo
             by_class = policy.class_order.has_precedence and not job.promoted
@@ -118,26 +118,28 @@ class Benefit:
 
     def _begun(self, job: Job, started_s: float | None, served_s: float, now_s: float) -> Entry:
         """`started_s` is None for a paused job, which is taken to go on at once."""
-        lane, tokens = self._lane(job.model), job.produced_tokens(now_s)
-        entry = self._entry(job, lane, job.arrival_s, max(tokens + job.length.remaining(tokens), 0))
-        left_s = 0.0 if job.phase is Phase.DONE else outlook.remaining_s(job, self._scheduler.rates, now_s)
+        queue_key, tokens = self._queue_key(job.model), job.produced_tokens(now_s)
+        entry = self._entry(job, queue_key, job.arrival_s, max(tokens + job.length.remaining(tokens), 0))
+        left_s = (
+            0.0 if job.phase is Phase.DONE else wait_estimator.remaining_s(job, self._scheduler.costs, now_s)
+        )
         held_s = served_s + (0.0 if started_s is None else now_s - started_s)
         entry.start_s, entry.end_s = max(now_s - held_s - job.paused_s, job.arrival_s), now_s + left_s
         entry.service_s = max(held_s - job.repeated_s, 0.0) + left_s
         if served_s:
-            entry.slots = self._slots(lane)
+            entry.slots = self._slots(queue_key)
         return entry
 
-    def _entry(self, request: Job | Record, lane: str, arrival_s: float, output_tokens: float) -> Entry:
+    def _entry(self, request: Job | Record, queue_key: str, arrival_s: float, output_tokens: float) -> Entry:
         # A tenant's own limit holds under any policy, so those behind its queue would not have waited for it.
         tenant, limit = request.tenant[:_MAX_NAME_CHARS], self._max_running(request.tenant)
         return Entry(
-            width=self._width(lane, request.prompt_tokens, output_tokens),
+            width=self._width(queue_key, request.prompt_tokens, output_tokens),
             arrival_s=arrival_s,
             start_s=arrival_s,
             end_s=arrival_s,
             service_s=0.0,
-            pool=(lane, tenant) if limit < math.inf and limit < self._slots(lane) else lane,
+            pool=(queue_key, tenant) if limit < math.inf and limit < self._slots(queue_key) else queue_key,
             tenant=tenant,
             service_class=request.service_class,
             output_tokens=output_tokens,
@@ -145,29 +147,29 @@ class Benefit:
         )
 
     def _max_running(self, tenant: str) -> float:
-        return self._services.directory.terms_of(tenant).max_running
+        return self._services.authenticator.quota_of(tenant).max_running
 
-    def _lane(self, model: str) -> str:
+    def _queue_key(self, model: str) -> str:
         """As the fleet names it, but with a model's variants together."""
-        lane = ""
+        queue_key = ""
         for backend in self._services.fleet.backends.values():
             if backend.is_ollama:
-                lane = max(lane, full_name(model[:_MAX_NAME_CHARS]))
+                queue_key = max(queue_key, full_name(model[:_MAX_NAME_CHARS]))
             else:
-                lane = max(lane, backend.engine.catalogue.lanes.get(model, ""))
-        return lane
+                queue_key = max(queue_key, backend.engine.model_list.queue_keys.get(model, ""))
+        return queue_key
 
-    def _width(self, lane: str, prompt_tokens: float, output_tokens: float) -> int:
+    def _width(self, queue_key: str, prompt_tokens: float, output_tokens: float) -> int:
         slots = kv_tokens = 0
-        for host in self._scheduler.placement.serving(lane):
-            if host.batch:
-                if not host.capacity.kv_tokens:
+        for endpoint in self._scheduler.pool.serving(queue_key):
+            if endpoint.batch:
+                if not endpoint.capacity.kv_tokens:
                     return 1
-                slots, kv_tokens = slots + host.slots(lane), kv_tokens + host.capacity.kv_tokens
-        return first_come.width(prompt_tokens, output_tokens, slots, kv_tokens)
+                slots, kv_tokens = slots + endpoint.slots(queue_key), kv_tokens + endpoint.capacity.kv_tokens
+        return fcfs_baseline.width(prompt_tokens, output_tokens, slots, kv_tokens)
 
-    def _slots(self, lane: str) -> int:
-        return sum(host.slots(lane) for host in self._scheduler.placement.serving(lane))
+    def _slots(self, queue_key: str) -> int:
+        return sum(endpoint.slots(queue_key) for endpoint in self._scheduler.pool.serving(queue_key))
 
 
 @dataclasses.dataclass(slots=True)

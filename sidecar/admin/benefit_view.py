@@ -10,7 +10,7 @@ import numpy.ma  # else the first percentile imports it, and holds the event loo
 from numpy.typing import NDArray
 from pydantic import BaseModel, ConfigDict
 
-from policies.first_come import Steps, Visit
+from policies.estimates.fcfs_baseline import Steps, Visit
 from policies.job import CLASS_RANK, ServiceClass
 from policies.simulation.report import SHORT_TOKENS
 

@@ -12,16 +12,16 @@ from prometheus_client.registry import Collector
 from pydantic import TypeAdapter, ValidationError
 
 from sidecar.admin.cluster_sums import summarise, total_backends, total_counts, total_tenants
-from sidecar.admin.cluster_views import ClusterView, ReplicaView, Summary
+from sidecar.admin.cluster_views import ClusterView, ReplicaSummary, ReplicaView
 from sidecar.admin.rows import shown
-from sidecar.relay.services import Services
+from sidecar.proxy.services import Services
 
 if TYPE_CHECKING:
-    from sidecar.cluster.bulletin import Bulletin
     from sidecar.cluster.coordinator import Coordinator
+    from sidecar.cluster.replica_status import ReplicaStatusBoard
 
 _FRESH_S = 0.5
-_SUMMARY = TypeAdapter(Summary)
+_SUMMARY = TypeAdapter(ReplicaSummary)
 
 
 class Overview(Collector):
@@ -29,15 +29,15 @@ class Overview(Collector):
         self._instance, self._services, self._cluster = instance, services, cluster
         self._looking = asyncio.Lock()
         self._latest, self._seen_s = b"", -math.inf
-        self._bulletin: Bulletin | None = None
+        self._status_board: ReplicaStatusBoard | None = None
         if cluster:
-            from sidecar.cluster import bulletin  # Redis's client is slow to import
+            from sidecar.cluster import replica_status  # Redis's client is slow to import
 
-            self._bulletin = bulletin.Bulletin(cluster.link, self._own_summary)
+            self._status_board = replica_status.ReplicaStatusBoard(cluster.link, self._own_summary)
 
     async def close(self) -> None:
-        if self._bulletin:
-            await self._bulletin.close()
+        if self._status_board:
+            await self._status_board.close()
 
     def collect(self) -> Iterator[Metric]:
         """Without Redis there are no series, so that no alert fires."""
@@ -59,7 +59,7 @@ class Overview(Collector):
             return self._latest
 
     async def _look(self) -> ClusterView:
-        posted = await self._bulletin.others() if self._bulletin and not self._problem() else {}
+        posted = await self._status_board.others() if self._status_board and not self._problem() else {}
         others: list[ReplicaView] = []
         silent = []
         for replica, summary in posted.items():
@@ -68,7 +68,7 @@ class Overview(Collector):
                 others.append({**_SUMMARY.validate_json(summary), "id": replica_id})
             except ValidationError:
                 silent.append(replica_id)
-            await asyncio.sleep(0)  # the relay's turn
+            await asyncio.sleep(0)  # the proxy's turn
         own: ReplicaView = {**await summarise(self._instance, self._services), "id": self._instance}
         replicas, problem = [own, *sorted(others, key=lambda each: each["name"])], self._problem()
         return {

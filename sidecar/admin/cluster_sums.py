@@ -10,20 +10,20 @@ from sidecar.admin.cluster_views import (
     MAX_BACKENDS,
     MAX_ROWS,
     BackendTotals,
+    ReplicaSummary,
     RequestCounts,
-    Summary,
     TenantTotals,
 )
 from sidecar.admin.rows import live_row, shown
 from sidecar.admin.snapshots import first_in_line
-from sidecar.relay.services import Services
+from sidecar.proxy.services import Services
 
 
-async def summarise(instance: str, services: Services) -> Summary:
+async def summarise(instance: str, services: Services) -> ReplicaSummary:
     scheduler, fleet = services.dispatcher.scheduler, services.fleet
     first = await first_in_line(scheduler, MAX_ROWS)
     now_s = asyncio.get_running_loop().time()
-    running, (waiting, paused) = list(scheduler.placement.running()), scheduler.waiting_and_paused()
+    running, (waiting, paused) = list(scheduler.pool.running()), scheduler.waiting_and_paused()
     return {
         "name": f"{shown(socket.gethostname())}/{instance[:4]}",
         "draining": services.draining,
@@ -34,7 +34,7 @@ async def summarise(instance: str, services: Services) -> Summary:
         "backends": [
             {
                 "name": name,
-                "running": scheduler.placement.hosts[name].running_count,
+                "running": scheduler.pool.endpoints[name].running_count,
                 "slots": fleet.slots(backend),
                 "healthy_for": int(backend.problem is None),
             }
@@ -43,7 +43,7 @@ async def summarise(instance: str, services: Services) -> Summary:
     }
 
 
-def total_counts(summaries: Sequence[Summary]) -> RequestCounts:
+def total_counts(summaries: Sequence[ReplicaSummary]) -> RequestCounts:
     return {
         "running": sum(each["counts"]["running"] for each in summaries),
         "waiting": sum(each["counts"]["waiting"] for each in summaries),
@@ -51,7 +51,7 @@ def total_counts(summaries: Sequence[Summary]) -> RequestCounts:
     }
 
 
-def total_tenants(summaries: Iterable[Summary]) -> list[TenantTotals]:
+def total_tenants(summaries: Iterable[ReplicaSummary]) -> list[TenantTotals]:
     running, waiting, paused = Counter[str](), Counter[str](), Counter[str]()
     for summary in summaries:
         for row in summary["tenants"]:
@@ -61,7 +61,7 @@ def total_tenants(summaries: Iterable[Summary]) -> list[TenantTotals]:
     return _busiest(running, waiting, paused)
 
 
-def total_backends(summaries: Iterable[Summary]) -> list[BackendTotals]:
+def total_backends(summaries: Iterable[ReplicaSummary]) -> list[BackendTotals]:
     totals: dict[str, BackendTotals] = {}
     for summary in summaries:
         for row in summary["backends"]:

@@ -1,4 +1,4 @@
-"""The payload of `GET /api/v1/cluster`. A `Summary` is also what is accepted from Redis."""
+"""The payload of `GET /api/v1/cluster`. A `ReplicaSummary` is also what is accepted from Redis."""
 
 from typing import Annotated
 
@@ -30,7 +30,7 @@ class BackendTotals(View):
     """How many replicas find it healthy."""
 
 
-class Summary(View):
+class ReplicaSummary(View):
     name: Annotated[str, Field(max_length=300)]
     """Its host, which in Kubernetes is its pod, and the start of its id."""
     draining: bool
@@ -43,7 +43,7 @@ class Summary(View):
     backends: Annotated[list[BackendTotals], Field(max_length=MAX_BACKENDS)]
 
 
-class ReplicaView(Summary):
+class ReplicaView(ReplicaSummary):
     id: str
 
 

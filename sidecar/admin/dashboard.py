@@ -1,12 +1,12 @@
-"""The dashboard's parts, put together and set to watch the relay."""
+"""The dashboard's parts, put together and set to watch the proxy."""
 
 from sidecar.admin.benefit import Benefit
 from sidecar.admin.journal import Journal
 from sidecar.admin.live import Broadcast
 from sidecar.admin.policy import PolicySwitch
 from sidecar.admin.snapshots import Snapshots
-from sidecar.learning.learner import Learner
-from sidecar.relay.services import Services
+from sidecar.forecasting.learning.learner import Learner
+from sidecar.proxy.services import Services
 
 
 class Dashboard:
@@ -16,5 +16,5 @@ class Dashboard:
         self.benefit = Benefit(services)
         self.snapshots = Snapshots(instance, services, self.journal, self.policy, learner)
         self.broadcast = Broadcast(self.snapshots, self.benefit.view)
-        services.dispatcher.witness = self.journal
+        services.dispatcher.observer = self.journal
         services.on_record += [self.journal.observe, self.benefit.observe]

@@ -3,23 +3,25 @@
 from collections import Counter, deque
 from typing import NamedTuple
 
-from policies.job import CLASS_RANK, Hold, Job, Outcome, Phase, Reason, ServiceClass, SplitReason
+from policies.job import CLASS_RANK, Job, Outcome, Phase, Reason, ServiceClass, SplitReason, WaitReason
 from sidecar.admin.rows import REFUSALS
-from sidecar.relay.record import Record
+from sidecar.proxy.record import Record
 
 _AT_ONCE_S = 0.005
 _HELD = {
-    Hold.NO_ROOM: "When it was first in line, no backend had room for it.",
-    Hold.TENANT_LIMIT: "It waited while its tenant was at its limit of running requests.",
-    Hold.TENANT_DEBT: "Its tenant had used more than its share, so another tenant's request went first.",
-    Hold.MODEL_TURN: "A slot was free, but the backend was holding or loading another model.",
-    Hold.KEPT_SLOT: "A free slot was kept for a conversation whose prompt was cached in it.",
-    Hold.BETTER_BACKEND: "It was set aside for a busy backend that was expected to finish it sooner.",
-    Hold.OWN_BACKEND: "It was set aside, since only some backends could take it and they had no room.",
+    WaitReason.NO_ROOM: "When it was first in line, no backend had room for it.",
+    WaitReason.TENANT_LIMIT: "It waited while its tenant was at its limit of running requests.",
+    WaitReason.TENANT_DEBT: (
+        "Its tenant had used more than its share, so another tenant's request went first."
+    ),
+    WaitReason.MODEL_TURN: "A slot was free, but the backend was holding or loading another model.",
+    WaitReason.KEPT_SLOT: "A free slot was kept for a conversation whose prompt was cached in it.",
+    WaitReason.BETTER_BACKEND: "It was set aside for a busy backend that was expected to finish it sooner.",
+    WaitReason.OWN_BACKEND: "It was set aside, since only some backends could take it and they had no room.",
 }
 _HELD_NOW = {
-    Hold.TENANT_LIMIT: "Its tenant is at its limit of running requests.",
-    Hold.TENANT_DEBT: "Its tenant has used more than its share, so tenants within theirs go first.",
+    WaitReason.TENANT_LIMIT: "Its tenant is at its limit of running requests.",
+    WaitReason.TENANT_DEBT: "Its tenant has used more than its share, so tenants within theirs go first.",
 }
 _PLACED = {
     Reason.ONLY: "no other backend could have run it",
@@ -48,7 +50,7 @@ class Started(NamedTuple):
 
     at_s: float
     key: str
-    lane: int  # a hash, since clients choose how long a name is
+    queue_key: int  # a hash, since clients choose how long a name is
     arrival: int
     rank: int
     size_s: float
@@ -58,7 +60,7 @@ class Started(NamedTuple):
     def of(cls, job: Job) -> "Started":
         rank = CLASS_RANK[job.service_class]
         return cls(
-            job.started_s or 0.0, job.key, hash(job.lane), job.order[1], rank, job.size_s, job.promoted
+            job.started_s or 0.0, job.key, hash(job.queue_key), job.order[1], rank, job.size_s, job.promoted
         )
 
 
@@ -66,7 +68,7 @@ class Story(NamedTuple):
     """What is kept of a job. The job itself holds hashes of its prompt."""
 
     key: str
-    lane: int
+    queue_key: int
     arrival: int
     service_class: ServiceClass
     size_s: float
@@ -74,7 +76,7 @@ class Story(NamedTuple):
     waited_until_s: float
     submitted: bool
     started: bool
-    holds: Hold
+    holds: WaitReason
     late: bool
     promoted: bool
     loaded_model: bool
@@ -93,7 +95,7 @@ class Story(NamedTuple):
             until_s = job.arrival_s + record.queue_s
         return cls(
             job.key,
-            hash(job.lane),
+            hash(job.queue_key),
             job.order[1],
             job.service_class,
             job.size_s,
@@ -101,7 +103,7 @@ class Story(NamedTuple):
             until_s,
             job.phase is not Phase.NEW,
             job.started_s is not None,
-            job.holds,
+            job.wait_reasons,
             job.late,
             job.promoted,
             job.loaded_model,
@@ -115,7 +117,7 @@ class Story(NamedTuple):
         )
 
 
-def why_waiting_now(position: int | None, holds: Hold) -> list[str]:
+def why_waiting_now(position: int | None, holds: WaitReason) -> list[str]:
     if position is None:
         place = "It is too far back for its place to be worked out."
     elif position == 1:
@@ -125,14 +127,14 @@ def why_waiting_now(position: int | None, holds: Hold) -> list[str]:
     return [place, *(_HELD_NOW[each] for each in holds)]
 
 
-def why_waited(story: Story, starts: deque[Started], holds_now: Hold | None = None) -> list[str]:
+def why_waited(story: Story, starts: deque[Started], wait_reasons_now: WaitReason | None = None) -> list[str]:
     sentences = [f"It was refused: {story.refusal}."] if story.refusal else []
     if not story.submitted:
         return sentences or ["It never joined the queue."]
     if story.promoted:
         sentences.append("An operator promoted it.")
     sentences += _who_went_first(story, starts)
-    sentences += [_HELD[each] for each in story.holds if not (holds_now and each in holds_now)]
+    sentences += [_HELD[each] for each in story.holds if not (wait_reasons_now and each in wait_reasons_now)]
     if story.started and not sentences and not story.pauses:
         at_once = story.waited_until_s - story.arrival_s < _AT_ONCE_S
         sentences.append("It started at once." if at_once else "It started as soon as it was in the queue.")
@@ -164,7 +166,7 @@ def _who_went_first(story: Story, starts: deque[Started]) -> list[str]:
     for other in starts:
         if other.key == story.key or other.at_s > story.waited_until_s:
             break
-        if other.lane != story.lane or other.at_s <= story.arrival_s:
+        if other.queue_key != story.queue_key or other.at_s <= story.arrival_s:
             continue
         if other.arrival < story.arrival:
             earlier += 1

@@ -7,7 +7,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from sidecar.http.hosts import HostGuard
 from sidecar.http.origin import is_loopback, split_address
-from sidecar.relay.services import Services
+from sidecar.proxy.services import Services
 
 _HEADERS = [
     (

@@ -12,8 +12,8 @@ from sidecar.admin.rows import finished_row
 from sidecar.admin.sums import Series, Sums, Tenants
 from sidecar.admin.timeline import Timeline
 from sidecar.admin.views import Changes, FinishedRequest, ForecastPoint
-from sidecar.relay.record import Record
-from sidecar.relay.services import Services
+from sidecar.proxy.record import Record
+from sidecar.proxy.services import Services
 
 _HOUR_S = 3600
 
@@ -25,8 +25,8 @@ class Journal:
         self._epoch_s = time.time() - self._loop.time()  # so that setting the clock bends no span
         self.started_at_s = self._sent_at_s = self.at_s()
         self.totals = Sums()
-        self.timeline = Timeline(self._scheduler.placement.hosts)
-        self.tenants = Tenants(lambda name: services.directory.lists(name))
+        self.timeline = Timeline(self._scheduler.pool.endpoints)
+        self.tenants = Tenants(lambda name: services.authenticator.lists(name))
         self.splits: Recent[str, Counter[SplitReason]] = Recent()
         self.starts: deque[Started] = deque(maxlen=5000)
         self.settled: Recent[str, tuple[FinishedRequest, Story]] = Recent(3000)  # by key
@@ -42,7 +42,7 @@ class Journal:
     def running_count(self) -> int:
         return self._scheduler.running_count
 
-    def witness(self, moved: Job | None, started: list[Job]) -> None:
+    def observer(self, moved: Job | None, started: list[Job]) -> None:
         at_s = self.at_s()
         if moved:
             self.timeline.moved(moved, at_s)

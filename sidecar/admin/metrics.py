@@ -8,11 +8,11 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 from prometheus_client.samples import Sample
 
-from policies import demand
+from policies.estimates import autoscaling
 from policies.job import ServiceClass, SplitReason
-from sidecar.relay.record import Record
-from sidecar.relay.retries import Fault
-from sidecar.relay.services import Services
+from sidecar.proxy.record import Record
+from sidecar.proxy.retry import Fault
+from sidecar.proxy.services import Services
 from sidecar.text import printable
 
 _BUCKETS_S = (0.005, 0.025, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600)
@@ -29,7 +29,7 @@ class _TenantLabels:
 
     def __call__(self, tenant: str) -> str:
         if tenant not in self._labels:
-            if not self._services.directory.lists(tenant):
+            if not self._services.authenticator.lists(tenant):
                 if self._invented == _MAX_INVENTED_TENANTS:
                     return "(other)"
                 self._invented += 1
@@ -108,7 +108,7 @@ class Metrics(Collector):
         self._tokens(tenant, "prompt").inc(record.prompt_tokens)
         self._tokens(tenant, "output").inc(record.output_tokens)
         if record.backend_s:
-            self._backend_time(record.barrier or "yes").inc(record.backend_s)
+            self._backend_time(record.unpausable or "yes").inc(record.backend_s)
         if record.pauses:
             self._stops("pause").inc(record.pauses)
         if record.restarted:
@@ -132,7 +132,7 @@ class Metrics(Collector):
         scheduler = services.dispatcher.scheduler
         yield GaugeMetricFamily("headway_waiting_requests", "Requests in the queue.", scheduler.waiting_count)
         yield GaugeMetricFamily(
-            "headway_max_waiting_requests", "The queue's limit.", scheduler.policy.rules.max_requests
+            "headway_max_waiting_requests", "The queue's limit.", scheduler.policy.config.max_requests
         )
         yield from self._demand()
         yield GaugeMetricFamily(
@@ -157,15 +157,17 @@ class Metrics(Collector):
             if (track := services.monitor.tracks.get(name)) and "kv_used" in track.means:
                 kv_used.add_metric([name], track.means["kv_used"])
             up.add_metric([name], backend.problem is None)
-            running.add_metric([name], scheduler.placement.hosts[name].running_count)
+            running.add_metric([name], scheduler.pool.endpoints[name].running_count)
             slots.add_metric([name], services.fleet.slots(backend))
         yield from (up, running, slots, kv_used)
 
     def _demand(self) -> Iterator[Metric]:
         services = self._services
         backends = services.fleet.backends.items()
-        engines = {name: demand.Engine(each.capacity(), each.load) for name, each in backends}
-        found = demand.measure(services.dispatcher.scheduler, engines, services.settings.queue.target_wait_s)
+        engines = {name: autoscaling.EndpointLoad(each.capacity(), each.load) for name, each in backends}
+        found = autoscaling.measure(
+            services.dispatcher.scheduler, engines, services.settings.queue.target_wait_s
+        )
         yield GaugeMetricFamily(
             "headway_queued_work_seconds", "Forecast seconds of one backend's time that wait.", found.queued_s
         )

@@ -10,7 +10,7 @@ from sidecar.admin.description import problems
 from sidecar.admin.views import PolicyView
 from sidecar.config import ConfigError, Settings
 from sidecar.config.plugins import make_policy
-from sidecar.relay.services import Services
+from sidecar.proxy.services import Services
 
 log = logging.getLogger("headway")
 
@@ -36,11 +36,11 @@ class PolicySwitch:
         old = self._services.settings
         if settings.policy != old.policy:
             self._adopt(settings.policy, settings)
-        elif settings.scheduler_rules() != old.scheduler_rules():
+        elif settings.scheduler_config() != old.scheduler_config():
             self._adopt(self._name, settings)
 
     def _adopt(self, name: str, settings: Settings) -> None:
-        self._services.dispatcher.set_policy(make_policy(name, settings.scheduler_rules()))
+        self._services.dispatcher.set_policy(make_policy(name, settings.scheduler_config()))
         self._name = name
 
 

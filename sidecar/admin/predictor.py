@@ -10,7 +10,7 @@ from prometheus_client.registry import Collector
 from predictor.learning.accuracy import Accuracy, Ranking
 from sidecar.admin.description import problems
 from sidecar.admin.views import AccuracyView, PredictorView, RetrainingView
-from sidecar.learning.learner import CannotRollBack, Learner
+from sidecar.forecasting.learning.learner import CannotRollBack, Learner
 
 
 def predictor_routes(learner: Learner) -> APIRouter:
@@ -34,7 +34,7 @@ def predictor_routes(learner: Learner) -> APIRouter:
 
 
 def predictor_view(learner: Learner, accuracy: Accuracy) -> PredictorView:
-    keeper, verdict = learner.keeper, learner.last_verdict
+    store_thread, verdict = learner.store_thread, learner.last_verdict
     return {
         "learning": learner.is_on,
         "generation": learner.generations[-1].number if learner.generations else None,
@@ -45,8 +45,8 @@ def predictor_view(learner: Learner, accuracy: Accuracy) -> PredictorView:
         "retraining": learner.is_retraining,
         "last_retraining": cast(RetrainingView, verdict._asdict()) if verdict else None,
         "counts": learner.counts,
-        "state_dir": str(keeper.directory) if keeper else None,
-        "state_problem": keeper.problem if keeper else None,
+        "state_dir": str(store_thread.directory) if store_thread else None,
+        "state_problem": store_thread.problem if store_thread else None,
     }
 
 
@@ -58,7 +58,7 @@ class PredictorMetrics(Collector):
         learner, accuracy = self._learner, self._learner.accuracy.summary()
         beats_chance = None if accuracy.ranking is Ranking.UNKNOWN else accuracy.ranking is Ranking.BETTER
         generation = learner.generations[-1].number if learner.generations else None
-        state_ok = learner.keeper.problem is None if learner.keeper else None
+        state_ok = learner.store_thread.problem is None if learner.store_thread else None
         for name, description, value in (
             ("rank_correlation", "Kendall's tau over the latest answers.", accuracy.tau),
             ("beats_chance", "0 if ranking is no better than chance.", beats_chance),

@@ -6,14 +6,14 @@ import math
 
 from fastapi import APIRouter, HTTPException
 
-from policies.job import Hold, Job, Phase
+from policies.job import Job, Phase, WaitReason
 from sidecar.admin.description import problems
 from sidecar.admin.explaining import Story, why_placed, why_waited, why_waiting_now
 from sidecar.admin.journal import Journal
 from sidecar.admin.rows import live_row, named
 from sidecar.admin.views import Done, Explanation
-from sidecar.relay.services import Services
-from sidecar.relay.tracking import InFlight
+from sidecar.proxy.services import Services
+from sidecar.proxy.tracking import InFlight
 
 log = logging.getLogger("headway")
 
@@ -68,8 +68,8 @@ def request_routes(services: Services, journal: Journal) -> APIRouter:
             if place := next(places, None):
                 position, wait_s = int(place[0]), place[1]
         if job.phase is Phase.WAITING:
-            present = why_waiting_now(position, holds := scheduler.holds_now(job))
-            if not scheduler.placement.candidates(job):
+            present = why_waiting_now(position, holds := scheduler.wait_reasons_now(job))
+            if not scheduler.pool.candidates(job):
                 present.append("Every backend that could run it is draining.")
         live, story = live_row(job, now_s, position, wait_s), Story.of(job, now_s)
         return {
@@ -106,7 +106,7 @@ def request_routes(services: Services, journal: Journal) -> APIRouter:
         job = unfinished(key).job
         if job.phase is not Phase.WAITING:
             raise HTTPException(409, f"this request is {job.phase}; only a waiting one can be promoted")
-        limited = Hold.TENANT_LIMIT in scheduler.holds_now(job)
+        limited = WaitReason.TENANT_LIMIT in scheduler.wait_reasons_now(job)
         services.dispatcher.promote(job)
         but = ", but it must wait until its tenant is under its limit of running requests" if limited else ""
         return _done("promoted", job, f"Promoted{but}.")

@@ -5,7 +5,7 @@ from typing import Literal
 
 from policies.job import Job, Outcome, Phase
 from sidecar.admin.views import FinishedRequest, LiveRequest, Named
-from sidecar.relay.record import Record, milliseconds
+from sidecar.proxy.record import Record, milliseconds
 
 REFUSALS = frozenset(
     {Outcome.QUEUE_FULL, Outcome.RATE_LIMITED, Outcome.WAITED_TOO_LONG, Outcome.DEADLINE_MISSED}
@@ -46,7 +46,7 @@ def live_row(job: Job, now_s: float, position: int | None = None, wait_s: float 
         "eta_ms": milliseconds(wait_s) if wait_s < math.inf else None,
         "waited_ms": milliseconds(now_s - job.arrival_s - running_s),
         "running_ms": milliseconds(running_s),
-        "backend": job.claims[0] if job.claims else None,
+        "backend": job.assignments[0] if job.assignments else None,
         "pauses": job.pauses,
         "promoted": job.promoted,
     }

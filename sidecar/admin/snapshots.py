@@ -14,8 +14,8 @@ from sidecar.admin.predictor import predictor_view
 from sidecar.admin.rows import live_row
 from sidecar.admin.sums import BUCKET_S
 from sidecar.admin.views import History, LiveRequest, Snapshot
-from sidecar.learning.learner import Learner
-from sidecar.relay.services import Services
+from sidecar.forecasting.learning.learner import Learner
+from sidecar.proxy.services import Services
 
 _MAX_WAITING, _MAX_RUNNING = 200, 300
 _ROWS_AT_ONCE, _REST_S = 5, 0.004
@@ -47,7 +47,7 @@ class Snapshots:
             asyncio.get_running_loop().time(),
             journal.at_s(),
         )
-        running = list(islice(scheduler.placement.running(), _MAX_RUNNING))
+        running = list(islice(scheduler.pool.running(), _MAX_RUNNING))
         if now_s > self._scored_s + _ACCURACY_FRESH_S or self._accuracy.answers < _QUICK_ANSWERS:
             self._accuracy, self._scored_s = self._learner.accuracy.summary(), now_s
         return {
@@ -77,7 +77,7 @@ class Snapshots:
 
 
 async def first_in_line(scheduler: Scheduler, limit: int) -> dict[Job, LiveRequest]:
-    """Ranked a few at a time: all at once would hold the relay up for milliseconds."""
+    """Ranked a few at a time: all at once would hold the proxy up for milliseconds."""
     rows, now_s = {}, asyncio.get_running_loop().time()
     for job, position, wait_s in scheduler.waiting(now_s, limit):
         rows[job] = live_row(job, now_s, position, wait_s)

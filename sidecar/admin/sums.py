@@ -8,7 +8,7 @@ from policies.job import Job, Outcome
 from policies.scheduler import Scheduler
 from sidecar.admin.rows import REFUSALS, shown
 from sidecar.admin.views import Bucket, TenantView
-from sidecar.relay.record import Record, milliseconds
+from sidecar.proxy.record import Record, milliseconds
 
 BUCKET_S, _BUCKETS = 10, 360
 _SLICE_S, _SLICES = 60, 5
@@ -129,7 +129,7 @@ class Tenants:
         _, sums, weights = self._slices[-1]
         name = job.tenant
         if has_row := (name in sums or len(sums) < _MAX_TENANTS_COUNTED or self._is_configured(name)):
-            weights[name] = job.terms.weight
+            weights[name] = job.quota.weight
         key = name if has_row else None
         (sums.get(key) or sums.setdefault(key, Sums())).add(record)
 
@@ -137,7 +137,7 @@ class Tenants:
         """`present` gives a row to tenants that have yet to finish anything."""
         slices = [each for each in self._slices if each[0] > at_s // _SLICE_S - _SLICES]
         weights = {name: weight for _, _, each in slices for name, weight in each.items()}
-        weights |= {job.tenant: job.terms.weight for job in present}
+        weights |= {job.tenant: job.quota.weight for job in present}
         used_s: dict[str | None, float] = dict.fromkeys(weights, 0.0)
         for _, sums, _ in slices:
             for name, each in sums.items():
@@ -149,9 +149,7 @@ class Tenants:
                 totals.get(name, totals[None]).absorb(each)
         waiting: dict[str | None, int] = {name: scheduler.waiting_count_of(name) for name in names}
         waiting[None] = scheduler.waiting_count - sum(waiting.values())
-        running = Counter(
-            job.tenant if job.tenant in totals else None for job in scheduler.placement.running()
-        )
+        running = Counter(job.tenant if job.tenant in totals else None for job in scheduler.pool.running())
         if not (waiting[None] or running[None] or totals[None] != Sums()):
             del totals[None]
         all_s, all_weight = sum(used_s.values()), sum(weights[name] for name in names)

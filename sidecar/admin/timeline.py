@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Mapping
 from typing import Literal
 
-from policies.host import Host
+from policies.endpoints.endpoint import Endpoint
 from policies.job import Job, Phase
 from sidecar.admin.ring import Ring
 from sidecar.admin.rows import shown
@@ -14,9 +14,9 @@ MAX_SLOTS = 32
 
 
 class Timeline:
-    def __init__(self, hosts: Mapping[str, Host]) -> None:
+    def __init__(self, endpoints: Mapping[str, Endpoint]) -> None:
         self.ended: Ring[Span] = Ring(3000, 300)
-        self._hosts = hosts
+        self._endpoints = endpoints
         self._numbers = itertools.count(1)
         self._taken: dict[str, int] = {}  # by backend: a bit for each slot in use
         self._open: dict[Job, list[Span]] = {}
@@ -29,7 +29,7 @@ class Timeline:
         for span in self._open.pop(job, ()):
             self._end(span, at_s)
         spans = []
-        for index, backend in enumerate(job.claims):
+        for index, backend in enumerate(job.assignments):
             taken = self._taken.get(backend, 0)
             if (slot := (~taken & (taken + 1)).bit_length() - 1) < MAX_SLOTS:
                 self._taken[backend] = taken | 1 << slot
@@ -38,14 +38,14 @@ class Timeline:
             return
         self._open[job] = spans
         backend = spans[0]["backend"]
-        if job in self._hosts[backend].residency.loaders and job not in self.loading:
+        if job in self._endpoints[backend].residency.loaders and job not in self.loading:
             self.loading[job] = self._begin("load", job, backend, spans[0]["slot"], at_s)
 
     def moved(self, job: Job, at_s: float) -> None:
         """Ends the spans of the claims that it has given up."""
         kept = []
         for span in self._open.pop(job, ()):
-            if span["backend"] in job.claims:
+            if span["backend"] in job.assignments:
                 kept.append(span)
                 continue
             self._end(span, at_s)
@@ -56,7 +56,10 @@ class Timeline:
 
     def look_at_loads(self, at_s: float) -> None:
         for job, span in list(self.loading.items()):
-            if span["backend"] not in job.claims or self._hosts[span["backend"]].residency.loading is None:
+            if (
+                span["backend"] not in job.assignments
+                or self._endpoints[span["backend"]].residency.loading is None
+            ):
                 self._end(self.loading.pop(job), at_s)
 
     def _begin(

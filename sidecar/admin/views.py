@@ -34,10 +34,10 @@ from typing import Literal
 from typing_extensions import TypedDict  # pydantic cannot read `typing`'s before Python 3.12
 
 from gpu_probe.readings import Reading
-from policies.capacity import Condition, Load, Role
+from policies.endpoints.capacity import Condition, Load, Role
 from policies.job import Outcome, ServiceClass, SplitReason
 from predictor.learning.accuracy import Ranking
-from sidecar.learning.lineage import Counts
+from sidecar.forecasting.learning.lineage import Counts
 
 _Classed = TypedDict("_Classed", {"class": ServiceClass})
 

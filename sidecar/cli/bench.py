@@ -12,17 +12,17 @@ import httpx
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
-from sidecar.bench import comparison
-from sidecar.bench.apis import APIS
-from sidecar.bench.endpoint import Endpoint, EndpointError
-from sidecar.bench.replay import replay, warm_up, with_models
-from sidecar.bench.runs import Run, export_rows, load_runs, save_runs
-from sidecar.bench.workload import Request, bundled_bodies, fingerprint, plan, read_bodies
 from sidecar.cli.errors import BadInput
 from sidecar.cli.option_types import OUTPUT_FILE, require_above_zero
 from sidecar.cli.outputs import refuse_to_overwrite
 from sidecar.http.open_files import allow_many_connections
 from sidecar.text import printable
+from sidecar.tools.bench import comparison
+from sidecar.tools.bench.apis import APIS
+from sidecar.tools.bench.endpoint import Endpoint, EndpointError
+from sidecar.tools.bench.replay import replay, warm_up, with_models
+from sidecar.tools.bench.runs import Run, export_rows, load_runs, save_runs
+from sidecar.tools.bench.workload import Request, bundled_bodies, fingerprint, plan, read_bodies
 
 _HEADER = re.compile(r"([\w!#$%&'*+.^`|~-]+):[ \t]*([ -~]*)", re.ASCII)
 _FRAMING_HEADERS = ("content-length", "transfer-encoding")

@@ -12,14 +12,14 @@ import click
 from rich.console import Console
 
 from sidecar.app import Headway, run
-from sidecar.bench.endpoint import Endpoint, EndpointError
 from sidecar.cli.errors import BadInput
 from sidecar.cli.options import proxy_options, settings_from
 from sidecar.config import ConfigError, Settings
-from sidecar.demo import stages
-from sidecar.demo.narration import Narrator
-from sidecar.demo.traffic import TENANTS, Traffic
 from sidecar.text import printable
+from sidecar.tools.bench.endpoint import Endpoint, EndpointError
+from sidecar.tools.demo import stages
+from sidecar.tools.demo.narration import Narrator
+from sidecar.tools.demo.traffic import TENANTS, Traffic
 
 
 @click.command("demo")

@@ -14,9 +14,9 @@ from rich.text import Text
 from sidecar.cli.errors import BadInput
 from sidecar.cli.options import proxy_options, settings_from
 from sidecar.config import ConfigError
-from sidecar.doctor import examine
-from sidecar.doctor.finding import Finding, Level
 from sidecar.text import printable
+from sidecar.tools.doctor import examine
+from sidecar.tools.doctor.finding import Finding, Level
 
 _COLOURS = {Level.OK: "green", Level.WARNING: "yellow", Level.PROBLEM: "red"}
 

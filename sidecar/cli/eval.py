@@ -19,8 +19,8 @@ from predictor.training import TrainingError
 from sidecar.cli.errors import BadInput
 from sidecar.cli.outputs import PLOT_SUFFIXES, writing
 from sidecar.cli.scanning import gpu_option, scanner_for
-from sidecar.examples import read_examples
 from sidecar.text import printable
+from sidecar.tools.examples import read_examples
 
 _COLUMNS = {
     "rows": "{:,}",

@@ -10,9 +10,9 @@ from predictor.bundle import Bundle
 from predictor.manifest import BUNDLED_DIRECTORY, BundleError
 from sidecar.cli.errors import BadInput
 from sidecar.cli.scanning import gpu_option, scanner_for
-from sidecar.examples import BATCH_PROMPTS, in_batches
-from sidecar.records import read_records
 from sidecar.text import printable
+from sidecar.tools.examples import BATCH_PROMPTS, in_batches
+from sidecar.tools.records import read_records
 
 
 @click.command("predict")

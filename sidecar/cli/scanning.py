@@ -6,7 +6,7 @@ import click
 
 from gpu_probe.kernels import NO_CUPY, open_kernels
 from predictor.features import Scanner
-from sidecar.examples import BATCH_PROMPTS
+from sidecar.tools.examples import BATCH_PROMPTS
 
 gpu_option = click.option(
     "--gpu",

@@ -14,8 +14,8 @@ from rich.progress import track
 from policies.ordering import POLICIES, Policy, ShortestFirst
 from policies.simulation import arrivals, workload
 from policies.simulation.conformance import examine
-from policies.simulation.engine import EngineSpec
 from policies.simulation.simulator import Result, simulate
+from policies.simulation.slot_engine import EngineSpec
 from policies.simulation.sweep import Sweep
 from policies.simulation.workload import Request
 from sidecar.cli.errors import BadInput
@@ -24,11 +24,11 @@ from sidecar.cli.options import settings_from
 from sidecar.cli.outputs import PLOT_SUFFIXES, refuse_to_overwrite, writing
 from sidecar.config import ConfigError, Settings
 from sidecar.config.plugins import policy_class
-from sidecar.simulate import comparison, ratios
-from sidecar.simulate.comparison import ORACLE, Comparison
-from sidecar.simulate.sample import sample_requests
-from sidecar.simulate.sources import Source, read_source
 from sidecar.text import printable
+from sidecar.tools.simulate import comparison, ratios
+from sidecar.tools.simulate.comparison import ORACLE, Comparison
+from sidecar.tools.simulate.sample import sample_requests
+from sidecar.tools.simulate.sources import Source, read_source
 
 _DEFAULT_LOAD, _SAMPLE_REQUESTS, _SWEPT_REQUESTS = 0.74, 5000, 3000
 
@@ -128,7 +128,7 @@ def command(
         spec = ratios.engine(
             chunk_tokens, engine_flags["prefill_tokens_per_s"], engine_flags["decode_tokens_per_s"]
         )
-        rules = ratios.with_targets(settings.scheduler_rules(), ttft_s, token_s)
+        rules = ratios.with_targets(settings.scheduler_config(), ttft_s, token_s)
         ratios.report(Sweep(requests, spec, sweep_gpus, rules), as_json=as_json)
         return
 
@@ -178,8 +178,8 @@ def _drawn(source: Source, count: int | None, seed: int) -> list[Request]:
 
 
 def _on_terms(requests: Sequence[Request], settings: Settings) -> list[Request]:
-    terms = {tenant: settings.terms_of(tenant) for tenant in {request.tenant for request in requests}}
-    return [replace(request, terms=terms[request.tenant]) for request in requests]
+    quota = {tenant: settings.quota_of(tenant) for tenant in {request.tenant for request in requests}}
+    return [replace(request, quota=quota[request.tenant]) for request in requests]
 
 
 def _run(
@@ -188,7 +188,7 @@ def _run(
     if name == ORACLE:
         requests = workload.with_true_lengths(requests)
     try:
-        return simulate(requests, engine, policy(settings.scheduler_rules()))
+        return simulate(requests, engine, policy(settings.scheduler_config()))
     except Exception as error:
         if policy in POLICIES.values():
             raise
@@ -202,7 +202,7 @@ def _report(outcome: Comparison, as_json: bool, plot_file: Path | None, rows_fil
             with writing(rows_file):
                 comparison.export_rows(outcome, rows_file)
         if plot_file:
-            from sidecar.simulate.plot import plot_latencies  # matplotlib takes a second to import
+            from sidecar.tools.simulate.plot import plot_latencies  # matplotlib takes a second to import
 
             with writing(plot_file):
                 plot_latencies(outcome, plot_file)

@@ -14,9 +14,9 @@ from sidecar.admin.views import Snapshot
 from sidecar.cli.errors import BadInput
 from sidecar.cli.options import config_option, settings_from
 from sidecar.http.origin import Origin, join_address, split_address
-from sidecar.top.feed import FeedError, snapshots
-from sidecar.top.frame import draw
-from sidecar.top.screen import watch
+from sidecar.tools.top.feed import FeedError, snapshots
+from sidecar.tools.top.frame import draw
+from sidecar.tools.top.screen import watch
 
 _LOOPBACK_OF = {"": "127.0.0.1", "0.0.0.0": "127.0.0.1", "::": "::1"}
 _PIPE_COLUMNS = 200

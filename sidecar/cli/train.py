@@ -13,8 +13,8 @@ from predictor.manifest import BUNDLED_DIRECTORY, BundleError, prepare_directory
 from predictor.training import STEPS, TrainingError, train
 from sidecar.cli.errors import BadInput
 from sidecar.cli.scanning import gpu_option, scanner_for
-from sidecar.examples import read_examples
 from sidecar.text import printable
+from sidecar.tools.examples import read_examples
 
 
 @click.command("train")

@@ -3,10 +3,10 @@
 from typing import Any
 
 from policies.bounded import Recent
-from policies.fairness import ALLOWANCE_REQUESTS, TOP_UP_REQUESTS
+from policies.distributed.shared_floors import FloorNews
+from policies.distributed.sharing import Account, SharedScheduler
 from policies.job import ServiceClass
-from policies.shared_floors import FloorNews
-from policies.sharing import Account, SharedScheduler
+from policies.queueing.fairness import ALLOWANCE_REQUESTS, TOP_UP_REQUESTS
 from sidecar.cluster.names import digest
 
 _TTL_MS = 600_000
@@ -29,12 +29,12 @@ class Accounts:
         """Charges can go with the next call, but a rate must not be spent again elsewhere."""
         return any(rate.unshared_s for rate in self._rates.values())
 
-    def terms_of(self, account: Account | None) -> dict[str, object]:
+    def quota_of(self, account: Account | None) -> dict[str, object]:
         """Its part of a bid."""
         if account is None:
             return {"account": "", "level": "", "top_up": 0}
         return self._names(account) | {
-            "top_up": TOP_UP_REQUESTS * self._scheduler.rates.of(account.lane).typical_s
+            "top_up": TOP_UP_REQUESTS * self._scheduler.costs.of(account.queue_key).typical_s
         }
 
     def granted(self, grant: dict[str, Any]) -> None:
@@ -59,7 +59,7 @@ class Accounts:
                 self._names(account)
                 | {
                     "amount": seconds,
-                    "allowance": ALLOWANCE_REQUESTS * scheduler.rates.of(account.lane).typical_s,
+                    "allowance": ALLOWANCE_REQUESTS * scheduler.costs.of(account.queue_key).typical_s,
                 }
                 for account, seconds in charges
             ],
@@ -83,8 +83,8 @@ class Accounts:
 
     def hear(self, news: dict[str, Any], now_s: float) -> None:
         self.adopt(news.get("balances", {}), news.get("at_s", 0.0))
-        for lane, service_class, *figures in news.get("floors", ()):
-            self._scheduler.hear(FloorNews(lane, ServiceClass(service_class), *figures))
+        for queue_key, service_class, *figures in news.get("floors", ()):
+            self._scheduler.hear(FloorNews(queue_key, ServiceClass(service_class), *figures))
         for kind, tenant, seconds in news.get("rates", ()):
             self._rates[kind].add(tenant, seconds, now_s)
 
@@ -99,6 +99,6 @@ class Accounts:
         return level
 
     def _names(self, account: Account) -> dict[str, object]:
-        group = f"{account.service_class}:{digest(account.lane)}"
+        group = f"{account.service_class}:{digest(account.queue_key)}"
         self._by_name[name := f"spent:{group}:{account.tenant}"] = account
         return {"level": f"level:{group}", "account": name}

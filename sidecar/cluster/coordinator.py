@@ -17,13 +17,13 @@ from typing import Any, Self
 import orjson
 
 from policies.bounded import Recent
-from policies.leases import Lease, Slots
-from policies.sharing import Bid, SharedScheduler
-from sidecar.backends.backend import Backend
+from policies.distributed.leases import Lease, Slots
+from policies.distributed.sharing import Bid, SharedScheduler
 from sidecar.cluster import names
 from sidecar.cluster.accounts import Accounts
 from sidecar.cluster.link import FAILURES, Link
 from sidecar.dispatcher import Dispatcher
+from sidecar.fleet.backend import Backend
 
 log = logging.getLogger("headway")
 
@@ -146,7 +146,7 @@ class Coordinator:
             "max_running": bid.max_running if bid.max_running < math.inf else 0,
             "options": " ".join(options),
             "among": names.digest(" ".join(sorted(options))),
-            **self._accounts.terms_of(bid.account),
+            **self._accounts.quota_of(bid.account),
         }
 
     def _apply(self, reply: dict[str, Any]) -> None:
@@ -237,7 +237,7 @@ class Coordinator:
                 self._changed.set()
 
     def _pool(self, slots: Slots) -> str:
-        name = names.pool_name(self._backends[slots.backend], slots.lane)
+        name = names.pool_name(self._backends[slots.backend], slots.queue_key)
         self._pools[name] = slots
         return name
 

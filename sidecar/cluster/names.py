@@ -4,7 +4,7 @@ import functools
 import hashlib
 import socket
 
-from sidecar.backends.backend import Backend
+from sidecar.fleet.backend import Backend
 from sidecar.http.origin import is_loopback
 
 MAX_POOLS = 2**14
@@ -23,14 +23,16 @@ def is_local(backend: Backend) -> bool:
     return is_loopback(backend.address or backend.origin.host)
 
 
-def pool_name(backend: Backend, lane: str) -> str:
+def pool_name(backend: Backend, queue_key: str) -> str:
     """Replicas may name one server differently, but reach it at the same address."""
     origin = backend.origin
-    return _pool_name(backend.address or origin.host, origin.port, origin.prefix, lane and digest(lane))
+    return _pool_name(
+        backend.address or origin.host, origin.port, origin.prefix, queue_key and digest(queue_key)
+    )
 
 
 @functools.lru_cache(MAX_POOLS)
-def _pool_name(host: str, port: int, path: str, lane: str) -> str:
+def _pool_name(host: str, port: int, path: str, queue_key: str) -> str:
     if is_loopback(host):
         host = f"{machine()} {'127.0.0.1' if host in ('localhost', '::1') else host}"
-    return digest(f"{host} {port} {path} {lane}")
+    return digest(f"{host} {port} {path} {queue_key}")

@@ -10,7 +10,7 @@ from pydantic import (
     model_validator,
 )
 
-from policies.capacity import Role
+from policies.endpoints.capacity import Role
 from sidecar.config.fields import (
     FilePath,
     Secret,

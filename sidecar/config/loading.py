@@ -69,7 +69,7 @@ def _overridden(values: Any, location: Location, value: Any) -> Any:
 def _unusable(settings: Settings) -> Iterator[tuple[Location, str]]:
     """The classes and files that the settings name, and that would stop `serve` from starting."""
     try:
-        make_policy(settings.policy, settings.scheduler_rules())
+        make_policy(settings.policy, settings.scheduler_config())
     except ConfigError as error:
         yield ("policy",), str(error).removeprefix("policy: ")
     try:

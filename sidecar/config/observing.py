@@ -2,7 +2,7 @@
 
 import sys
 
-from policies.rules import Routing, SplitMode
+from policies.config import Routing, SplitMode
 from sidecar.config.settings import Settings
 
 _NO_LIMITS = {

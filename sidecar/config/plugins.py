@@ -6,9 +6,9 @@ import math
 import sys
 from pathlib import Path
 
+from policies.config import SchedulerConfig
 from policies.job import Job
 from policies.ordering import POLICIES, Policy
-from policies.rules import Rules
 from sidecar.config.errors import ConfigError
 
 log = logging.getLogger("headway")
@@ -41,7 +41,7 @@ def policy_class(name: str) -> type[Policy]:
     return found
 
 
-def make_policy(name: str, rules: Rules) -> Policy:
+def make_policy(name: str, rules: SchedulerConfig) -> Policy:
     found = policy_class(name)
     if name in POLICIES:
         return found(rules)
@@ -55,7 +55,7 @@ class _Guarded(Policy):
     """A user's policy. Its faults cost scheduling quality, never a request."""
 
     def __init__(self, policy: Policy) -> None:
-        super().__init__(policy.rules)
+        super().__init__(policy.config)
         self._policy = policy
         self._has_failed = False
         self.uses_size, self.shares_by_tenant = policy.uses_size, policy.shares_by_tenant

@@ -13,8 +13,8 @@ from pydantic import (
     field_validator,
 )
 
+from policies.config import DEFAULT_CLASSES, ClassConfig, PauseConfig, SchedulerConfig, SplitMode
 from policies.job import ServiceClass
-from policies.rules import DEFAULT_CLASSES, ClassRules, PauseRules, Rules, SplitMode
 from sidecar.config.fields import (
     Positive,
     Seconds,
@@ -25,13 +25,13 @@ Tolerable = Literal["tools", "thinking", "seed", "greedy", "stop", "logprobs", "
 
 
 class QueueSettings(Section):
-    max_requests: PositiveInt = Rules().max_requests
+    max_requests: PositiveInt = SchedulerConfig().max_requests
     """Requests that may wait. Past this, 429."""
-    max_bytes: PositiveInt = Rules().max_bytes
+    max_bytes: PositiveInt = SchedulerConfig().max_bytes
     """Bytes of request bodies held at once. Past this, 429."""
-    stretch: float = Field(default=Rules().stretch, ge=0, allow_inf_nan=False)
+    stretch: float = Field(default=SchedulerConfig().stretch, ge=0, allow_inf_nan=False)
     """A request is overtaken only by those that arrive within this many times its own size."""
-    max_warm_wait_s: Seconds = Rules().max_warm_wait_s
+    max_warm_wait_s: Seconds = SchedulerConfig().max_warm_wait_s
     """How long requests may be passed over to keep a model loaded or a long prompt cached."""
     ping_interval_s: Seconds | None = None
     """Sends a waiting SSE stream a comment this often. The first one commits the response to status 200."""
@@ -58,8 +58,8 @@ class ClassSettings(Section):
     pause_despite: list[Tolerable] = []
     """Features of a request that need not stop it being paused. Each has a price: see the page on pausing."""
 
-    def rules(self) -> ClassRules:
-        return ClassRules(
+    def rules(self) -> ClassConfig:
+        return ClassConfig(
             self.max_wait_s or math.inf,
             self.weight,
             self.floor,
@@ -88,16 +88,16 @@ class ClassesSettings(Section):
 
 
 class PauseSettings(Section):
-    max_pauses: PositiveInt = PauseRules().max_pauses
+    max_pauses: PositiveInt = PauseConfig().max_pauses
     """How often one answer may be paused."""
-    max_paused_s: Seconds = PauseRules().max_paused_s
+    max_paused_s: Seconds = PauseConfig().max_paused_s
     """For how long, in all."""
-    reader_grace_s: Seconds = PauseRules().reader_grace_s
+    reader_grace_s: Seconds = PauseConfig().reader_grace_s
     """An interactive stream is paused for another as long as its unread text takes to read, or this long."""
 
 
 class DisaggregationSettings(Section):
-    mode: SplitMode = Rules().split_mode
+    mode: SplitMode = SchedulerConfig().split_mode
     """When a prompt is read by a `prefill` backend. `auto` decides for each request."""
-    min_tokens: NonNegativeInt = Rules().min_split_tokens
+    min_tokens: NonNegativeInt = SchedulerConfig().min_split_tokens
     """A prompt with fewer uncached tokens is never split, in any mode."""

@@ -12,9 +12,9 @@ from pydantic import (
     model_validator,
 )
 
-from policies.capacity import Role
-from policies.job import ServiceClass, Terms
-from policies.rules import PauseRules, Routing, Rules
+from policies.config import PauseConfig, Routing, SchedulerConfig
+from policies.endpoints.capacity import Role
+from policies.job import Quota, ServiceClass
 from sidecar.config.backends import BackendSettings, RetrySettings
 from sidecar.config.fields import (
     Address,
@@ -27,7 +27,7 @@ from sidecar.config.fields import (
 )
 from sidecar.config.redis_url import check_redis_url
 from sidecar.config.scheduling import ClassesSettings, DisaggregationSettings, PauseSettings, QueueSettings
-from sidecar.config.tenants import IdentitySettings, RuleSettings, TenantSettings, TermsSettings
+from sidecar.config.tenants import IdentitySettings, QuotaSettings, RuleSettings, TenantSettings
 from sidecar.http.origin import is_loopback, split_address
 
 FORMAT_VERSION = 1
@@ -81,7 +81,7 @@ class Settings(Section):
     """Overrides every backend's `slots`."""
     policy: str = "fair"
     """A built-in policy, or `module:Class`."""
-    routing: Routing = Rules().routing
+    routing: Routing = SchedulerConfig().routing
     """How a request's backend is chosen, among several."""
     preempt: Literal["auto", "off"] = "auto"
     """`auto` pauses a running answer for an urgent request, where that is known to be safe."""
@@ -105,7 +105,7 @@ class Settings(Section):
     """Begins every key. Replicas with the same prefix share one queue."""
     tenants: list[TenantSettings] = []
     """The callers that have keys or terms of their own."""
-    other_tenants: TermsSettings = TermsSettings()
+    other_tenants: QuotaSettings = QuotaSettings()
     """The terms of each tenant that is not listed."""
     anonymous: str | None = None
     """With keys on, the tenant that admits callers with no known key."""
@@ -166,11 +166,11 @@ class Settings(Section):
         """As Ollama does, a port that is open to the network answers to any name, unless names are listed."""
         return bool(self.allowed_hosts) or is_loopback(split_address(address)[0])
 
-    def terms_of(self, tenant: str) -> Terms:
-        return next((each for each in self.tenants if each.name == tenant), self.other_tenants).terms()
+    def quota_of(self, tenant: str) -> Quota:
+        return next((each for each in self.tenants if each.name == tenant), self.other_tenants).quota()
 
-    def scheduler_rules(self) -> Rules:
-        return Rules(
+    def scheduler_config(self) -> SchedulerConfig:
+        return SchedulerConfig(
             stretch=self.queue.stretch,
             routing=self.routing,
             split_mode=self.disaggregation.mode,
@@ -178,7 +178,7 @@ class Settings(Section):
             max_requests=self.queue.max_requests,
             max_bytes=self.queue.max_bytes,
             max_warm_wait_s=self.queue.max_warm_wait_s,
-            pausing=PauseRules(**self.pausing.model_dump()) if self.preempt == "auto" else None,
+            pausing=PauseConfig(**self.pausing.model_dump()) if self.preempt == "auto" else None,
             classes={each: getattr(self.classes, each).rules() for each in ServiceClass},
         )
 

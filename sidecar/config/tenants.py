@@ -15,7 +15,7 @@ from pydantic import (
     model_validator,
 )
 
-from policies.job import ServiceClass, Terms
+from policies.job import Quota, ServiceClass
 from sidecar.config.fields import HeaderName, Positive, Secret, Section
 
 _HASH_PREFIX = "sha256:"
@@ -59,7 +59,7 @@ def _route(text: str) -> str:
     return f"{match[1].upper()} {match[2]}"
 
 
-class TermsSettings(Section):
+class QuotaSettings(Section):
     service_class: ServiceClass = Field(default=ServiceClass.STANDARD, alias="class")
     """The class of its requests."""
     weight: Positive = 1.0
@@ -73,8 +73,8 @@ class TermsSettings(Section):
     tokens_per_minute: Positive | None = None
     """Prompt and output tokens, charged as forecast and corrected at the end. Past this, 429."""
 
-    def terms(self) -> Terms:
-        return Terms(
+    def quota(self) -> Quota:
+        return Quota(
             self.weight,
             self.max_running or math.inf,
             self.max_queue_share,
@@ -83,7 +83,7 @@ class TermsSettings(Section):
         )
 
 
-class TenantSettings(TermsSettings):
+class TenantSettings(QuotaSettings):
     name: str = Field(min_length=1, max_length=128)
     """Shown in logs and metrics. With no keys configured, a tenant header or an address selects it."""
     keys: list[

@@ -10,7 +10,6 @@ from typing import Protocol
 from sidecar.http.messages import LAST_CHUNK, Headers, encode_chunk, encode_head
 from sidecar.http.open_files import shows_none_left, too_many_connections
 from sidecar.http.origin import Origin
-from sidecar.http.outbox import Outbox
 from sidecar.http.upstream import (
     Receiver,
     StaleConnection,
@@ -18,6 +17,7 @@ from sidecar.http.upstream import (
     UpstreamConnection,
     UpstreamLimits,
 )
+from sidecar.http.write_coalescer import WriteCoalescer
 
 _IDLE_S = 2.0  # llama.cpp and vLLM close an idle connection after 5 s
 _MAX_COPIED_BYTES = 2**16
@@ -40,7 +40,7 @@ class Client:
         self._host_header = (b"Host", origin.authority.encode())
         self._prefix = origin.prefix.encode()
         self._idle: dict[UpstreamConnection, None] = {}
-        self._outbox = Outbox()
+        self._coalescer = WriteCoalescer()
 
     async def request(
         self,
@@ -85,7 +85,7 @@ class Client:
         try:
             receiver.on_connection(connection)
             for part in parts:
-                self._outbox.send(connection.send, part)
+                self._coalescer.send(connection.send, part)
             await (response if rest is None else _upload(connection, rest, response))
         finally:
             del response  # its error holds this frame, and that cycle would keep the body

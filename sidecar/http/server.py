@@ -11,9 +11,9 @@ from sidecar.http.crowding import Crowd
 from sidecar.http.exchange import Exchange
 from sidecar.http.messages import HttpError, RequestHead
 from sidecar.http.open_files import too_many_connections
-from sidecar.http.outbox import Outbox
 from sidecar.http.requests import RequestParser, path_of
 from sidecar.http.watchdog import Watchdog
+from sidecar.http.write_coalescer import WriteCoalescer
 
 log = logging.getLogger("headway")
 
@@ -47,7 +47,7 @@ class Server:
         self.connections: set[ClientConnection] = set()
         self.crowd = crowd
         self.tasks: set[asyncio.Task[None]] = set()
-        self.outbox = Outbox()
+        self.coalescer = WriteCoalescer()
         self._listener: asyncio.Server | None = None
 
     async def start(self, listener: socket.socket) -> None:
@@ -197,7 +197,7 @@ class ClientConnection(asyncio.Protocol):
     def send_last(self, data: bytes) -> None:
         """The end of a response. It is written before the task's end is noticed, which may close us."""
         if self._task:
-            self._server.outbox.send(self.send, data)
+            self._server.coalescer.send(self.send, data)
         else:
             self.send(data)
 

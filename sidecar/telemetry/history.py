@@ -8,8 +8,8 @@ from typing import NamedTuple
 import numpy as np
 
 from gpu_probe.readings import Reading
-from gpu_probe.windows import Floats, Summary
-from policies.capacity import Condition, Load
+from gpu_probe.windows import Floats, WindowSummary
+from policies.endpoints.capacity import Condition, Load
 
 WINDOW_SAMPLES = 10
 _MIN_SLOPE_SAMPLES = 3
@@ -62,12 +62,12 @@ class History:
         return np.roll(self._ring, -self._next, axis=2)
 
 
-def means(summary: Summary, row: int) -> dict[str, float]:
+def means(summary: WindowSummary, row: int) -> dict[str, float]:
     named = zip(Sample._fields, summary.mean[row].tolist(), strict=True)
     return {name: mean for name, mean in named if not math.isnan(mean)}
 
 
-def condition(summary: Summary, row: int, interval_s: float, *, failing: bool) -> Condition:
+def condition(summary: WindowSummary, row: int, interval_s: float, *, failing: bool) -> Condition:
     """Utilisation and memory play no part: one request fills the first, and an idle engine the second."""
     mean, kv = means(summary, row), Sample._fields.index("kv_used")
     kv_samples = summary.sample_count[row, kv]

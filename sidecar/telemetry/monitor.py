@@ -7,8 +7,8 @@ from collections.abc import Callable, Mapping
 from typing import Self
 
 from gpu_probe.kernels import Kernels
-from policies.capacity import Condition
-from sidecar.backends.backend import Backend
+from policies.endpoints.capacity import Condition
+from sidecar.fleet.backend import Backend
 from sidecar.telemetry.history import History, Sample, condition, means
 from sidecar.telemetry.sampler import Sampler
 from sidecar.telemetry.snapshot import STALE_AFTER_S, Snapshot, encode

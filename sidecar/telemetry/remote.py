@@ -5,7 +5,7 @@ import time
 
 import httpx
 
-from sidecar.backends.backend import Backend
+from sidecar.fleet.backend import Backend
 from sidecar.http.client import describe_failure
 from sidecar.telemetry.snapshot import GPUS_PATH, STALE_AFTER_S, Snapshot, decode
 

@@ -3,8 +3,8 @@
 import logging
 import math
 
-from policies.capacity import Condition
-from sidecar.backends.backend import Backend
+from policies.endpoints.capacity import Condition
+from sidecar.fleet.backend import Backend
 from sidecar.http.origin import is_loopback
 from sidecar.telemetry.remote import RemoteFeed
 from sidecar.telemetry.snapshot import Snapshot

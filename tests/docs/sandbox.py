@@ -20,7 +20,7 @@ from click.testing import CliRunner
 
 from benchmarks import servers
 from sidecar.cli import main
-from sidecar.demo.server import MODEL
+from sidecar.tools.demo.server import MODEL
 from tests.docs.pages import CHECKOUT, blocks
 from tests.support.proxy import CHAT, chat
 

@@ -3,9 +3,9 @@
 import pytest
 import yaml
 
-from policies.simulation.engine import EngineSpec
+from policies.simulation.slot_engine import EngineSpec
 from sidecar.config.variables import expand
-from sidecar.demo.server import MODEL, SimulatedServer
+from sidecar.tools.demo.server import MODEL, SimulatedServer
 from tests.docs.pages import CHECKOUT, blocks
 from tests.support.proxy import chat, running_proxy
 

@@ -11,7 +11,7 @@ import pytest
 from benchmarks.pausing import ESSAY
 from benchmarks.servers import LLAMA_SERVER, MODELS_DIR, Headway, LlamaServer, Server
 from sidecar.config import Settings
-from sidecar.doctor import examine
+from sidecar.tools.doctor import examine
 from tests.e2e.waiting import eventually
 
 _PRESETS = """

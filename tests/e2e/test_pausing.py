@@ -160,13 +160,13 @@ def test_a_context_about_to_overflow_is_not_paused_and_doctor_says_so(on_ollama)
 
 
 @pytest.mark.parametrize(
-    ("flags", "barrier"), [(["--no-prefill-assistant"], "template"), (["--ctx-size", "256"], "context")]
+    ("flags", "unpausable"), [(["--no-prefill-assistant"], "template"), (["--ctx-size", "256"], "context")]
 )
-def test_llama_server_that_cannot_resume_is_not_paused(real_servers, flags, barrier):
+def test_llama_server_that_cannot_resume_is_not_paused(real_servers, flags, unpausable):
     with pausing(LlamaServer(flags=flags)) as (server, headway):
         openai_chunks(headway, "long", [{"role": "user", "content": ESSAY[0]["content"] * 6}])
         record = headway.record("long")
-        assert (record["pauses"], record["unpausable"]) == (0, barrier)
+        assert (record["pauses"], record["unpausable"]) == (0, unpausable)
         assert any(
             each["level"] == "warning" and flags[0] in each["change"] for each in doctor(headway, server)
         )

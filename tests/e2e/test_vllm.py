@@ -12,10 +12,10 @@ import pytest
 
 from benchmarks.pausing import ESSAY, QUESTION
 from benchmarks.servers import Headway, Vllm
-from sidecar.backends.detection import detect
 from sidecar.config import Settings
-from sidecar.doctor import examine
-from sidecar.doctor.finding import Level
+from sidecar.engines.registry import detect
+from sidecar.tools.doctor import examine
+from sidecar.tools.doctor.finding import Level
 from tests.e2e.waiting import eventually
 
 pytestmark = pytest.mark.timeout(600)  # the first waits for the server
@@ -120,7 +120,7 @@ async def test_it_is_detected_with_its_models_and_load(vllm, http):
         await chat.leave()
 
     assert (engine.kind, engine.version[:4]) == ("vllm", "0.32")
-    assert engine.catalogue.lanes == {"smol": "smol", "other-name": "smol", "tuned": "smol"}
+    assert engine.model_list.model_queues == {"smol": "smol", "other-name": "smol", "tuned": "smol"}
     assert (capacity.adaptive, capacity.adapters, capacity.max_adapters) == (True, {"tuned"}, 2)
     assert f"KV cache size: {capacity.kv_tokens:,} tokens" in vllm.log
     assert (load.running, load.waiting) == (CEILING, 1)

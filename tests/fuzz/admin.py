@@ -15,7 +15,7 @@ from pathlib import Path
 
 import httpx
 
-from sidecar.demo.server import MODEL
+from sidecar.tools.demo.server import MODEL
 
 BIN = Path(sys.executable).parent
 ENDLESS_PATHS = ("/drained", "/api/v1/live")

@@ -5,12 +5,12 @@ import json
 import httpx
 import pytest
 
-from sidecar.backends.resuming import resume_barrier
-from sidecar.backends.sglang import SGLang
-from sidecar.backends.vllm import Vllm
-from sidecar.dialects.barriers import Barrier
-from sidecar.dialects.ollama_splice import OllamaSplice
-from sidecar.dialects.openai_splice import OpenAISplice
+from sidecar.engines.resume_check import why_not_resumable
+from sidecar.engines.sglang import SGLang
+from sidecar.engines.vllm import Vllm
+from sidecar.protocols.ollama_continuation import OllamaContinuation
+from sidecar.protocols.openai_continuation import OpenAIContinuation
+from sidecar.protocols.unpausable import Unpausable
 from tests.fuzz.targets import frames, http_requests, http_responses
 from tests.support.proxy import CHAT, chat
 
@@ -24,10 +24,10 @@ def engine_that_answers(kind, content):
 
 
 def after_two_tokens(kind):
-    splice = kind()
-    splice.delivered(frames.OLLAMA if kind is OllamaSplice else frames.OPENAI)
-    splice.cut(decode_s=1.0)
-    return splice
+    continuation = kind()
+    continuation.delivered(frames.OLLAMA if kind is OllamaContinuation else frames.OPENAI)
+    continuation.cut(decode_s=1.0)
+    return continuation
 
 
 async def test_a_request_length_with_thousands_of_leading_zeros_is_read_or_refused():
@@ -42,27 +42,31 @@ async def test_a_body_under_no_final_status_is_not_delivered(status):
 
 
 def test_a_resumed_count_may_outgrow_64_bits():
-    mended = after_two_tokens(OllamaSplice).mend(b'{"prompt_eval_count":9,"eval_count":%d}\n' % (2**64 - 1))
+    mended = after_two_tokens(OllamaContinuation).mend(
+        b'{"prompt_eval_count":9,"eval_count":%d}\n' % (2**64 - 1)
+    )
     assert json.loads(mended) == {"prompt_eval_count": 7, "eval_count": 2**64 + 1}
 
 
 def test_a_resumed_usage_that_is_not_numbers_is_left_alone():
     frame = b'data: {"usage":{"prompt_tokens":null,"prompt_tokens_details":{"cached_tokens":8}}}\n\n'
-    assert after_two_tokens(OpenAISplice).mend(frame) == frame
+    assert after_two_tokens(OpenAIContinuation).mend(frame) == frame
 
 
-@pytest.mark.parametrize(("kind", "framing"), [(OllamaSplice, "%s\n"), (OpenAISplice, "data: %s\n\n")])
+@pytest.mark.parametrize(
+    ("kind", "framing"), [(OllamaContinuation, "%s\n"), (OpenAIContinuation, "data: %s\n\n")]
+)
 def test_a_frame_too_deep_to_write_passes_as_it_is_and_ends_pausing(kind, framing):
-    splice, frame = after_two_tokens(kind), (framing % f'{{"a":{DEEP}}}').encode()
-    assert splice.mend(frame) == frame
-    splice.delivered(frame)
-    assert (splice.at_seam(), splice.barrier) == (False, Barrier.API)
+    continuation, frame = after_two_tokens(kind), (framing % f'{{"a":{DEEP}}}').encode()
+    assert continuation.mend(frame) == frame
+    continuation.delivered(frame)
+    assert (continuation.at_cut_point(), continuation.unpausable) == (False, Unpausable.API)
 
 
 async def test_a_request_too_deep_to_write_is_not_paused():
     engine, deep = engine_that_answers(Vllm, b'{"tokens":[1],"prompt":"a"}'), json.loads(DEEP)
-    splice = after_two_tokens(OpenAISplice)
-    assert await resume_barrier(engine, CHAT, chat(unrendered=deep), splice) is Barrier.API
+    continuation = after_two_tokens(OpenAIContinuation)
+    assert await why_not_resumable(engine, CHAT, chat(unrendered=deep), continuation) is Unpausable.API
     assert await engine.count_prompt(CHAT, chat(deep)) is None
 
 

@@ -121,7 +121,7 @@ async def test_it_follows_a_rollout_under_load_with_only_its_own_rights(
 def account_environment(kube, pod, namespace, folder):
     """What a kubelet would mount and set. The mount's path is fixed, so Python moves it as it starts."""
     token = kube.token_of(pod.spec["serviceAccountName"], namespace)
-    move = "import sidecar.backends.kubernetes as k; k.ACCOUNT_DIRECTORY = k.Path(__file__).parent"
+    move = "import sidecar.fleet.kubernetes as k; k.ACCOUNT_DIRECTORY = k.Path(__file__).parent"
     files = {
         "token": token,
         "ca.crt": kube.ca_file.read_text(),

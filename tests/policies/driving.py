@@ -2,14 +2,14 @@
 
 from dataclasses import replace
 
-from policies.capacity import Capacity
+from policies.config import UNLIMITED, SchedulerConfig
 from policies.decisions import Refuse, Start
+from policies.endpoints.capacity import Capacity
+from policies.estimates.cost_model import Served
 from policies.job import Job, ServiceClass
 from policies.ordering import Fair
-from policies.rates import Served
-from policies.rules import UNLIMITED, Rules
 from policies.scheduler import Scheduler
-from policies.simulation.engine import EngineSpec
+from policies.simulation.slot_engine import EngineSpec
 from policies.simulation.workload import Request, exactly
 
 INTERACTIVE, STANDARD, BATCH = ServiceClass
@@ -20,8 +20,8 @@ OLLAMA = EngineSpec(slots_per_model=True, max_resident_models=1, load_s=5.0, pro
 class Desk:
     """A scheduler with one backend, and all that it has decided."""
 
-    def __init__(self, policy=Fair, capacity=None, **rules):
-        self.scheduler = Scheduler(policy(Rules(**rules)))
+    def __init__(self, policy=Fair, capacity=None, **config):
+        self.scheduler = Scheduler(policy(SchedulerConfig(**config)))
         self.now_s = 0.0
         self.started, self.refused = [], {}
         self.scheduler.set_capacity("gpu", capacity or Capacity(1), 0.0)
@@ -50,7 +50,7 @@ class Desk:
 
     def drain(self):
         """Each job takes as long as was forecast. Returns the names of all that ever started, in order."""
-        while job := next(self.scheduler.placement.running(), None):
+        while job := next(self.scheduler.pool.running(), None):
             self.wait(max(job.started_s + job.size_s - self.now_s, 0))
             self.finish(job)
         return self.started
@@ -69,8 +69,8 @@ def request(output_tokens=100, prompt_tokens=40, **fields):
     return Request(prompt_tokens=prompt_tokens, output_tokens=output_tokens, **fields)
 
 
-def patient(policy=Fair, **rules):
-    return policy(replace(UNLIMITED, **rules))
+def patient(policy=Fair, **config):
+    return policy(replace(UNLIMITED, **config))
 
 
 def started_s(row):

@@ -1,16 +1,16 @@
 """One replica's scheduler, with leases handed to it by the test."""
 
-from policies.leases import Lease, Slots
+from policies.config import SchedulerConfig
+from policies.distributed.leases import Lease, Slots
+from policies.distributed.sharing import SharedScheduler
 from policies.ordering import Fair
-from policies.rules import Rules
-from policies.sharing import SharedScheduler
 from tests.policies.driving import Desk
 
 
 class Replica(Desk):
-    def __init__(self, backends, **rules):
+    def __init__(self, backends, **config):
         super().__init__()
-        self.scheduler = SharedScheduler(Fair(Rules(**rules)))
+        self.scheduler = SharedScheduler(Fair(SchedulerConfig(**config)))
         for name, capacity in backends.items():
             self.scheduler.set_capacity(name, capacity, 0)
         self.scheduler.join(0)
@@ -21,7 +21,7 @@ class Replica(Desk):
     def options(self):
         return [{slots.backend: count for slots, count in bid.options} for bid in self.bids()]
 
-    def grant(self, backend, lane="", tenant="", on_floor=False):
-        lease = Lease(Slots(backend, lane), tenant)
+    def grant(self, backend, queue_key="", tenant="", on_floor=False):
+        lease = Lease(Slots(backend, queue_key), tenant)
         bid = next(bid for bid in self.bids() if bid.on_floor) if on_floor else None
         self.note(self.scheduler.grant(lease, self.now_s, on_floor=bid))

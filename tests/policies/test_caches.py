@@ -29,9 +29,9 @@ def test_quick_agents_mostly_find_their_caches():
     assert all(row.backend_s > 10 for row in simulate_direct(requests, SPEC).rows)
 
 
-def wait_behind_an_agent_s(steps, think_s=0.1, rules=None, **fields):
+def wait_behind_an_agent_s(steps, think_s=0.1, config=None, **fields):
     requests = [*closed_loops([steps], think_s), request(arrival_s=20, **fields)]
-    return simulate(requests, SPEC, patient(**rules or {})).rows[-1].queue_s
+    return simulate(requests, SPEC, patient(**config or {})).rows[-1].queue_s
 
 
 def test_others_wait_about_as_long_as_the_eviction_would_cost():
@@ -39,7 +39,7 @@ def test_others_wait_about_as_long_as_the_eviction_would_cost():
 
 
 def test_the_wait_for_a_cache_is_bounded():
-    assert 4 <= wait_behind_an_agent_s(agent("a", 40), rules={"max_warm_wait_s": 4}) < 5.5
+    assert 4 <= wait_behind_an_agent_s(agent("a", 40), config={"max_warm_wait_s": 4}) < 5.5
 
 
 def test_a_higher_class_does_not_wait_for_a_cache():

@@ -1,9 +1,9 @@
 import pytest
 
-from policies.job import Terms
+from policies.job import Quota
 from policies.ordering import Fair, Priority, Weighted
-from policies.simulation.engine import EngineSpec
 from policies.simulation.simulator import simulate
+from policies.simulation.slot_engine import EngineSpec
 from policies.simulation.workload import exactly
 from tests.policies.driving import BATCH, INTERACTIVE, STANDARD, Desk, patient, request, shares
 
@@ -45,7 +45,7 @@ def test_an_idle_class_banks_nothing():
 
 def test_a_class_held_back_by_its_own_limit_banks_nothing():
     requests = [
-        *[request(50_000, service_class=BATCH, tenant="narrow", terms=Terms(max_running=1))] * 2,
+        *[request(50_000, service_class=BATCH, tenant="narrow", quota=Quota(max_running=1))] * 2,
         *backlog({INTERACTIVE: 100}),
         *backlog({BATCH: 100}, arrival_s=500),
     ]

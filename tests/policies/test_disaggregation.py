@@ -5,10 +5,10 @@ from types import SimpleNamespace
 
 import pytest
 
-from policies.capacity import Capacity, Condition, Role
+from policies.config import PauseConfig, SplitMode
+from policies.endpoints.capacity import Capacity, Condition, Role
+from policies.estimates.cost_model import Served
 from policies.job import Interruption, Phase, SplitReason
-from policies.rates import Served
-from policies.rules import PauseRules, SplitMode
 from policies.simulation.batching_spec import BatchingSpec
 from policies.simulation.simulator import simulate
 from tests.policies.driving import INTERACTIVE, Desk, patient, request
@@ -18,11 +18,11 @@ WORKER = replace(ENGINE, role=Role.PREFILL)
 
 
 class Pools(Desk):
-    def __init__(self, workers=1, decoder=ENGINE, **rules):
-        super().__init__(capacity=decoder, **rules)
+    def __init__(self, workers=1, decoder=ENGINE, **config):
+        super().__init__(capacity=decoder, **config)
         for number in range(workers):
             self.scheduler.set_capacity(f"p{number}", WORKER, 0)
-        self.hosts = self.scheduler.placement.hosts
+        self.endpoints = self.scheduler.pool.endpoints
 
     def ask(self, prompt_tokens, **fields):
         return self.submit(
@@ -40,23 +40,23 @@ class Pools(Desk):
 
 
 def test_an_idle_decoder_reads_its_own_prompt():
-    assert Pools().ask(4000).claims == ("gpu",)
+    assert Pools().ask(4000).assignments == ("gpu",)
 
 
 def test_beside_streams_a_long_prompt_is_split_and_a_short_one_is_not():
     pools = Pools()
     pools.streaming(20)
     long, short = pools.ask(4000), pools.ask(20)
-    assert (long.claims, long.split_for) == (("gpu", "p0"), SplitReason.STALL)
-    assert (short.claims, short.split_for) == (("gpu",), SplitReason.SHORT)
+    assert (long.assignments, long.split_for) == (("gpu", "p0"), SplitReason.STALL)
+    assert (short.assignments, short.split_for) == (("gpu",), SplitReason.SHORT)
 
 
 def test_a_busy_pool_is_waited_for_only_when_the_stall_would_miss_a_target():
     pools = Pools()
     pools.streaming(20)
-    assert len(pools.ask(60_000).claims) == 2
+    assert len(pools.ask(60_000).assignments) == 2
     harmless, harmful = pools.ask(4000), pools.ask(400_000, service_class=INTERACTIVE)
-    assert (harmless.claims, harmless.split_for) == (("gpu",), SplitReason.POOL_BUSY)
+    assert (harmless.assignments, harmless.split_for) == (("gpu",), SplitReason.POOL_BUSY)
     assert harmful.phase is Phase.WAITING
 
 
@@ -71,11 +71,11 @@ def test_a_slow_transfer_is_learned():
     pools.finish(second := pools.ask(4000))
     assert (job.split_for, second.split_for) == (SplitReason.STALL, SplitReason.SHORT)
     pools.wait(61)
-    assert pools.hosts["gpu"].transfers.expected_s(4000, pools.now_s) < 0.1
+    assert pools.endpoints["gpu"].transfers.expected_s(4000, pools.now_s) < 0.1
 
 
 @pytest.mark.parametrize(
-    ("rules", "fields", "reason", "claims"),
+    ("config", "fields", "reason", "assignments"),
     [
         ({"split_mode": SplitMode.ALWAYS}, {}, SplitReason.ALWAYS, 2),
         ({"split_mode": SplitMode.NEVER}, {}, SplitReason.NEVER, 1),
@@ -83,9 +83,9 @@ def test_a_slow_transfer_is_learned():
         ({"split_mode": SplitMode.ALWAYS}, {"may_split": False}, SplitReason.INELIGIBLE, 1),
     ],
 )
-def test_modes(rules, fields, reason, claims):
-    job = Pools(**rules).ask(100, **fields)
-    assert (job.split_for, job.claims) == (reason, ("gpu", "p0")[:claims])
+def test_modes(config, fields, reason, assignments):
+    job = Pools(**config).ask(100, **fields)
+    assert (job.split_for, job.assignments) == (reason, ("gpu", "p0")[:assignments])
 
 
 def test_no_prefill_starts_before_a_decode_slot_is_free():
@@ -94,7 +94,7 @@ def test_no_prefill_starts_before_a_decode_slot_is_free():
     pools.prefilled(first)
     assert (second.phase, pools.scheduler.is_idle("p0")) == (Phase.WAITING, True)
     pools.finish(first)
-    assert second.claims == ("gpu", "p0")
+    assert second.assignments == ("gpu", "p0")
 
 
 def test_waiting_prefills_go_by_size():
@@ -109,55 +109,55 @@ def test_long_prompts_leave_one_worker_for_short_ones():
     pools = Pools(workers=3, split_mode=SplitMode.ALWAYS)
     long = [pools.ask(100_000) for _ in range(4)]
     short = pools.ask(500)
-    assert [len(job.claims) for job in long] == [2, 2, 0, 0]
-    assert short.claims[1] not in (long[0].claims[1], long[1].claims[1])
+    assert [len(job.assignments) for job in long] == [2, 2, 0, 0]
+    assert short.assignments[1] not in (long[0].assignments[1], long[1].assignments[1])
 
 
 def test_a_failed_prefill_keeps_its_decode_slot_and_a_second_attempt_is_not_split():
     pools = Pools(split_mode=SplitMode.ALWAYS)
     job = pools.ask(100)
     pools.prefilled(job, ok=False)
-    assert (job.claims, job.split_for) == (("gpu",), SplitReason.PREFILL_FAILED)
+    assert (job.assignments, job.split_for) == (("gpu",), SplitReason.PREFILL_FAILED)
     other = pools.ask(100)
-    pools.scheduler.decline(other, 0)
-    assert (other.claims, pools.scheduler.is_idle("p0")) == (("gpu",), True)
+    pools.scheduler.requeue(other, 0)
+    assert (other.assignments, pools.scheduler.is_idle("p0")) == (("gpu",), True)
 
 
 def test_a_failed_transfer_becomes_a_local_prefill_and_teaches_nothing():
     pools = Pools(split_mode=SplitMode.ALWAYS)
-    job, host = pools.ask(4000), pools.hosts["gpu"]
-    expected_s = host.transfers.expected_s(4000, 0)
+    job, endpoint = pools.ask(4000), pools.endpoints["gpu"]
+    expected_s = endpoint.transfers.expected_s(4000, 0)
     pools.prefilled(job)
     pools.wait(5)
     pools.prefilled(job, ok=False)
-    assert job in host.batch.prefills
+    assert job in endpoint.batch.prefills
     pools.scheduler.first_token(job, pools.now_s)
-    assert host.transfers.expected_s(4000, pools.now_s) == expected_s
+    assert endpoint.transfers.expected_s(4000, pools.now_s) == expected_s
 
 
 def test_those_waiting_for_a_pool_that_fails_are_read_locally():
     pools = Pools(split_mode=SplitMode.ALWAYS)
     _, waiter = pools.ask(100_000), pools.ask(100)
     pools.scheduler.report_conditions({"p0": Condition(failing=True)}, 0)
-    assert (waiter.claims, waiter.split_for) == (("gpu",), SplitReason.POOL_DOWN)
+    assert (waiter.assignments, waiter.split_for) == (("gpu",), SplitReason.POOL_DOWN)
 
 
 def test_a_worker_answers_whole_requests_when_no_decoder_is_well():
-    assert Pools(decoder=replace(ENGINE, healthy=False), split_mode=SplitMode.ALWAYS).ask(100).claims == (
-        "p0",
-    )
+    assert Pools(decoder=replace(ENGINE, healthy=False), split_mode=SplitMode.ALWAYS).ask(
+        100
+    ).assignments == ("p0",)
 
 
 @pytest.mark.parametrize("condition", [Condition(speed_share=0.5), Condition(waiting=9)])
 def test_telemetry_chooses_the_worker_and_can_rule_a_split_out(condition):
     pools = Pools(workers=2, split_mode=SplitMode.ALWAYS)
     pools.scheduler.report_conditions({"p0": condition}, 0)
-    assert pools.ask(4000).claims[1] == "p1"
-    for known, claims in (({}, 2), ({"p0": condition}, 1)):
+    assert pools.ask(4000).assignments[1] == "p1"
+    for known, assignments in (({}, 2), ({"p0": condition}, 1)):
         pools = Pools()
         pools.streaming(1)
         pools.scheduler.report_conditions(known, 0)
-        assert len(pools.ask(4000).claims) == claims
+        assert len(pools.ask(4000).assignments) == assignments
 
 
 @pytest.mark.parametrize(
@@ -168,7 +168,7 @@ def test_a_troubled_backend_gets_less_work(condition):
     pools = Pools(workers=0)
     pools.scheduler.set_capacity("well", ENGINE, 0)
     pools.scheduler.report_conditions({"gpu": condition}, 0)
-    shares = Counter(pools.ask(100, streams=False).claims[0] for _ in range(60))
+    shares = Counter(pools.ask(100, streams=False).assignments[0] for _ in range(60))
     assert shares["gpu"] < 20
 
 
@@ -182,19 +182,19 @@ def test_splitting_spares_streams_the_stall():
 
 
 def test_a_job_that_takes_a_paused_answers_slot_is_split_too():
-    pools = Pools(decoder=Capacity(1, transfers_kv=True), split_mode=SplitMode.ALWAYS, pausing=PauseRules())
+    pools = Pools(decoder=Capacity(1, transfers_kv=True), split_mode=SplitMode.ALWAYS, pausing=PauseConfig())
     progress = SimpleNamespace(produced_tokens=lambda _: 20, interruption=lambda: Interruption.PAUSE)
     essay = pools.submit("essay", 60, progress=progress)
     question = pools.ask(100, service_class=INTERACTIVE)
     pools.scheduler.stopped(essay, 0, Served(0, 20, whole=False))
-    assert (essay.phase, question.claims) == (Phase.PAUSED, ("gpu", "p0"))
+    assert (essay.phase, question.assignments) == (Phase.PAUSED, ("gpu", "p0"))
 
 
 @pytest.mark.parametrize("seed", range(10))
 def test_no_claim_leaks(seed):
     rng, pools, jobs = random.Random(seed), Pools(workers=2, decoder=replace(ENGINE, slots=6)), []
     for _ in range(300):
-        running, event = list(pools.scheduler.placement.running()), rng.randrange(7)
+        running, event = list(pools.scheduler.pool.running()), rng.randrange(7)
         if event < 2 or not running:
             jobs.append(pools.ask(rng.choice((10, 3000, 40_000))))
         elif event == 2:
@@ -202,7 +202,7 @@ def test_no_claim_leaks(seed):
         elif event == 3:
             pools.finish(rng.choice(jobs if rng.random() < 0.3 else running))
         elif event == 4:
-            pools.scheduler.decline(rng.choice(running), pools.now_s)
+            pools.scheduler.requeue(rng.choice(running), pools.now_s)
         elif event == 5:
             pools.scheduler.first_token(rng.choice(running), pools.now_s)
         else:
@@ -215,6 +215,6 @@ def test_no_claim_leaks(seed):
     for job in jobs:
         pools.finish(job)
     assert all(
-        pools.scheduler.is_idle(name) and not host.reading and not host.transfers
-        for name, host in pools.hosts.items()
+        pools.scheduler.is_idle(name) and not endpoint.remote_prefills and not endpoint.transfers
+        for name, endpoint in pools.endpoints.items()
     )

@@ -1,10 +1,10 @@
 import pytest
 
-from policies.fairness import ALLOWANCE_REQUESTS, Ledger
-from policies.job import Terms
+from policies.job import Quota
 from policies.ordering import Aging
-from policies.simulation.engine import EngineSpec
+from policies.queueing.fairness import ALLOWANCE_REQUESTS, Ledger
 from policies.simulation.simulator import simulate
+from policies.simulation.slot_engine import EngineSpec
 from policies.simulation.workload import exactly
 from tests.policies.driving import Desk, patient, request, shares, started_s
 
@@ -17,7 +17,7 @@ from tests.policies.driving import Desk, patient, request, shares, started_s
 def test_backlogged_tenants_get_their_weights(odd):
     requests = [
         *[odd] * (100_000 // odd.output_tokens),
-        *[request(tenant="double", terms=Terms(weight=2))] * 1500,
+        *[request(tenant="double", quota=Quota(weight=2))] * 1500,
         *[request(tenant="single")] * 1000,
     ]
     got = shares(simulate(requests, EngineSpec(), patient()).rows, "tenant", until_s=4000)

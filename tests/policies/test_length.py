@@ -2,7 +2,7 @@ import math
 
 import pytest
 
-from policies.length import Length
+from policies.estimates.length import Length
 
 
 def test_the_quantiles_are_the_forecasts():

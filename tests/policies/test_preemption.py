@@ -3,19 +3,19 @@ from dataclasses import dataclass, replace
 
 import pytest
 
-from policies.capacity import Capacity
+from policies.config import DEFAULT_CLASSES, PauseConfig
 from policies.decisions import Stop
-from policies.job import Interruption, Phase, ServiceClass, Terms
-from policies.length import Length, default_length
+from policies.endpoints.capacity import Capacity
+from policies.estimates.cost_model import Served
+from policies.estimates.length import Length, default_length
+from policies.job import Interruption, Phase, Quota, ServiceClass
 from policies.ordering import POLICIES, Fifo
-from policies.rates import Served
-from policies.rules import DEFAULT_CLASSES, PauseRules
 from policies.simulation import workload
-from policies.simulation.engine import EngineSpec
 from policies.simulation.simulator import simulate
+from policies.simulation.slot_engine import EngineSpec
 from tests.policies.driving import BATCH, INTERACTIVE, STANDARD, Desk, patient, request
 
-RULES = PauseRules()
+CONFIG = PauseConfig()
 
 
 @dataclass
@@ -31,9 +31,9 @@ class Stream:
 
 
 class PausingDesk(Desk):
-    def __init__(self, *arguments, **rules):
+    def __init__(self, *arguments, **config):
         self.stops = []
-        super().__init__(*arguments, pausing=RULES, **rules)
+        super().__init__(*arguments, pausing=CONFIG, **config)
 
     def note(self, decisions):
         self.stops += [each.job for each in decisions if isinstance(each, Stop)]
@@ -126,10 +126,10 @@ def test_when_its_time_is_up_it_pauses_whatever_took_its_place():
     desk.note(desk.scheduler.submit(wrong, 0))
     desk.stop()
     wrong.progress.tokens = 1200
-    desk.wait(RULES.max_paused_s)
+    desk.wait(CONFIG.max_paused_s)
     desk.stop()
     assert (long.phase, wrong.phase) == (Phase.RUNNING, Phase.PAUSED)
-    assert long.paused_s <= RULES.max_paused_s
+    assert long.paused_s <= CONFIG.max_paused_s
 
 
 def test_the_price_of_resuming_is_learned():
@@ -138,7 +138,7 @@ def test_the_price_of_resuming_is_learned():
         first = desk.submit("first", 20, prompt_tokens=1000, progress=Stream())
         desk.submit("short")
         desk.stop()
-        desk.finish(next(desk.scheduler.placement.running()))
+        desk.finish(next(desk.scheduler.pool.running()))
         desk.finish(first, Served(1040, 1, prefill_s=resume_s, whole=False))
         desk.submit("second", 20, prompt_tokens=20_000, progress=Stream())
         desk.submit("short")
@@ -186,17 +186,17 @@ def test_bounds_hold_in_random_traffic(policy):
         )
         for _ in range(400)
     ]
-    rows = simulate(workload.as_poisson(requests, 0.9, spec, 0), spec, patient(policy, pausing=RULES)).rows
+    rows = simulate(workload.as_poisson(requests, 0.9, spec, 0), spec, patient(policy, pausing=CONFIG)).rows
     assert [row.output_tokens for row in rows] == [each.output_tokens for each in requests]
-    assert max(row.pauses for row in rows) in ((0,) if policy is Fifo else range(1, RULES.max_pauses + 1))
+    assert max(row.pauses for row in rows) in ((0,) if policy is Fifo else range(1, CONFIG.max_pauses + 1))
     # An answer that cannot be paused in turn is waited for.
-    assert max(row.paused_s for row in rows) <= RULES.max_paused_s + max(row.backend_s for row in rows)
+    assert max(row.paused_s for row in rows) <= CONFIG.max_paused_s + max(row.backend_s for row in rows)
 
 
 def test_slots_and_limits_hold_whatever_the_driver_does_with_a_stop():
     rng, desk, live = random.Random(0), PausingDesk(capacity=Capacity(2)), []
     steps_with_a_pause = 0
-    terms = {"a": Terms(), "b": Terms(max_running=1)}
+    quota = {"a": Quota(), "b": Quota(max_running=1)}
     for _ in range(6000):
         desk.wait(rng.expovariate(1))
         desk.stops = [job for job in desk.stops if job.phase is Phase.RUNNING]
@@ -211,12 +211,12 @@ def test_slots_and_limits_hold_whatever_the_driver_does_with_a_stop():
             tenant, how = rng.choice("aab"), rng.choice(list(Interruption))
             fields = {
                 "tenant": tenant,
-                "terms": terms[tenant],
+                "quota": quota[tenant],
                 "service_class": rng.choice(list(ServiceClass)),
             }
             live.append(desk.submit("job", rng.choice((1, 25)), progress=Stream(how=how), **fields))
         running = [job for job in live if job.phase is Phase.RUNNING]
-        assert set(running) == set(desk.scheduler.placement.running())
+        assert set(running) == set(desk.scheduler.pool.running())
         assert len(running) == 2 or not any(job.phase is Phase.PAUSED for job in live)
         assert len(running) <= 2
         assert sum(job.tenant == "b" for job in running) <= 1

@@ -1,5 +1,5 @@
+from policies.endpoints.prefixes import PrefixIndex
 from policies.job import Job
-from policies.prefixes import PrefixIndex
 
 
 def job(*blocks):

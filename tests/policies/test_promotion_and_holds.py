@@ -3,24 +3,24 @@ from itertools import islice
 
 import pytest
 
-from policies.capacity import Capacity
-from policies.job import Hold, Terms
-from policies.lane import Lane
+from policies.config import SchedulerConfig
+from policies.endpoints.capacity import Capacity
+from policies.job import Quota, WaitReason
 from policies.ordering import POLICIES, Fair, Fifo
-from policies.rules import Rules
+from policies.queueing.model_queue import ModelQueue
 from tests.policies.driving import BATCH, INTERACTIVE, STANDARD, Desk
 
 
 @pytest.mark.parametrize("policy", POLICIES.values())
-@pytest.mark.parametrize("lane", ["", "other"])
-def test_a_promoted_job_runs_next_even_after_a_change_of_policy(policy, lane):
+@pytest.mark.parametrize("queue_key", ["", "other"])
+def test_a_promoted_job_runs_next_even_after_a_change_of_policy(policy, queue_key):
     desk = Desk(policy)
     for name in ("running", "a", "b"):
         desk.submit(name, service_class=INTERACTIVE)
-    last = desk.submit("last", 100, service_class=BATCH, lane=lane)
+    last = desk.submit("last", 100, service_class=BATCH, queue_key=queue_key)
     desk.note(desk.scheduler.promote(last, 0))
     if policy is Fair:
-        desk.note(desk.scheduler.set_policy(Fifo(Rules()), 0))
+        desk.note(desk.scheduler.set_policy(Fifo(SchedulerConfig()), 0))
     assert desk.drain() == ["running", "last", "a", "b"]
 
 
@@ -31,25 +31,28 @@ def test_debt_is_noted_and_promotion_overrides_it():
     desk.now_s = 200
     desk.finish(flood[0])
     assert desk.started[-1] == "other-0"
-    assert Hold.TENANT_DEBT in flood[1].holds and desk.scheduler.holds_now(flood[4]) is Hold.TENANT_DEBT
-    assert Hold.TENANT_DEBT not in others[1].holds
+    assert (
+        WaitReason.TENANT_DEBT in flood[1].wait_reasons
+        and desk.scheduler.wait_reasons_now(flood[4]) is WaitReason.TENANT_DEBT
+    )
+    assert WaitReason.TENANT_DEBT not in others[1].wait_reasons
     desk.note(desk.scheduler.promote(flood[4], desk.now_s))
     desk.finish(others[0])
     assert desk.started[-1] == "flood-4"
 
 
 def test_promotion_does_not_lift_a_tenants_limit():
-    desk, terms = Desk(capacity=Capacity(2)), Terms(max_running=1)
-    *_, last = (desk.submit(name, terms=terms) for name in "abc")
+    desk, quota = Desk(capacity=Capacity(2)), Quota(max_running=1)
+    *_, last = (desk.submit(name, quota=quota) for name in "abc")
     desk.note(desk.scheduler.promote(last, 0))
-    assert (desk.started, last.holds) == (["a"], Hold.TENANT_LIMIT)
+    assert (desk.started, last.wait_reasons) == (["a"], WaitReason.TENANT_LIMIT)
     assert desk.drain() == ["a", "c", "b"]
 
 
 def test_waiting_for_another_models_turn_is_noted():
-    desk = Desk(capacity=Capacity(1, per_lane=True, installed=frozenset("ab")))
-    first, second = desk.submit("a", lane="a"), desk.submit("b", lane="b")
-    assert (first.loaded_model, second.holds) == (True, Hold.MODEL_TURN)
+    desk = Desk(capacity=Capacity(1, per_model=True, installed=frozenset("ab")))
+    first, second = desk.submit("a", queue_key="a"), desk.submit("b", queue_key="b")
+    assert (first.loaded_model, second.wait_reasons) == (True, WaitReason.MODEL_TURN)
 
 
 def crowded(policy, count, tenants):
@@ -70,8 +73,8 @@ def test_the_first_few_are_the_start_of_the_whole_order(policy, tenants):
 
 @pytest.mark.parametrize("tenants", [4, 10**6])
 def test_ranking_the_first_few_copies_only_a_few(tenants, monkeypatch):
-    scheduler, copied, add = crowded(Fair, 2000, tenants).scheduler, [], Lane.add
-    monkeypatch.setattr(Lane, "add", lambda lane, job: (copied.append(job), add(lane, job)))
+    scheduler, copied, add = crowded(Fair, 2000, tenants).scheduler, [], ModelQueue.add
+    monkeypatch.setattr(ModelQueue, "add", lambda queue_key, job: (copied.append(job), add(queue_key, job)))
     assert len(list(scheduler.waiting(0, 20))) == 20
     assert 20 <= len(copied) <= 80
 
@@ -82,7 +85,7 @@ def test_the_queue_may_change_while_it_is_being_ranked(seed):
     for job, _, _ in desk.scheduler.waiting(0, 30):
         ranked.append(job)
         desk.submit("new", chance.uniform(0.01, 1), tenant="t0", service_class=INTERACTIVE)
-        desk.finish(next(desk.scheduler.placement.running()))
+        desk.finish(next(desk.scheduler.pool.running()))
         if len(ranked) == 20:
             desk.scheduler.promote(list(desk.scheduler.waiting(0, 3))[-1][0], 0)
     assert len(ranked) == len(set(ranked)) >= 20

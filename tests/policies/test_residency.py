@@ -3,7 +3,7 @@ from itertools import pairwise
 
 import pytest
 
-from policies.capacity import Capacity
+from policies.endpoints.capacity import Capacity
 from policies.job import Outcome
 from policies.ordering import Deadline, Fair, Fifo
 from policies.simulation.simulator import simulate, simulate_direct
@@ -11,20 +11,20 @@ from policies.simulation.workload import closed_loops
 from tests.policies.driving import INTERACTIVE, OLLAMA, Desk, ended_s, patient, request, started_s
 
 
-def alternating(lanes, count=40, **fields):
-    return [request(lane=lanes[number % len(lanes)], **fields) for number in range(count)]
+def alternating(model_queues, count=40, **fields):
+    return [request(queue_key=model_queues[number % len(model_queues)], **fields) for number in range(count)]
 
 
 def ollama_desk(policy=Fair, slots=1):
-    desk = Desk(policy, Capacity(slots, per_lane=True, installed=frozenset("ab")))
+    desk = Desk(policy, Capacity(slots, per_model=True, installed=frozenset("ab")))
     desk.observe("a")
     return desk
 
 
 @pytest.mark.parametrize("slots", [1, 4])
-@pytest.mark.parametrize("lanes", [("a", "b"), ("a 2048", "a 8192")], ids=["models", "variants"])
-def test_forty_alternating_requests_cause_at_most_four_loads(lanes, slots):
-    assert simulate(alternating(lanes), replace(OLLAMA, slots=slots), patient()).loads <= 4
+@pytest.mark.parametrize("model_queues", [("a", "b"), ("a 2048", "a 8192")], ids=["models", "variants"])
+def test_forty_alternating_requests_cause_at_most_four_loads(model_queues, slots):
+    assert simulate(alternating(model_queues), replace(OLLAMA, slots=slots), patient()).loads <= 4
 
 
 def test_fifo_swaps_whenever_arrivals_alternate():
@@ -44,21 +44,26 @@ def test_models_that_fit_together_run_side_by_side():
 
 @pytest.mark.parametrize("others", ["b", "bc"])
 def test_a_busy_model_keeps_the_others_waiting_only_so_long(others):
-    introductions = [request(lane=lane, arrival_s=20 * turn) for turn, lane in enumerate("abcab" + "cba")]
-    flood = [request(lane="a", arrival_s=200)] * 200
-    waiters = [request(lane=lane, arrival_s=210) for lane in others]
+    introductions = [
+        request(queue_key=queue_key, arrival_s=20 * turn) for turn, queue_key in enumerate("abcab" + "cba")
+    ]
+    flood = [request(queue_key="a", arrival_s=200)] * 200
+    waiters = [request(queue_key=queue_key, arrival_s=210) for queue_key in others]
     rows = simulate(introductions + flood + waiters, OLLAMA, patient(max_warm_wait_s=30)).rows
     for row in rows[-len(others) :]:
         assert 30 <= row.queue_s <= len(others) * (30 + OLLAMA.load_s + 2.1)
 
 
 def test_a_higher_class_takes_the_turn_at_once():
-    requests = [*[request(lane="a 1")] * 20, request(lane="a 2", arrival_s=10, service_class=INTERACTIVE)]
+    requests = [
+        *[request(queue_key="a 1")] * 20,
+        request(queue_key="a 2", arrival_s=10, service_class=INTERACTIVE),
+    ]
     assert simulate(requests, OLLAMA, patient()).rows[-1].queue_s < 2.1
 
 
 def test_agents_on_two_models_do_not_swap_at_every_step():
-    requests = closed_loops([[request(lane=lane)] * 20 for lane in "ab"], think_s=0.2)
+    requests = closed_loops([[request(queue_key=queue_key)] * 20 for queue_key in "ab"], think_s=0.2)
     result, direct = simulate(requests, OLLAMA, patient()), simulate_direct(requests, OLLAMA)
     assert direct.loads == 40
     assert result.loads <= 6
@@ -66,7 +71,7 @@ def test_agents_on_two_models_do_not_swap_at_every_step():
 
 
 def test_a_model_is_not_kept_for_a_client_that_comes_back_slowly():
-    requests = closed_loops([[request(lane=lane)] * 5 for lane in "ab"], think_s=6)
+    requests = closed_loops([[request(queue_key=queue_key)] * 5 for queue_key in "ab"], think_s=6)
     rows = sorted(simulate(requests, OLLAMA, patient()).rows, key=started_s)[2:]
     for before, row in pairwise(rows):
         assert started_s(row) == pytest.approx(max(ended_s(before), row.arrival_s))
@@ -74,19 +79,19 @@ def test_a_model_is_not_kept_for_a_client_that_comes_back_slowly():
 
 def test_a_load_that_was_cancelled_does_not_show_that_two_models_fit():
     desk = ollama_desk()
-    desk.finish(desk.submit("cancelled", lane="b"))
+    desk.finish(desk.submit("cancelled", queue_key="b"))
     desk.observe("a")
-    desk.submit("loads b", lane="b")
-    desk.submit("would bring a back", lane="a")
+    desk.submit("loads b", queue_key="b")
+    desk.submit("would bring a back", queue_key="a")
     assert desk.started == ["cancelled", "loads b"]
 
 
-def test_a_lane_held_back_for_a_refused_job_goes_on():
+def test_a_queue_held_back_for_a_refused_job_goes_on():
     desk = ollama_desk(Deadline, slots=2)
-    desk.submit("running", 100, lane="a")
-    desk.submit("challenger", lane="a wide", deadline_s=200)
+    desk.submit("running", 100, queue_key="a")
+    desk.submit("challenger", queue_key="a wide", deadline_s=200)
     desk.wait(61)
-    desk.submit("held back", lane="a")
+    desk.submit("held back", queue_key="a")
     assert desk.started == ["running"]
     desk.wait(140)
     assert desk.outcomes == {"challenger": Outcome.DEADLINE_MISSED}
@@ -95,15 +100,15 @@ def test_a_lane_held_back_for_a_refused_job_goes_on():
 
 def test_a_model_that_is_not_installed_waits_for_nothing():
     desk = ollama_desk()
-    desk.submit("loading", lane="b")
-    desk.submit("unknown", lane="typo")
+    desk.submit("loading", queue_key="b")
+    desk.submit("unknown", queue_key="typo")
     assert desk.started == ["loading", "unknown"]
 
 
 def test_a_busy_model_that_never_shows_as_loaded_starves_nobody():
     desk = ollama_desk()
-    flood = [desk.submit(f"b{number}", 10, lane="b") for number in range(20)]
-    desk.submit("waiter", lane="a")
+    flood = [desk.submit(f"b{number}", 10, queue_key="b") for number in range(20)]
+    desk.submit("waiter", queue_key="a")
     for job in flood[:7]:
         desk.wait(10)
         desk.finish(job)
@@ -113,7 +118,11 @@ def test_a_busy_model_that_never_shows_as_loaded_starves_nobody():
 
 def test_two_busy_models_that_no_longer_fit_together_stop_swapping():
     desk = ollama_desk()
-    jobs = {f"{lane}{n}": desk.submit(f"{lane}{n}", lane=lane) for n in range(3) for lane in "ab"}
+    jobs = {
+        f"{queue_key}{n}": desk.submit(f"{queue_key}{n}", queue_key=queue_key)
+        for n in range(3)
+        for queue_key in "ab"
+    }
     desk.observe("a", "b")
     desk.observe("a")
     desk.finish(jobs["b0"])
@@ -125,7 +134,9 @@ def test_two_busy_models_that_no_longer_fit_together_stop_swapping():
 
 def test_a_request_overtaken_by_a_load_takes_the_turn_back_for_its_model():
     desk = ollama_desk()
-    overtaken, loader, *_ = [desk.submit(f"{lane}{n}", lane=lane) for n in range(2) for lane in "ab"]
+    overtaken, loader, *_ = [
+        desk.submit(f"{queue_key}{n}", queue_key=queue_key) for n in range(2) for queue_key in "ab"
+    ]
     desk.observe("b")
     desk.finish(loader)
     desk.finish(overtaken)

@@ -5,21 +5,21 @@ from dataclasses import replace
 
 import pytest
 
-from policies.capacity import Capacity, Load
+from policies.config import Routing
 from policies.decisions import Start
+from policies.endpoints.capacity import Capacity, Load
+from policies.estimates.cost_model import Served
 from policies.job import Phase, Reason
-from policies.rates import Served
-from policies.rules import Routing
 from policies.simulation.batching_spec import BatchingSpec
-from policies.simulation.engine import EngineSpec
 from policies.simulation.simulator import simulate, simulate_direct
+from policies.simulation.slot_engine import EngineSpec
 from tests.policies.driving import Desk, ended_s, patient, request
 
 LONG = {"prompt_tokens": 8000, "blocks": range(62), "block_tokens": 128}
 
 
-def desk_with(gpu, other, **rules):
-    desk = Desk(capacity=gpu, **rules)
+def desk_with(gpu, other, **config):
+    desk = Desk(capacity=gpu, **config)
     desk.scheduler.set_capacity("other", other, 0)
     return desk
 
@@ -48,7 +48,7 @@ def test_least_requests_counts_and_nothing_else():
     desk = desk_with(Capacity(9), Capacity(9), routing=Routing.LEAST_REQUESTS)
     jobs = [desk.submit(str(number), **LONG) for number in range(4)]
     desk.finish(jobs[1])
-    assert [job.claims for job in (jobs[0], jobs[2], jobs[3], desk.submit("next", **LONG))] == [
+    assert [job.assignments for job in (jobs[0], jobs[2], jobs[3], desk.submit("next", **LONG))] == [
         *[("gpu",)] * 2,
         *[("other",)] * 2,
     ]
@@ -60,17 +60,17 @@ def test_a_session_waits_for_its_cache_while_others_pass_it():
     desk.wait(7)
     step = desk.submit("step", **LONG)
     passer = desk.submit("passer", 20)
-    assert (step.phase, passer.claims) == (Phase.WAITING, ("other",))
+    assert (step.phase, passer.assignments) == (Phase.WAITING, ("other",))
     assert [job.id for job, _, _ in desk.scheduler.waiting(0)] == ["step"]
     desk.finish(holder)
-    assert (step.claims, step.placed_for) == (("gpu",), Reason.PREFIX)
+    assert (step.assignments, step.placed_for) == (("gpu",), Reason.PREFIX)
 
 
 def test_it_does_not_wait_longer_than_recomputing_would_take():
     desk = desk_with(Capacity(1), Capacity(1))
     desk.submit("holder", 60, **LONG)
     desk.wait(10)
-    assert desk.submit("step", **LONG).claims == ("other",)
+    assert desk.submit("step", **LONG).assignments == ("other",)
 
 
 def test_it_stops_waiting_when_the_backend_is_not_freed_as_forecast():
@@ -81,7 +81,7 @@ def test_it_stops_waiting_when_the_backend_is_not_freed_as_forecast():
     desk.wait(5)
     assert step.phase is Phase.WAITING
     desk.wait(5)
-    assert (holder.claims, step.claims) == (("gpu",), ("other",))
+    assert (holder.assignments, step.assignments) == (("gpu",), ("other",))
 
 
 def test_one_popular_prefix_spreads_over_the_fleet():
@@ -95,22 +95,22 @@ def test_a_pinned_job_waits_for_its_backend_and_holds_nobody_up():
     desk = desk_with(Capacity(1), Capacity(1))
     holder = desk.submit("holder")
     pinned = desk.submit("pinned", only_on=frozenset({"gpu"}))
-    assert desk.submit("passer", 20).claims == ("other",)
+    assert desk.submit("passer", 20).assignments == ("other",)
     desk.finish(holder)
-    assert (pinned.claims, pinned.placed_for) == (("gpu",), Reason.PINNED)
+    assert (pinned.assignments, pinned.placed_for) == (("gpu",), Reason.PINNED)
 
 
 def test_a_draining_backend_gets_only_what_is_pinned_to_it():
     desk = desk_with(Capacity(2, draining=True), Capacity(1))
     desk.submit("first")
-    assert desk.submit("pinned", only_on=frozenset({"gpu"})).claims == ("gpu",)
+    assert desk.submit("pinned", only_on=frozenset({"gpu"})).assignments == ("gpu",)
     assert desk.submit("second").phase is Phase.WAITING
 
 
 def test_a_model_goes_only_to_the_backends_that_have_it():
     desk = desk_with(Capacity(1, models=frozenset({"a"})), Capacity(1, models=frozenset({"b"})))
-    jobs = [desk.submit(str(number), lane=lane) for number, lane in enumerate("bba")]
-    assert [job.claims for job in jobs] == [("other",), (), ("gpu",)]
+    jobs = [desk.submit(str(number), queue_key=queue_key) for number, queue_key in enumerate("bba")]
+    assert [job.assignments for job in jobs] == [("other",), (), ("gpu",)]
 
 
 def test_adapters_take_turns_in_whole_batches():
@@ -125,7 +125,7 @@ def test_pinned_jobs_hold_nobody_up_however_many_tenants_sent_them():
     desk = desk_with(Capacity(1), Capacity(1))
     for number in range(300):
         desk.submit("pinned", tenant=str(number), only_on=frozenset({"gpu"}))
-    assert desk.submit("passer", 20).claims == ("other",)
+    assert desk.submit("passer", 20).assignments == ("other",)
 
 
 def test_two_busy_adapters_do_not_keep_a_third_out():
@@ -142,7 +142,7 @@ def test_every_job_ends_in_a_fleet_that_keeps_changing(seed):
     desk = desk_with(Capacity(2), Capacity(3, adaptive=True, max_adapters=1, kv_tokens=20_000))
     scheduler, jobs = desk.scheduler, []
     for _ in range(400):
-        running, name = list(scheduler.placement.running()), rng.choice(names)
+        running, name = list(scheduler.pool.running()), rng.choice(names)
         event = rng.choices(range(7), (8, 6, 1, 1, 3, 1, 2))[0]
         decisions = []
         if event == 0:
@@ -159,12 +159,12 @@ def test_every_job_ends_in_a_fleet_that_keeps_changing(seed):
         elif event == 2 and jobs:
             decisions = scheduler.finish(rng.choice(jobs), desk.now_s)
         elif event == 3 and running:
-            decisions = scheduler.decline(rng.choice(running), desk.now_s)
+            decisions = scheduler.requeue(rng.choice(running), desk.now_s)
         elif event == 4 and running:
             decisions = scheduler.first_token(rng.choice(running), desk.now_s)
         elif event == 5:
             changes = {key: rng.random() < 0.5 for key in ("healthy", "adaptive")}
-            capacity = replace(scheduler.placement.hosts[name].capacity, **changes)
+            capacity = replace(scheduler.pool.endpoints[name].capacity, **changes)
             decisions = scheduler.set_capacity(name, capacity, desk.now_s)
         elif event == 6:
             load = rng.choice(
@@ -172,8 +172,8 @@ def test_every_job_ends_in_a_fleet_that_keeps_changing(seed):
             )
             decisions = scheduler.report_load(name, load, desk.now_s)
         for job in (each.job for each in decisions if isinstance(each, Start)):
-            assert job.only_on is None or job.claims[0] in job.only_on
-        assert len({job.adapter for job in scheduler.placement.hosts["other"].rivals("")} - {None}) <= 1
+            assert job.only_on is None or job.assignments[0] in job.only_on
+        assert len({job.adapter for job in scheduler.pool.endpoints["other"].rivals("")} - {None}) <= 1
         desk.wait(rng.expovariate(3))
     desk.drain()
     assert {job.phase for job in jobs} == {Phase.DONE}

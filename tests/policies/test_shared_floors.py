@@ -2,11 +2,11 @@
 
 import pytest
 
-from policies.capacity import Capacity
-from policies.job import Terms
+from policies.config import SchedulerConfig
+from policies.distributed.shared_floors import FloorNews
+from policies.endpoints.capacity import Capacity
+from policies.job import Quota
 from policies.ordering import Fifo
-from policies.rules import Rules
-from policies.shared_floors import FloorNews
 from tests.policies.driving import BATCH, INTERACTIVE
 from tests.policies.replica import Replica
 
@@ -18,11 +18,11 @@ def replica():
     return Replica({"gpu": Capacity(2)})
 
 
-def others_s_until_lifted(replica, lane=""):
+def others_s_until_lifted(replica, queue_key=""):
     for seconds in range(1000):
         if any(bid.on_floor for bid in replica.bids()):
             return seconds
-        replica.scheduler.hear(FloorNews(lane, INTERACTIVE, 1.0, False, 0.0))
+        replica.scheduler.hear(FloorNews(queue_key, INTERACTIVE, 1.0, False, 0.0))
     return None
 
 
@@ -59,19 +59,19 @@ def test_a_class_earns_nothing_before_it_waits_or_while_only_it_runs(replica):
     assert others_s_until_lifted(replica) == pytest.approx(TURN_S, abs=1)
 
 
-@pytest.mark.parametrize("lane", ["", "other"], ids=["of its model", "of another"])
-def test_a_class_behind_another_bids_too_and_its_turn_is_its_own(replica, lane):
+@pytest.mark.parametrize("queue_key", ["", "other"], ids=["of its model", "of another"])
+def test_a_class_behind_another_bids_too_and_its_turn_is_its_own(replica, queue_key):
     replica.submit("batch", service_class=BATCH)
-    replica.submit("chat", lane=lane, service_class=INTERACTIVE)
-    others_s_until_lifted(replica, lane)
+    replica.submit("chat", queue_key=queue_key, service_class=INTERACTIVE)
+    others_s_until_lifted(replica, queue_key)
     assert [bid.service_class for bid in replica.bids()] == [BATCH, INTERACTIVE]
     replica.grant("gpu", on_floor=True)
     assert replica.started == ["batch"]
 
 
 def test_a_model_with_slots_of_its_own_earns_nothing_from_another():
-    replica = Replica({"gpu": Capacity(1, per_lane=True)})
-    replica.submit("batch", lane="a", service_class=BATCH)
+    replica = Replica({"gpu": Capacity(1, per_model=True)})
+    replica.submit("batch", queue_key="a", service_class=BATCH)
     assert others_s_until_lifted(replica, "b") is None
 
 
@@ -85,9 +85,9 @@ def test_a_replica_that_is_alone_keeps_floors_by_itself():
 
 
 def test_a_class_that_cannot_run_earns_nothing(replica):
-    terms = Terms(max_running=1)
-    running = replica.submit("running", service_class=BATCH, tenant="etl", terms=terms)
-    replica.submit("blocked", service_class=BATCH, tenant="etl", terms=terms)
+    quota = Quota(max_running=1)
+    running = replica.submit("running", service_class=BATCH, tenant="etl", quota=quota)
+    replica.submit("blocked", service_class=BATCH, tenant="etl", quota=quota)
     replica.grant("gpu", tenant="etl")
     assert replica.bids() == []
     replica.scheduler.hear(FloorNews("", INTERACTIVE, 1000.0, False, 0.0))
@@ -97,23 +97,23 @@ def test_a_class_that_cannot_run_earns_nothing(replica):
 
 
 def test_models_that_share_slots_share_one_floor(replica):
-    for lane in "ab":
-        replica.submit(lane, lane=lane, service_class=BATCH)
+    for queue_key in "ab":
+        replica.submit(queue_key, queue_key=queue_key, service_class=BATCH)
     assert others_s_until_lifted(replica, "a") == pytest.approx(2 * TURN_S, abs=1)
 
 
-def test_a_turn_is_used_though_another_lane_wants_the_memory():
-    replica = Replica({"gpu": Capacity(1, per_lane=True, installed=frozenset("a"))})
+def test_a_turn_is_used_though_another_queue_wants_the_memory():
+    replica = Replica({"gpu": Capacity(1, per_model=True, installed=frozenset("a"))})
     replica.observe("a")
-    replica.submit("needs a reload", lane="a 8192", service_class=INTERACTIVE)
-    replica.submit("batch", lane="a", service_class=BATCH)
+    replica.submit("needs a reload", queue_key="a 8192", service_class=INTERACTIVE)
+    replica.submit("batch", queue_key="a", service_class=BATCH)
     others_s_until_lifted(replica, "a")
-    replica.grant("gpu", lane="a", on_floor=True)
+    replica.grant("gpu", queue_key="a", on_floor=True)
     assert replica.started == ["batch"]
 
 
 def test_a_replica_whose_policy_has_no_floors_still_pays_them(replica):
-    replica.note(replica.scheduler.set_policy(Fifo(Rules()), 0))
+    replica.note(replica.scheduler.set_policy(Fifo(SchedulerConfig()), 0))
     replica.submit("chat", 3.0, service_class=INTERACTIVE)
     replica.grant("gpu")
     assert replica.scheduler.floor_news == [FloorNews("", INTERACTIVE, 3.0, False, 0.0)]
@@ -126,13 +126,13 @@ def test_a_job_that_only_one_backend_can_take_earns_too(need):
     assert others_s_until_lifted(replica) == pytest.approx(TURN_S, abs=1)
 
 
-@pytest.mark.parametrize("lane", ["a", "b"], ids=["of its model", "of another"])
-def test_turns_that_were_earned_elsewhere_leave_no_debt(replica, lane):
+@pytest.mark.parametrize("queue_key", ["a", "b"], ids=["of its model", "of another"])
+def test_turns_that_were_earned_elsewhere_leave_no_debt(replica, queue_key):
     for _ in range(100):
-        replica.scheduler.hear(FloorNews(lane, INTERACTIVE, TURN_S, False, 0.0))
+        replica.scheduler.hear(FloorNews(queue_key, INTERACTIVE, TURN_S, False, 0.0))
         replica.scheduler.hear(FloorNews("a", BATCH, 1.0, True, TURN_S))
-    replica.submit("batch", lane="a", service_class=BATCH)
-    assert others_s_until_lifted(replica, lane) == pytest.approx(TURN_S, abs=1)
+    replica.submit("batch", queue_key="a", service_class=BATCH)
+    assert others_s_until_lifted(replica, queue_key) == pytest.approx(TURN_S, abs=1)
 
 
 def test_a_wait_that_two_replicas_report_pays_for_one_turn(replica):

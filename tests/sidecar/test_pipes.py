@@ -12,10 +12,10 @@ import psutil
 import pytest
 
 from sidecar.config import Settings
-from sidecar.forecaster import Forecaster
-from sidecar.learning import child as retrainer
-from sidecar.learning.learner import Learner
-from sidecar.relay import heavy
+from sidecar.forecasting.forecaster import Forecaster
+from sidecar.forecasting.learning import child as retrainer
+from sidecar.forecasting.learning.learner import Learner
+from sidecar.proxy import parse_worker
 from tests.e2e.waiting import eventually
 from tests.support.traffic import requests, teach
 
@@ -68,8 +68,9 @@ def output_despite_a_freeze(process, given=b""):
 
 def test_a_large_body_comes_back_from_its_child(unbuffered):
     kept = {"model": "m", "pad": "a" * 2**20}
+    request = [parse_worker.Reading("", "", 2**24, None), kept | {"priority": 1}]
     output = output_despite_a_freeze(
-        heavy._start_child(b"", 2**24), json.dumps(kept | {"priority": 1}).encode()
+        python("-m", parse_worker.__name__), "\n".join(map(json.dumps, request)).encode()
     )
     assert json.loads(output.partition(b"\n")[2]) == kept
 

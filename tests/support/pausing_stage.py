@@ -125,7 +125,7 @@ class Stage:
         )
 
     def is_stopping(self):
-        return any(map(self.proxy.scheduler.is_stopping, self.proxy.scheduler.placement.running()))
+        return any(map(self.proxy.scheduler.is_stopping, self.proxy.scheduler.pool.running()))
 
     @property
     def engine(self):

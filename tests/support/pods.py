@@ -1,6 +1,6 @@
 """EndpointSlices, and the service account that a pod would find."""
 
-from sidecar.backends import kubernetes
+from sidecar.fleet import kubernetes
 
 
 def endpoint(pod, address, **conditions):

@@ -9,8 +9,8 @@ import httpx
 
 from predictor import Forecast
 from sidecar.app import Headway
-from sidecar.backends.backend import NOT_REACHED
 from sidecar.config import Settings
+from sidecar.fleet.backend import NOT_REACHED
 
 CHAT = "/v1/chat/completions"
 

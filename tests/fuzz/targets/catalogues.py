@@ -5,13 +5,13 @@ import json
 import httpx
 import orjson
 
-from sidecar.backends.engine import Engine
-from sidecar.backends.llamacpp import LlamaCpp
-from sidecar.backends.llamaswap import LlamaSwap
-from sidecar.backends.ollama import Ollama
-from sidecar.backends.sglang import SGLang
-from sidecar.backends.vllm import Vllm
-from sidecar.dialects import dialect_of
+from sidecar.engines.base import Engine
+from sidecar.engines.llamacpp import LlamaCpp
+from sidecar.engines.llamaswap import LlamaSwap
+from sidecar.engines.ollama import Ollama
+from sidecar.engines.sglang import SGLang
+from sidecar.engines.vllm import Vllm
+from sidecar.protocols import codec_of
 
 _MODELS = [
     {"id": "base model", "root": "/m", "owned_by": "vllm", "max_model_len": 4096, "aliases": ["b"]},
@@ -38,12 +38,17 @@ async def check(data):
     for kind in (Engine, Ollama, LlamaCpp, LlamaSwap, Vllm, SGLang):
         engine = kind(http, None)
         await engine.refresh()
-        capacity, catalogue = engine.capacity(), engine.catalogue
+        capacity, model_list = engine.capacity(), engine.model_list
         assert 1 <= capacity.slots <= 10**7
         assert all(size is None or 0 < size < 2**63 for size in (capacity.kv_tokens, capacity.max_adapters))
-        assert catalogue.adapters <= catalogue.lanes.keys() and catalogue.bases <= catalogue.spellings
-        assert not any(" " in lane for lane in (*catalogue.spellings, *engine.loaded))
-        assert all(catalogue.lanes.values())
-        orjson.dumps([engine.version, *catalogue.lanes, *engine.loaded])
-        for name in catalogue.lanes:
-            assert engine.lane(dialect_of("/v1/completions").read({"model": name})) in {*catalogue.bases, ""}
+        assert (
+            model_list.adapters <= model_list.queue_keys.keys() and model_list.bases <= model_list.spellings
+        )
+        assert not any(" " in queue_key for queue_key in (*model_list.spellings, *engine.loaded))
+        assert all(model_list.queue_keys.values())
+        orjson.dumps([engine.version, *model_list.queue_keys, *engine.loaded])
+        for name in model_list.queue_keys:
+            assert engine.queue_key(codec_of("/v1/completions").read({"model": name})) in {
+                *model_list.bases,
+                "",
+            }

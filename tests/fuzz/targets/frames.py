@@ -4,8 +4,8 @@ import dataclasses
 import itertools
 import re
 
-from sidecar.dialects import Ending, dialect_of
-from sidecar.dialects.meter import Framing, Meter
+from sidecar.protocols import Ending, codec_of
+from sidecar.protocols.meter import Framing, Meter
 from tests.fuzz.inputs import pieces_of
 
 OPENAI = (
@@ -37,8 +37,8 @@ SEEDS = [
     b'data: {"type":"response.completed","usage":{"input_tokens":9,"output_tokens":2}}\n\n',
     b'data: {"content":"a","stop":true,"stop_type":"limit","tokens_evaluated":9,"tokens_predicted":2}\n\n',
 ]
-_DIALECTS = [
-    dialect_of(path)
+_CODECS = [
+    codec_of(path)
     for path in ("/v1/completions", "/v1/responses", "/v1/messages", "/api/chat", "/completion", "/unknown")
 ]
 _ENDS = {Framing.SSE: (b"\n\n", b"\n\r\n"), Framing.NDJSON: (b"\n",)}
@@ -46,9 +46,9 @@ _KEPT_FRAMES = 4
 
 
 def _metered(framing, pieces):
-    meter, passed = Meter(_DIALECTS[0], framing), b""
+    meter, passed = Meter(_CODECS[0], framing), b""
     for piece in pieces:
-        # As the relay does it.
+        # As the proxy does it.
         passed += piece if meter.streams and passed and meter.passes(piece) else meter.feed(piece)
         assert not (meter.streams and passed) or passed.endswith(_ENDS[framing]), "half a frame was passed on"
     return meter, passed, meter.flush()
@@ -76,8 +76,8 @@ def check(data):
         (whole, passed, rest), (split, _, split_rest) = runs
         frames = _frames_if_regular(framing, passed) if whole.streams and rest == split_rest else None
         assert frames is None or whole.frames == split.frames == frames
-        for dialect in _DIALECTS:
-            whole.dialect = split.dialect = dialect
+        for codec in _CODECS:
+            whole.codec = split.codec = codec
             for number in itertools.chain(*(dataclasses.astuple(each.usage()) for each in (whole, split))):
                 assert number is None or 0 <= number < 2**53
             if not whole.streams or (frames is not None and frames <= _KEPT_FRAMES):
@@ -85,6 +85,6 @@ def check(data):
             if whole.streams:
                 before, error = whole.split_at_error(passed)
                 assert before + error == passed and (not before or before.endswith(_ENDS[framing]))
-                assert not error or dialect.ending(passed) is Ending.ERROR
+                assert not error or codec.ending(passed) is Ending.ERROR
                 assert whole.shows_output(passed) in (True, False)
-            assert (dialect.reply_id(data) or "").encode() in data
+            assert (codec.reply_id(data) or "").encode() in data

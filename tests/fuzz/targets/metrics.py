@@ -4,8 +4,8 @@ import math
 
 import httpx
 
-from sidecar.backends.sglang import SGLang
-from sidecar.backends.vllm import Vllm
+from sidecar.engines.sglang import SGLang
+from sidecar.engines.vllm import Vllm
 
 SEEDS = [
     b"# TYPE vllm:num_requests_running gauge\n"

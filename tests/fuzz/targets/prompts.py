@@ -6,19 +6,19 @@ import math
 
 import httpx
 
-from sidecar.backends.llamacpp import LlamaCpp
-from sidecar.backends.ollama import Ollama
-from sidecar.backends.resuming import resume_barrier
-from sidecar.backends.sglang import SGLang
-from sidecar.backends.vllm import Vllm
 from sidecar.config import Settings
-from sidecar.dialects import dialect_of
-from sidecar.dialects.barriers import Barrier, barriers_in
-from sidecar.dialects.blocks import MAX_BLOCKS, prompt_blocks
-from sidecar.dialects.objects import references
-from sidecar.dialects.reading import json_object
-from sidecar.dialects.splitting import may_split, prefill_request
-from sidecar.forecaster import Forecaster
+from sidecar.engines.llamacpp import LlamaCpp
+from sidecar.engines.ollama import Ollama
+from sidecar.engines.resume_check import why_not_resumable
+from sidecar.engines.sglang import SGLang
+from sidecar.engines.vllm import Vllm
+from sidecar.forecasting.forecaster import Forecaster
+from sidecar.protocols import codec_of
+from sidecar.protocols.blocks import MAX_BLOCKS, prompt_blocks
+from sidecar.protocols.objects import references
+from sidecar.protocols.reading import json_object
+from sidecar.protocols.splitting import may_split, prefill_request
+from sidecar.protocols.unpausable import Unpausable, unpausable_reasons
 
 _TURNS = [{"role": "system", "content": "Be brief. " * 60}, {"role": "user", "content": "List 3 cats, é猫"}]
 _PARTS = [
@@ -65,13 +65,13 @@ def _engines():
 async def check(data):
     body = json_object(data) or {}
     for path in _PATHS:
-        dialect = dialect_of(path)
-        work = dialect.read(body)
+        codec = codec_of(path)
+        work = codec.read(body)
         assert 0 <= work.prompt_tokens <= 4 * len(data) and 0 <= work.answers <= 128
         assert work.prompt.token_limit is None or 1 <= work.prompt.token_limit <= 10**7
         assert all(isinstance(text, str) for turn in work.prompt.turns for text in turn)
-        assert all(isinstance(engine.lane(work), str) for engine in _engines())
-        for question in (dialect.streams, dialect.passes_at_once, dialect.is_repeatable):
+        assert all(isinstance(engine.queue_key(work), str) for engine in _engines())
+        for question in (codec.streams, codec.passes_at_once, codec.is_repeatable):
             assert isinstance(question(body), bool)
         assert all(isinstance(each.id, str) for each in references(b"POST", path, body))
         if may_split(path, body):
@@ -82,9 +82,11 @@ async def check(data):
     assert len(prompt_blocks(body, "m")) <= MAX_BLOCKS
     # A field that the short cut does not expect, and which adds nothing, forces the general way.
     assert prompt_blocks(body, "m") == prompt_blocks({"images": None} | body, "m")
-    if Barrier.API not in set(barriers_in(body)):
-        splice = dialect_of(_CHAT).splice(_CHAT)
-        splice.text = "So far"
+    if Unpausable.API not in set(unpausable_reasons(body)):
+        continuation = codec_of(_CHAT).continuation(_CHAT)
+        continuation.text = "So far"
         for engine in _engines()[:3]:
-            assert await resume_barrier(engine, _CHAT, body, splice), "it resumes what was never rendered"
+            assert await why_not_resumable(engine, _CHAT, body, continuation), (
+                "it resumes what was never rendered"
+            )
     assert body == (json_object(data) or {}), "the body was changed"

@@ -2,8 +2,8 @@
 
 import orjson
 
-from sidecar.dialects import Ending, dialect_of
-from sidecar.dialects.meter import Framing, Meter
+from sidecar.protocols import Ending, codec_of
+from sidecar.protocols.meter import Framing, Meter
 from tests.fuzz.inputs import pieces_of
 from tests.fuzz.targets.frames import OLLAMA, OLLAMA_END, OPENAI, OPENAI_END
 
@@ -16,25 +16,27 @@ _REQUEST = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 9, "o
 
 
 def _spliced(path, framing, first_leg, second_leg):
-    dialect = dialect_of(path)
-    splice, meter = dialect.splice(path), Meter(dialect, framing)
+    codec = codec_of(path)
+    continuation, meter = codec.continuation(path), Meter(codec, framing)
     for piece in first_leg:
-        splice.delivered(meter.feed(piece))
-        splice.catch_up()
-    said = splice.text, splice.thinking, splice.tokens, splice.finished
-    if splice.final or not splice.tokens:
+        continuation.delivered(meter.feed(piece))
+        continuation.catch_up()
+    said = continuation.text, continuation.thinking, continuation.tokens, continuation.finished
+    if continuation.final or not continuation.tokens:
         return said, None
-    assert dialect.ending(splice.closing(meter.sample())) is Ending.COMPLETE or b"[DONE]" in meter.sample()
-    splice.cut(decode_s=1.5)
-    resumed = orjson.loads(orjson.dumps(splice.back_at_seam().resumed(_REQUEST)))
-    assert resumed["messages"][-1]["content"] == splice.text.rstrip()
+    assert (
+        codec.ending(continuation.closing(meter.sample())) is Ending.COMPLETE or b"[DONE]" in meter.sample()
+    )
+    continuation.cut(decode_s=1.5)
+    resumed = orjson.loads(orjson.dumps(continuation.back_at_cut_point().resumed(_REQUEST)))
+    assert resumed["messages"][-1]["content"] == continuation.text.rstrip()
     assert 1 <= resumed["max_tokens"] <= 9 and 1 <= resumed["options"]["num_predict"] <= 9
-    meter = Meter(dialect, framing)
-    mended = b"".join(splice.mend(meter.feed(piece)) for piece in second_leg)
-    splice.delivered(mended)
-    splice.catch_up()
-    assert splice.text.startswith(said[0]) and splice.thinking.startswith(said[1])
-    return said, (splice.text, splice.thinking, splice.finished)
+    meter = Meter(codec, framing)
+    mended = b"".join(continuation.mend(meter.feed(piece)) for piece in second_leg)
+    continuation.delivered(mended)
+    continuation.catch_up()
+    assert continuation.text.startswith(said[0]) and continuation.thinking.startswith(said[1])
+    return said, (continuation.text, continuation.thinking, continuation.finished)
 
 
 def check(data):

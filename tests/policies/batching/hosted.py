@@ -4,9 +4,9 @@ import heapq
 import math
 from dataclasses import dataclass
 
-from policies.capacity import Capacity
+from policies.endpoints.capacity import Capacity
+from policies.estimates.cost_model import Served
 from policies.job import Interruption, Job
-from policies.rates import Served
 from policies.scheduler import Scheduler
 from policies.simulation.workload import exactly
 from tests.policies.driving import patient

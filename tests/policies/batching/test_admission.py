@@ -6,8 +6,8 @@ from dataclasses import replace
 
 import pytest
 
+from policies.config import DEFAULT_CLASSES, UNLIMITED
 from policies.ordering import Fair, Fifo
-from policies.rules import DEFAULT_CLASSES, UNLIMITED
 from policies.simulation.batching_spec import BatchingSpec
 from policies.simulation.simulator import simulate, simulate_direct
 from tests.policies.driving import BATCH, INTERACTIVE, STANDARD, ended_s, patient, request

@@ -1,5 +1,5 @@
-from policies.capacity import Capacity, Load
-from policies.rates import Served
+from policies.endpoints.capacity import Capacity, Load
+from policies.estimates.cost_model import Served
 from tests.policies.driving import Desk
 
 
@@ -8,4 +8,4 @@ def test_answers_may_take_less_than_one_tick_of_the_clock():
     jobs = [desk.submit(str(number), prompt_tokens=10) for number in range(3)]
     desk.finish(jobs[0], Served(10, 5))
     desk.scheduler.report_load("gpu", Load(2, 0, 0.1), 0)
-    assert desk.submit("next").claims == ("gpu",)
+    assert desk.submit("next").assignments == ("gpu",)

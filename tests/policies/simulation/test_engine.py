@@ -3,13 +3,13 @@ import random
 import pytest
 from pytest import approx
 
-from policies.simulation.engine import Engine, EngineSpec
 from policies.simulation.engine_model import EngineJob, EventKind
+from policies.simulation.slot_engine import EngineSpec, SlotEngine
 
 
 def engine_with(**options):
     """100 prompt tokens take a second, and so do 10 decoded ones."""
-    return Engine(EngineSpec(**{"prefill_tokens_per_s": 100, "decode_tokens_per_s": 10} | options))
+    return SlotEngine(EngineSpec(**{"prefill_tokens_per_s": 100, "decode_tokens_per_s": 10} | options))
 
 
 def submit(engine, now_s, *jobs):

@@ -5,8 +5,8 @@ import pytest
 
 from policies.ordering import Deadline, Fifo, ShortestFirst
 from policies.simulation import simulator
-from policies.simulation.engine import EngineSpec
 from policies.simulation.simulator import simulate, simulate_direct
+from policies.simulation.slot_engine import EngineSpec
 from policies.simulation.workload import (
     as_poisson,
     at_load,
@@ -15,7 +15,7 @@ from policies.simulation.workload import (
     offered_load,
     with_true_lengths,
 )
-from sidecar.backends.engine import UNKNOWN_SLOTS
+from sidecar.engines.base import UNKNOWN_SLOTS
 from tests.policies.driving import ended_s, patient, request
 
 SPEC = EngineSpec(prefill_tokens_per_s=100, decode_tokens_per_s=10)

@@ -46,7 +46,7 @@ async def test_a_cancelled_stream_ends_with_an_error_frame(proxy, backend):
     call = await backend.next_call()
     call.start()
     call.send(b'data: {"choices": [{"delta": {"content": "a"}}]}\n\n')
-    await eventually(lambda: next(proxy.scheduler.placement.running()).produced_tokens(0))
+    await eventually(lambda: next(proxy.scheduler.pool.running()).produced_tokens(0))
     await proxy.admin(f"{REQUESTS}/runs/cancel", "POST")
     assert re.search(r'"a".*data: \{"error".*an operator cancelled', (await task).text, re.DOTALL)
 
@@ -94,7 +94,7 @@ async def test_a_switch_lasts_until_a_reload_changes_the_policy(proxy):
     view = (await proxy.admin("/api/v1/policy", "POST", json={"name": "fifo"})).json()
     assert (view["name"], view["configured"]) == ("fifo", "fair")
     headway.reconfigure(headway.settings.model_copy(update={"preempt": "off"}))
-    assert (type(proxy.scheduler.policy), proxy.scheduler.policy.rules.pausing) == (Fifo, None)
+    assert (type(proxy.scheduler.policy), proxy.scheduler.policy.config.pausing) == (Fifo, None)
     headway.reconfigure(headway.settings.model_copy(update={"policy": "sjf"}))
     assert type(proxy.scheduler.policy) is ShortestFirst
     assert (await proxy.admin("/api/v1/policy")).json()["name"] == "sjf"

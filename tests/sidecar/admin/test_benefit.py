@@ -58,8 +58,8 @@ async def test_it_says_who_gained_and_who_paid(benefit, settle):
 
 
 async def test_first_come_is_not_charged_for_a_resume(proxy, benefit, settle):
-    prompt_tokens = round(2 / proxy.scheduler.rates.of("").resume_s(1))
-    resume_s = proxy.scheduler.rates.of("").resume_s(prompt_tokens + 5)
+    prompt_tokens = round(2 / proxy.scheduler.costs.of("").resume_s(1))
+    resume_s = proxy.scheduler.costs.of("").resume_s(prompt_tokens + 5)
     settle(benefit, -9, -9, -7, tenant="short")
     settle(
         benefit,

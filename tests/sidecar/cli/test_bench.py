@@ -7,11 +7,11 @@ from pathlib import Path
 import pytest
 from click.testing import CliRunner
 
-from policies.simulation.engine import EngineSpec
 from policies.simulation.report import Row
-from sidecar.bench.runs import Run, save_runs
+from policies.simulation.slot_engine import EngineSpec
 from sidecar.cli import main
-from sidecar.demo.server import SimulatedServer
+from sidecar.tools.bench.runs import Run, save_runs
+from sidecar.tools.demo.server import SimulatedServer
 
 
 @pytest.fixture(autouse=True)

@@ -91,7 +91,7 @@ def test_the_proxy_imports_cupy_only_when_told_to(tmp_path, gpu, imports):
     (tmp_path / "cupy.py").write_text("open('imported', 'w').close()")
     script = f"""
 import asyncio, os, socket
-import predictor.learning.retraining, sidecar.learning.child
+import predictor.learning.retraining, sidecar.forecasting.learning.child
 from sidecar.app import Headway
 from sidecar.config import Settings
 

@@ -10,9 +10,9 @@ from pathlib import Path
 import pytest
 from click.testing import CliRunner
 
-from policies.simulation.engine import EngineSpec
+from policies.simulation.slot_engine import EngineSpec
 from sidecar.cli import main
-from sidecar.demo.server import SimulatedServer
+from sidecar.tools.demo.server import SimulatedServer
 
 REQUESTS = [
     {"prompt": 'Write an essay; call it "Tides, and cafés".\nBe thorough.', "output_tokens": 1200},

@@ -7,14 +7,14 @@ from datetime import UTC, datetime
 import pytest
 from click.testing import CliRunner
 
+from policies.config import PauseConfig, SchedulerConfig
 from policies.job import Outcome, ServiceClass
 from policies.ordering import POLICIES, Aging, Fifo
-from policies.rules import PauseRules, Rules
-from policies.simulation.engine import EngineSpec
 from policies.simulation.simulator import simulate
+from policies.simulation.slot_engine import EngineSpec
 from policies.simulation.workload import as_poisson
 from sidecar.cli import main
-from sidecar.simulate.sample import sample_requests
+from sidecar.tools.simulate.sample import sample_requests
 
 PLUGIN = """
 from policies import Policy
@@ -78,7 +78,7 @@ def log_line(row, **fields):
 
 
 def served_rows(spec):
-    return simulate(as_poisson(sample_requests(300, 1), 0.8, spec, 1), spec, Fifo(Rules())).rows
+    return simulate(as_poisson(sample_requests(300, 1), 0.8, spec, 1), spec, Fifo(SchedulerConfig())).rows
 
 
 def test_the_built_in_workload_compares_every_policy_by_class():
@@ -175,7 +175,7 @@ def test_a_log_replayed_under_its_own_policy_gives_its_own_latencies(folder, slo
 def test_a_paused_request_in_a_log_is_not_taken_for_a_second_slot(folder):
     spec = EngineSpec()
     rows = simulate(
-        as_poisson(sample_requests(300, 1), 0.8, spec, 1), spec, Aging(Rules(pausing=PauseRules()))
+        as_poisson(sample_requests(300, 1), 0.8, spec, 1), spec, Aging(SchedulerConfig(pausing=PauseConfig()))
     ).rows
     (folder / "log").write_text(jsonl(log_line(row, paused_ms=round(row.paused_s * 1000)) for row in rows))
     engine = report("log", "--policy", "fifo")["engine"]

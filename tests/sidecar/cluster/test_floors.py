@@ -2,7 +2,7 @@
 
 import pytest
 
-from policies.host import Host
+from policies.endpoints.endpoint import Endpoint
 from tests.sidecar.cluster.waits import have_called
 from tests.support.load import flawless_load
 from tests.support.proxy import chat, eventually
@@ -68,7 +68,9 @@ async def test_a_turn_is_owed_only_for_passing_and_until_nothing_waits(replicas,
 async def test_an_engine_that_keeps_a_place_for_interactive_work_drains_for_a_turn(
     replicas, backend, monkeypatch
 ):
-    monkeypatch.setattr(Host, "slots_open_to", lambda _, job, now_s: 1 if job.service_class == "batch" else 2)
+    monkeypatch.setattr(
+        Endpoint, "slots_open_to", lambda _, job, now_s: 1 if job.service_class == "batch" else 2
+    )
     holder, batch = await replicas(slots=2, classes={"batch": {"floor": 0.5}})
     for _ in range(2):
         holder.post(headers=INTERACTIVE)
@@ -88,7 +90,9 @@ async def test_an_engine_that_keeps_a_place_for_interactive_work_drains_for_a_tu
 
 
 async def test_a_limit_far_below_the_number_running_drains_nothing(replicas, backend, monkeypatch):
-    monkeypatch.setattr(Host, "slots_open_to", lambda _, job, now_s: 1 if job.service_class == "batch" else 5)
+    monkeypatch.setattr(
+        Endpoint, "slots_open_to", lambda _, job, now_s: 1 if job.service_class == "batch" else 5
+    )
     holder, batch = await replicas(slots=5, classes={"batch": {"floor": 0.5}})
     for _ in range(5):
         holder.post(headers=INTERACTIVE)

@@ -7,9 +7,9 @@ import re
 import pytest
 
 from benchmarks.servers import Redis
-from sidecar.cluster.bulletin import MAX_SUMMARY_BYTES
-from sidecar.doctor import examine
-from sidecar.doctor.finding import Level
+from sidecar.cluster.replica_status import MAX_SUMMARY_BYTES
+from sidecar.tools.doctor import examine
+from sidecar.tools.doctor.finding import Level
 from tests.support.proxy import eventually, settings_for
 
 

@@ -88,7 +88,7 @@ async def test_the_end_of_a_connections_rest_is_no_timeout_for_the_request_that_
 
     backend.handler = reply
     connection.rest(0.002)
-    client._outbox.send(len, b"")  # so that the next write waits for the turn's end
+    client._coalescer.send(len, b"")  # so that the next write waits for the turn's end
     time.sleep(0.01)  # the rest of a busy turn
     await client.request(b"POST", b"/", [(b"Content-Length", b"0")], b"", Discard())
     assert list(client._idle) == [connection]

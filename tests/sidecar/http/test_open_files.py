@@ -118,4 +118,4 @@ async def test_running_out_all_the_same_is_not_held_against_the_backend(start, b
         response = await proxy.post(chat(), path)
         await watched.check()
     assert (response.status_code, "open files" in response.text) == (503, True)
-    assert (watched.problem, bool(watched.conduct.strikes)) == (None, False)
+    assert (watched.problem, bool(watched.outlier_detector.strikes)) == (None, False)

@@ -1,7 +1,7 @@
 import pynvml
 
-from sidecar.doctor import examine
-from sidecar.doctor.finding import Level
+from sidecar.tools.doctor import examine
+from sidecar.tools.doctor.finding import Level
 from tests.support.nvml import no_nvml
 from tests.support.proxy import settings_for
 
@@ -34,7 +34,7 @@ async def test_no_driver_is_fine_but_a_broken_one_is_not(backend, nvml):
 
 
 async def test_it_does_not_wait_for_a_hung_driver(backend, nvml, monkeypatch):
-    monkeypatch.setattr("sidecar.doctor.gpus.STALE_AFTER_S", 0.2)
+    monkeypatch.setattr("sidecar.tools.doctor.gpus.STALE_AFTER_S", 0.2)
     monkeypatch.setattr("sidecar.telemetry.sampler.STALE_AFTER_S", 0.1)
     nvml.hang = True
     assert await findings(backend) == {"GPU": (Level.WARNING, "NVML is not answering")}

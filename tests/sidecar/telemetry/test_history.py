@@ -2,7 +2,7 @@ import pytest
 
 from gpu_probe.readings import Reading, Throttle
 from gpu_probe.windows import summarise
-from policies.capacity import Condition, Load
+from policies.endpoints.capacity import Condition, Load
 from sidecar.telemetry.history import WINDOW_SAMPLES, History, Sample, condition
 
 

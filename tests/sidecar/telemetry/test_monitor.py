@@ -9,7 +9,7 @@ import pynvml
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from policies.capacity import Condition
+from policies.endpoints.capacity import Condition
 from sidecar.telemetry.snapshot import GPUS_PATH
 from tests.support.nvml import build, no_nvml
 from tests.support.proxy import eventually, settings_for
@@ -22,7 +22,7 @@ def track(proxy, name="backend-1"):
 
 
 def told(proxy, name="backend-1"):
-    return proxy.scheduler.placement.hosts[name].condition
+    return proxy.scheduler.pool.endpoints[name].condition
 
 
 def asked(backend):

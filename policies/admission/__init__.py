@@ -1,0 +1,1 @@
+"""Who may join the queue: quotas and limits."""

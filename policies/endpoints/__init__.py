@@ -1,0 +1,1 @@
+"""What is known of a backend: its capacity, loaded models, caches and adapters."""

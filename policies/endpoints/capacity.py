@@ -1,0 +1,75 @@
+"""What the driver tells the scheduler about a backend."""
+
+from collections.abc import Mapping
+from dataclasses import KW_ONLY, dataclass, field
+from enum import IntEnum, StrEnum, auto
+
+_FAILING_SLOWDOWN, _FULL_SLOWDOWN, _MIN_SPEED_SHARE = 20.0, 2.0, 0.05
+_KV_HORIZON_S = 5.0
+
+
+class Role(StrEnum):
+    BOTH = auto()
+    PREFILL = auto()  # reads prompts for the others, and answers only when none of them is well
+    DECODE = auto()
+
+
+class Sleep(IntEnum):
+    """From the best to send a request to, to the worst."""
+
+    AWAKE = 0
+    UNTIL_ASKED = 1  # a request wakes it, at the price of a load
+    UNTIL_WOKEN = 2  # it holds a request until its operator wakes it
+
+
+@dataclass(frozen=True, slots=True)
+class Capacity:
+    """What it is, and whether it may be used."""
+
+    slots: int
+    _: KW_ONLY
+    adaptive: bool = False  # it batches continuously: `slots` is a first guess, and load decides the rest
+    per_model: bool = False  # models load on demand, and each has slots of its own
+    keeps_prompts: bool = False  # if `per_model`: it caches more than the one prompt in each slot
+    one_model_at_a_time: bool = False  # said in advance; otherwise each pair is tried
+    slots_by_queue: Mapping[str, int] = field(default_factory=dict)  # model queues that differ from `slots`
+    installed: frozenset[str] = frozenset()  # the models that it loads on demand
+    models: frozenset[str] = frozenset()  # the base models that it always has; empty if it takes any name
+    adapters: frozenset[str] = frozenset()  # the LoRA adapters that it has
+    max_adapters: int | None = None  # in one batch
+    kv_tokens: int | None = None  # the size of its KV cache
+    context_tokens: Mapping[str, int] = field(default_factory=dict)  # by model queue, where it says
+    reserves_limit: bool = False  # it refuses a request whose prompt and token limit exceed the context
+    role: Role = Role.BOTH
+    transfers_kv: bool = False  # its engine can hand a prompt's KV cache over, or take one
+    healthy: bool = True
+    sleep: Sleep = Sleep.AWAKE
+    draining: bool = False  # it finishes what it has, and gets only what can run nowhere else
+
+
+@dataclass(frozen=True, slots=True)
+class Load:
+    """One scrape of an engine's own metrics."""
+
+    running: int
+    waiting: int
+    kv_used: float | None = None  # from 0 to 1
+    preemptions: float = 0.0  # a counter, which starts again when the engine does
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Condition:
+    """A backend's last few seconds of telemetry, summed up. The defaults say that nothing is known."""
+
+    speed_share: float = 1.0  # of its slowest GPU's usual clock, while that is being throttled
+    failing: bool = False  # a GPU has new uncorrected errors, or has fallen off the bus
+    waiting: float = 0.0  # the mean length of the engine's own queue
+    kv_used: float = 0.0  # a high quantile
+    kv_slope_per_s: float = 0.0
+
+    @property
+    def slowdown(self) -> float:
+        """How many times dearer its time is taken to be. A cache that is about to fill will preempt."""
+        fills = self.kv_slope_per_s > 0 and self.kv_used + _KV_HORIZON_S * self.kv_slope_per_s > 1
+        factor = (_FAILING_SLOWDOWN if self.failing else 1.0) * (_FULL_SLOWDOWN if fills else 1.0)
+        return factor / max(self.speed_share, _MIN_SPEED_SHARE)

@@ -1,0 +1,135 @@
+"""The backends, and which of them may run a job."""
+
+import math
+from collections.abc import Iterator
+
+from policies.distributed.leases import Leases
+from policies.endpoints.capacity import Capacity, Role, Sleep
+from policies.endpoints.endpoint import Endpoint
+from policies.endpoints.residency import model_of
+from policies.job import Job
+
+# A prompt's tokens, over our estimate of them: for code and most languages, and for dense data.
+_USUAL_UNDERCOUNT, _HIGH_UNDERCOUNT = 4 / 3, 2.0
+
+
+class Pool:
+    def __init__(self) -> None:
+        self.endpoints: dict[str, Endpoint] = {}
+        self._open: list[Endpoint] = []  # not draining
+        self.has_prefill_pool = False
+        self.contexts_differ = False
+        self.leases = Leases()
+
+    def set_capacity(self, name: str, capacity: Capacity) -> None:
+        (
+            self.endpoints.get(name) or self.endpoints.setdefault(name, Endpoint(name, capacity, self.leases))
+        ).set_capacity(capacity)
+        self._review()
+
+    def remove(self, name: str) -> None:
+        del self.endpoints[name]
+        self._review()
+
+    def _review(self) -> None:
+        self._open = [endpoint for endpoint in self.endpoints.values() if not endpoint.capacity.draining]
+        self.has_prefill_pool = any(
+            endpoint.capacity.role is Role.PREFILL for endpoint in self.endpoints.values()
+        )
+        contexts = [endpoint.capacity.context_tokens for endpoint in self.endpoints.values()]
+        self.contexts_differ = any(each != contexts[0] for each in contexts)
+
+    def serving(self, queue_key: str) -> list[Endpoint]:
+        """The backends that have the model queue's model; all of them if none is known to."""
+        if len(self.endpoints) == 1:
+            return self._open
+        having = self._having(queue_key)
+        endpoints = _fittest(
+            [endpoint for endpoint in having if not endpoint.capacity.draining] if having else self._open
+        )
+        if self.has_prefill_pool:
+            return [
+                endpoint for endpoint in endpoints if endpoint.capacity.role is not Role.PREFILL
+            ] or endpoints
+        return endpoints
+
+    def prefillers(self, job: Job) -> list[Endpoint]:
+        """The workers fit to read its prompt for another backend. None, if they are all that is left."""
+        fit = [
+            endpoint
+            for endpoint in self.having(job)
+            if endpoint.capacity.healthy and not endpoint.capacity.draining
+        ]
+        fit = [endpoint for endpoint in fit if not endpoint.capacity.sleep]
+        if self.contexts_differ:
+            fit = _with_room(fit, job)
+        pool = [endpoint for endpoint in fit if endpoint.capacity.role is Role.PREFILL]
+        if len(pool) == len(fit):
+            return []
+        return [
+            endpoint for endpoint in pool if endpoint.capacity.transfers_kv and not endpoint.condition.failing
+        ]
+
+    def candidates(self, job: Job) -> list[Endpoint]:
+        endpoints = self.serving(job.queue_key)
+        if job.only_on is not None:
+            # What can run nowhere else runs even on a backend that is draining or unwell.
+            named = [endpoint for endpoint in self.endpoints.values() if endpoint.name in job.only_on]
+            endpoints = (
+                [endpoint for endpoint in endpoints if endpoint.name in job.only_on]
+                or _fittest(named)
+                or endpoints
+            )
+        if job.adapter is not None:
+            endpoints = [
+                endpoint for endpoint in endpoints if job.adapter in endpoint.capacity.adapters
+            ] or endpoints
+        return _with_room(endpoints, job) if self.contexts_differ else endpoints
+
+    def drawbacks(self, job: Job, endpoints: list[Endpoint]) -> dict[Endpoint, tuple[bool, bool]]:
+        """Whether each may prove too small, and whether it is asleep. Either is risked to spare a wait."""
+        roomy = _with_room(endpoints, job, _HIGH_UNDERCOUNT) if self.contexts_differ else endpoints
+        return {
+            endpoint: (endpoint not in roomy, endpoint.capacity.sleep is not Sleep.AWAKE)
+            for endpoint in endpoints
+        }
+
+    def having(self, job: Job) -> list[Endpoint]:
+        """The backends that have its model or adapter, fit or not; all of them if none is known to."""
+        endpoints = self._having(job.queue_key) or list(self.endpoints.values())
+        return [endpoint for endpoint in endpoints if job.adapter in endpoint.capacity.adapters] or endpoints
+
+    def _having(self, queue_key: str) -> list[Endpoint]:
+        model = model_of(queue_key)
+        return [
+            endpoint
+            for endpoint in self.endpoints.values()
+            if model in endpoint.capacity.models or model in endpoint.capacity.installed
+        ]
+
+    def running(self) -> Iterator[Job]:
+        for endpoint in self.endpoints.values():
+            for jobs in endpoint.running.values():
+                yield from jobs
+
+
+def _fittest(endpoints: list[Endpoint]) -> list[Endpoint]:
+    """With none healthy we still try: the client gets the real cause, and recovery shows at once."""
+    endpoints = [endpoint for endpoint in endpoints if endpoint.capacity.healthy] or endpoints
+    return [
+        endpoint for endpoint in endpoints if endpoint.capacity.sleep is not Sleep.UNTIL_WOKEN
+    ] or endpoints
+
+
+def _with_room(endpoints: list[Endpoint], job: Job, undercount: float = _USUAL_UNDERCOUNT) -> list[Endpoint]:
+    """Those that the prompt should fit, or else the largest. Only an engine's own count may refuse it."""
+    rooms = {endpoint: endpoint.max_prompt_tokens(job) for endpoint in endpoints}
+    # Ollama states a context only once it has loaded the model, and is most likely set up as its peers are.
+    on_demand = {endpoint: room for endpoint, room in rooms.items() if endpoint.capacity.per_model}
+    if stated := [room for room in on_demand.values() if room < math.inf]:
+        rooms |= {endpoint: max(stated) for endpoint, room in on_demand.items() if room == math.inf}
+    largest = max((room for room in rooms.values() if room < math.inf), default=0.0)
+    wanted = min(undercount * job.prompt_tokens, max(largest, job.prompt_tokens))
+    return [endpoint for endpoint in endpoints if rooms[endpoint] >= wanted] or [
+        h for h in endpoints if rooms[h] == largest
+    ]

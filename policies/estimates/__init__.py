@@ -1,0 +1,1 @@
+"""Lengths, costs, waits and the autoscaling signal."""

@@ -1,0 +1,67 @@
+"""How long jobs can expect to wait, if every forecast holds and nobody else comes."""
+
+import heapq
+import itertools
+import math
+from collections.abc import Iterable, Iterator
+
+from policies.endpoints.endpoint import Endpoint
+from policies.endpoints.pool import Pool
+from policies.estimates.cost_model import CostModel, CostModels
+from policies.job import Job
+
+_MAX_JOBS_SUMMED = 512
+
+
+def remaining_s(job: Job, costs: CostModels, now_s: float) -> float:
+    """Of a running job."""
+    return _remaining_s(job, costs.of(job.queue_key), now_s)
+
+
+def _remaining_s(job: Job, cost: CostModel, now_s: float) -> float:
+    if tokens := job.produced_tokens(now_s):
+        return cost.seconds(0, job.length.remaining(tokens))
+    elapsed_s = now_s - job.started_s if job.started_s is not None else 0.0
+    return max(job.size_s - elapsed_s, job.size_s / 4)
+
+
+def next_free_s(endpoint: Endpoint, queue_key: str, ahead_s: float, cost: CostModel, now_s: float) -> float:
+    """Until a busy backend has room, after `ahead_s` of other work."""
+    if endpoint.batch:
+        return (ahead_s + cost.typical_s) / cost.sharers
+    soonest_s = min((_remaining_s(job, cost, now_s) for job in endpoint.rivals(queue_key)), default=0.0)
+    return soonest_s + ahead_s / endpoint.slots(queue_key)
+
+
+def expected_waits(
+    queue_key: str, in_order: Iterable[Job], pool: Pool, costs: CostModels, now_s: float
+) -> Iterator[tuple[Job, float]]:
+    slots = (
+        each for endpoint in pool.serving(queue_key) for each in _free_in_s(endpoint, queue_key, costs, now_s)
+    )
+    free_in_s = sorted(slots) or [math.inf]  # a heap
+    for job in in_order:
+        yield job, heapq.heapreplace(free_in_s, free_in_s[0] + job.size_s)
+
+
+def _free_in_s(endpoint: Endpoint, queue_key: str, costs: CostModels, now_s: float) -> list[float]:
+    """For each of the endpoint's slots. Above a limit that was lowered, the first jobs to end free none."""
+    if endpoint.batch:  # it is full, whatever its limit says, and its answers end at an even rate
+        count, typical_s = max(endpoint.running_count, 1), costs.of(queue_key).typical_s
+        return [typical_s * place / count for place in range(1, count + 1)]
+    ready_s = 0.0
+    if not endpoint.residency.is_ready(queue_key) and queue_key not in endpoint.residency.loaded:
+        in_the_way = (
+            job for other in endpoint.residency.rivals(queue_key) for job in endpoint.running.get(other, ())
+        )
+        ready_s = max((remaining_s(job, costs, now_s) for job in in_the_way), default=0.0)
+        ready_s += costs.of(queue_key).load_s
+    busy_s = sorted((remaining_s(job, costs, now_s) for job in endpoint.rivals(queue_key)), reverse=True)
+    return busy_s[: endpoint.slots(queue_key)] + [ready_s] * endpoint.free_slots(queue_key)
+
+
+def wait_behind_s(job: Job, ahead: Iterable[Job], pool: Pool, costs: CostModels, now_s: float) -> float:
+    """Looks at a bounded number of the jobs ahead, so it errs on the short side."""
+    queue = itertools.chain(itertools.islice(ahead, _MAX_JOBS_SUMMED), [job])
+    *_, (_, wait_s) = expected_waits(job.queue_key, queue, pool, costs, now_s)
+    return wait_s

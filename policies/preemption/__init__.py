@@ -1,0 +1,1 @@
+"""When a running answer makes way for another request."""

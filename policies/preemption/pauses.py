@@ -1,0 +1,136 @@
+"""The jobs that are paused, or are being stopped. `preemption` has the rules; this has the state."""
+
+import math
+from collections.abc import Callable, Iterable
+
+from policies.config import PauseConfig
+from policies.decisions import Stop
+from policies.endpoints.endpoint import Endpoint
+from policies.endpoints.pool import Pool
+from policies.estimates.cost_model import CostModels
+from policies.job import CLASS_RANK, Job, Phase
+from policies.ordering import Policy
+from policies.preemption import victims
+from policies.preemption.victims import Paused, Waiter
+
+_MIN_REST_S = 0.5  # after the driver could not stop a job
+
+
+class Pauses:
+    def __init__(self, pool: Pool, costs: CostModels) -> None:
+        self.paused: dict[Job, Paused] = {}
+        self.look_at_s = math.inf
+        self._pool, self._costs = pool, costs
+        self._stopping: dict[Job, tuple[Stop, Job, PauseConfig]] = {}  # with the job that each makes way for
+        self._resting_until_s: dict[Job, float] = {}
+
+    def stops(self, firsts: Iterable[Waiter], policy: Policy, now_s: float) -> list[Stop]:
+        """At most one at a time in each model queue. Sets `look_at_s`."""
+        config, stops = policy.config.pausing, []
+        assert config
+        overdue = [
+            Waiter(each.job, 0, overdue_on=each.endpoint)
+            for each in self.paused.values()
+            if each.due_s <= now_s
+        ]
+        self.look_at_s = min(
+            (each.due_s for each in self.paused.values() if each.due_s > now_s), default=math.inf
+        )
+        for waiter in (*overdue, *firsts):
+            queue_key = waiter.job.queue_key
+            endpoints = [waiter.overdue_on] if waiter.overdue_on else self._pool.candidates(waiter.job)
+            if any(job.queue_key == queue_key for job in self._stopping) or any(
+                endpoint.free_slots(queue_key) > 0 or self._frees_slots_quickly(endpoint, queue_key)
+                for endpoint in endpoints
+            ):
+                continue
+            if not waiter.overdue_on and not self._all_yield(endpoints, waiter.job, now_s):
+                continue  # the slot would go to a paused job
+            running = [
+                job
+                for endpoint in endpoints
+                if endpoint.adapters.admits(waiter.job)
+                for job in endpoint.running.get(queue_key, ())
+                if self._is_rested(job, now_s)
+            ]
+            choice = victims.choose_stop(waiter, running, self._costs.of(queue_key), policy, now_s)
+            if isinstance(choice, Stop):
+                self._stopping[choice.job] = choice, waiter.job, config
+                stops.append(choice)
+            else:
+                self.look_at_s = min(self.look_at_s, choice)
+        return stops
+
+    def next_on_free_slot(
+        self, first_of: Callable[[str], Job | None], now_s: float
+    ) -> tuple[Job, Endpoint] | None:
+        """A paused job whose backend has a slot for it, or the waiting job that it lets go first."""
+
+        def urgency(each: Paused) -> tuple[float, int, float]:
+            return (
+                each.due_s if each.due_s <= now_s else math.inf,
+                CLASS_RANK[each.job.service_class],
+                each.index_s,
+            )
+
+        ready = (each for each in self.paused.values() if each.endpoint.free_slots(each.job.queue_key) > 0)
+        if (paused := min(ready, key=urgency, default=None)) is None:
+            return None
+        first = first_of(paused.job.queue_key)
+        endpoint = paused.endpoint
+        fits = (
+            first is not None and endpoint in self._pool.candidates(first) and endpoint.adapters.admits(first)
+        )
+        return first if first and fits and self._all_yield([endpoint], first, now_s) else paused.job, endpoint
+
+    def asked_of(self, job: Job) -> Stop:
+        return self._stopping[job][0]
+
+    def is_stopping(self, job: Job) -> bool:
+        return job in self._stopping
+
+    def is_awaited(self, job: Job) -> bool:
+        """Whether the job for whose sake this one is being stopped still has no slot."""
+        return job in self._stopping and self._stopping[job][1].phase in (Phase.WAITING, Phase.PAUSED)
+
+    def pause(self, job: Job, endpoint: Endpoint, now_s: float) -> None:
+        _, waiter, config = self._stopping[job]
+        self.paused[job] = victims.pause(job, endpoint, waiter, self._costs.of(job.queue_key), config, now_s)
+
+    def unpause(self, job: Job, now_s: float) -> None:
+        job.paused_s += now_s - self.paused.pop(job).since_s
+
+    def keep_running(self, job: Job, now_s: float) -> None:
+        if self._stopping.pop(job, None) and job.started_s is not None:
+            self._resting_until_s[job] = now_s + max(_MIN_REST_S, (now_s - job.started_s) / 4)
+
+    def attempt_ended(self, job: Job) -> None:
+        self._stopping.pop(job, None)
+        self._resting_until_s.pop(job, None)
+
+    def _frees_slots_quickly(self, endpoint: Endpoint, queue_key: str) -> bool:
+        return (
+            endpoint.batch is not None
+            and self._costs.of(queue_key).typical_s < victims.MIN_GAIN_S * endpoint.running_count
+        )
+
+    def _is_rested(self, job: Job, now_s: float) -> bool:
+        until_s = self._resting_until_s.get(job, now_s)
+        if until_s > now_s:
+            self.look_at_s = min(self.look_at_s, until_s)
+        return until_s <= now_s
+
+    def owed_s(self, queue_key: str) -> float:
+        """For each slot, the work that the model queue's paused jobs have left."""
+        paused = (each for each in self.paused.values() if each.job.queue_key == queue_key)
+        return sum(each.job.size_s / each.endpoint.slots(queue_key) for each in paused)
+
+    def _all_yield(self, endpoints: list[Endpoint], first: Job, now_s: float) -> bool:
+        owed_s = self.owed_s(first.queue_key)
+        return all(
+            victims.yields_to(
+                each, first, owed_s - each.job.size_s / each.endpoint.slots(first.queue_key), now_s
+            )
+            for each in self.paused.values()
+            if each.job.queue_key == first.queue_key and each.endpoint in endpoints
+        )

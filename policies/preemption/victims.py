@@ -1,0 +1,159 @@
+"""When to stop a running answer for a waiting request, and when the paused one goes on.
+
+A paused job keeps its claim on the next slot of its backend. It is passed over only for a job that could
+have paused it, and only until it is due.
+"""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from policies.config import PauseConfig
+from policies.decisions import Stop
+from policies.endpoints.endpoint import Endpoint
+from policies.estimates.cost_model import CostModel
+from policies.job import CLASS_RANK, Interruption, Job, ServiceClass
+from policies.ordering import Policy
+
+_READING_TOKENS_PER_S = 5.0  # about 225 words a minute
+MIN_GAIN_S = 1.0  # checking and cutting a stream takes a moment too
+_ADVANTAGE = 2.0  # how many times the waiter's size the running job's remainder must be
+_PRICE_WEIGHT = 3.0  # a resume delays its own job, and all who come before the backend next idles
+_MAX_REPEATED_SHARE = 0.5  # of a job's own work
+_LOOK_AGAIN_S = 0.25
+
+
+@dataclass(slots=True)
+class Paused:
+    job: Job
+    endpoint: Endpoint
+    since_s: float
+    due_s: float  # from then on it takes the next slot
+    index_s: float  # what is left of it, as `Length.index` judges
+
+
+@dataclass(frozen=True, slots=True)
+class Waiter:
+    """The job that is first in line, whether new or paused."""
+
+    job: Job
+    others: int  # how many more wait in its model queue
+    owed_s: float = 0.0  # to the model queue's paused jobs, which go before one that is paused now
+    overdue_on: Endpoint | None = None  # for a paused job whose time is up
+
+
+def choose_stop(
+    waiter: Waiter, running: Iterable[Job], cost: CostModel, policy: Policy, now_s: float
+) -> Stop | float:
+    """The best job to stop, or when to look again. Lower classes go first, then the most left to do."""
+    best: tuple[tuple[int, float], Stop] | None = None
+    look_at_s, config = math.inf, policy.config.pausing
+    assert config
+    for job in running:
+        how = job.progress.interruption() if job.progress else Interruption.NONE
+        if not _may_stop(waiter.job, job, how, policy, config):
+            continue
+        if how is Interruption.RESTART and not _can_queue_again(job, policy, now_s + waiter.job.size_s):
+            continue
+        assert job.started_s is not None
+        elapsed_s, prefill_s = now_s - job.started_s, cost.seconds(job.prompt_tokens - job.cached_tokens, 0)
+        # The longer an answer has run, the longer it takes for that to change the picture.
+        look_at_s = min(
+            look_at_s,
+            now_s + max(_LOOK_AGAIN_S, elapsed_s if elapsed_s > prefill_s else prefill_s - elapsed_s),
+        )
+        if how is Interruption.RESTART:
+            left_s = _restart_gain_s(waiter, job, cost, elapsed_s - prefill_s)
+        else:
+            left_s = _pause_gain_s(waiter, job, cost, config, now_s)
+        rank = CLASS_RANK[job.service_class], left_s
+        if left_s > MIN_GAIN_S and (best is None or rank > best[0]):
+            best = rank, Stop(job, how)
+    return best[1] if best else look_at_s
+
+
+def pause(
+    job: Job, endpoint: Endpoint, waiter: Job, cost: CostModel, config: PauseConfig, now_s: float
+) -> Paused:
+    tokens = job.produced_tokens(now_s)
+    price_s = cost.resume_s(job.prompt_tokens + tokens)
+    due_s = now_s + _allowance_s(job, waiter, tokens, cost, config, now_s) - price_s
+    job.pauses += 1
+    job.resumed_tokens = job.prompt_tokens + tokens
+    job.repeated_s += price_s
+    job.size_s = price_s + cost.cost_s(0, job.length.remaining(tokens))
+    return Paused(job, endpoint, now_s, due_s, price_s + cost.seconds(0, job.length.index(tokens)))
+
+
+def yields_to(paused: Paused, first: Job, owed_s: float, now_s: float) -> bool:
+    """Whether a free slot goes to `first` instead. `owed_s` is what the other paused jobs have left."""
+    if now_s + first.size_s + owed_s > paused.due_s:
+        return False
+    if first.promoted:
+        return True
+    rank, own_rank = CLASS_RANK[first.service_class], CLASS_RANK[paused.job.service_class]
+    if rank != own_rank:
+        return rank < own_rank
+    return first.order < paused.job.order and _ADVANTAGE * first.size_s < paused.index_s
+
+
+def _may_stop(waiter: Job, job: Job, how: Interruption, policy: Policy, config: PauseConfig) -> bool:
+    if how is Interruption.NONE:
+        return False
+    if how is Interruption.RESTART:
+        classes = waiter.service_class, job.service_class
+        return (
+            classes == (ServiceClass.INTERACTIVE, ServiceClass.BATCH)
+            and policy.outranks(waiter, job)
+            and not job.restarted
+        )
+    return (
+        CLASS_RANK[waiter.service_class] <= CLASS_RANK[job.service_class] and job.pauses < config.max_pauses
+    )
+
+
+def _can_queue_again(job: Job, policy: Policy, until_s: float) -> bool:
+    """Its limits on waiting count from its arrival, so the queue might refuse it, not run it again."""
+    max_wait_s = policy.config.classes[job.service_class].max_wait_s
+    return job.deadline_s is None and until_s < job.arrival_s + max_wait_s
+
+
+def _restart_gain_s(waiter: Waiter, job: Job, cost: CostModel, decoding_s: float) -> float:
+    if decoding_s <= 0:  # closing a connection does not stop a prefill
+        return 0.0
+    left_s = cost.seconds(0, job.length.remaining(decoding_s / cost.decode_s_per_token))
+    return left_s if left_s > waiter.job.size_s else 0.0
+
+
+def _pause_gain_s(waiter: Waiter, job: Job, cost: CostModel, config: PauseConfig, now_s: float) -> float:
+    """The wait that a pause would save, or zero if it would cost too much."""
+    tokens = job.produced_tokens(now_s)
+    if not tokens:
+        return 0.0
+    price_s = cost.resume_s(job.prompt_tokens + tokens)
+    left_s = cost.seconds(0, job.length.index(tokens))
+    if job.repeated_s + price_s > _MAX_REPEATED_SHARE * (cost.seconds(job.prompt_tokens, tokens) + left_s):
+        return 0.0
+    if waiter.job.size_s + waiter.owed_s + price_s > _allowance_s(
+        job, waiter.job, tokens, cost, config, now_s
+    ):
+        return 0.0
+    if waiter.overdue_on or waiter.job.service_class is not job.service_class:
+        return left_s if left_s > price_s else 0.0
+    if job.order < waiter.job.order:  # it has aged past being overtaken
+        return 0.0
+    worth_it = left_s > _ADVANTAGE * waiter.job.size_s + (_PRICE_WEIGHT + waiter.others) * price_s
+    return left_s if worth_it else 0.0
+
+
+def _allowance_s(
+    job: Job, waiter: Job, tokens: float, cost: CostModel, config: PauseConfig, now_s: float
+) -> float:
+    """How long the job's stream may fall silent now."""
+    allowance_s = config.max_paused_s - job.paused_s
+    if job.deadline_s is not None:
+        allowance_s = min(allowance_s, job.deadline_s - now_s - cost.seconds(0, job.length.remaining(tokens)))
+    if job.service_class is waiter.service_class is ServiceClass.INTERACTIVE:
+        unread_s = tokens / _READING_TOKENS_PER_S - cost.seconds(0, tokens) - job.paused_s
+        return min(allowance_s, max(unread_s, config.reader_grace_s))
+    return allowance_s

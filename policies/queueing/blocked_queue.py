@@ -1,0 +1,51 @@
+"""Where a model queue's jobs wait for one backend or adapter, so that they do not hold up those behind them.
+
+A job that can go again returns to its model queue, with its key and at its tenant's credit.
+"""
+
+from collections.abc import Hashable, Iterator
+
+from policies.heap import Heap
+from policies.job import Job, ServiceClass
+
+_MAX_HEAPS = 32  # each one's first job is looked at in every decision, so past this tenants share
+
+_Key = tuple[Hashable, str | None, ServiceClass]  # what is waited for, and by whom
+
+
+class BlockedQueue:
+    def __init__(self) -> None:
+        self.work_s: dict[Hashable, float] = {}  # by what is waited for
+        self._heaps: dict[_Key, Heap[tuple[float, int], Job]] = {}
+        self._keys: dict[Job, _Key] = {}
+
+    def __contains__(self, job: Job) -> bool:
+        return job in self._keys
+
+    def __iter__(self) -> Iterator[Job]:
+        return iter(self._keys)
+
+    def firsts(self) -> list[Job]:
+        return [first[1] for blocked_on in self._heaps.values() if (first := blocked_on.first())]
+
+    def ascending(self) -> list[Iterator[Job]]:
+        return [blocked_on.ascending() for blocked_on in self._heaps.values()]
+
+    def add(self, job: Job, awaited: Hashable) -> None:
+        key: _Key = awaited, job.tenant, job.service_class
+        if key not in self._heaps and len(self._heaps) >= _MAX_HEAPS:
+            key = awaited, None, job.service_class
+        if key not in self._heaps:
+            self._heaps[key] = Heap()
+        self._heaps[key].push(job, job.order)
+        self._keys[job] = key
+        self.work_s[awaited] = self.work_s.get(awaited, 0.0) + job.size_s
+
+    def remove(self, job: Job) -> None:
+        key = self._keys.pop(job)
+        awaited = key[0]
+        self._heaps[key].discard(job)
+        if not self._heaps[key]:
+            del self._heaps[key]
+        if (left_s := self.work_s.pop(awaited, 0.0) - job.size_s) > 1e-9:
+            self.work_s[awaited] = left_s

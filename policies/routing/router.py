@@ -1,0 +1,197 @@
+"""Which backend a job should have, and whether a busy one is worth waiting for."""
+
+import math
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass
+
+from policies.config import Routing
+from policies.endpoints.batching.batch import LOOK_AGAIN_S
+from policies.endpoints.endpoint import Endpoint
+from policies.endpoints.pool import Pool
+from policies.estimates import wait_estimator
+from policies.estimates.cost_model import CostModel, CostModels
+from policies.job import Job, Reason, SplitReason
+from policies.ordering import Policy
+
+_MIN_SAVING_S = 0.05
+_PATIENCE_SHARE = 0.5  # of the time to its first-token target
+_ADAPTER_LOAD_S = 0.1
+_SLOWDOWN = 0.02  # what one more sequence adds to each step, as a share of a lone one
+
+
+@dataclass(slots=True)
+class Route:
+    endpoints: list[Endpoint]  # those that it should take now, the best first
+    blocked_on: Hashable | None = None  # if there are none: what it waits for, while others may pass it
+    look_at_s: float = math.inf
+    prefill_worker: Endpoint | None = None  # reads the prompt for the endpoint
+    split_for: SplitReason | None = None
+
+
+class Router:
+    def __init__(self, pool: Pool, costs: CostModels, policy: Policy) -> None:
+        self._pool, self._costs, self._config = pool, costs, policy.config
+        self._may_wait = policy.keeps_warm
+
+    def route(
+        self,
+        job: Job,
+        awaited_s: Mapping[Hashable, float],
+        now_s: float,
+        *,
+        receives: bool = False,
+        patient: bool = True,
+    ) -> Route:
+        """`awaited_s` is the work that already waits for each backend, by its name.
+
+        `receives`: another backend would read the prompt. Only a `patient` job waits for a busy one.
+        """
+        candidates = self._pool.candidates(job)
+        free = [
+            endpoint
+            for endpoint in candidates
+            if endpoint.has_room(job, self._config, now_s, receives=receives)
+            and endpoint.adapters.admits(job)
+        ]
+        if not free:
+            return self._blocked(job, candidates, now_s)
+        if len(candidates) == 1:
+            return Route(free)
+        drawbacks = self._pool.drawbacks(job, candidates)
+        if self._config.routing is Routing.ROUND_ROBIN:
+            return Route(sorted(free, key=lambda endpoint: (drawbacks[endpoint], endpoint.last_turn)))
+        if self._config.routing is Routing.LEAST_REQUESTS:
+            return Route(
+                sorted(
+                    free,
+                    key=lambda endpoint: (drawbacks[endpoint], endpoint.running_count, endpoint.last_turn),
+                )
+            )
+        fewest = min(endpoint.running_count for endpoint in candidates)
+        costs_s = {
+            endpoint: self._cost_s(job, endpoint, fewest, receives, now_s)
+            for endpoint in (candidates if patient and not receives else free)
+        }
+        free.sort(
+            key=lambda endpoint: (
+                drawbacks[endpoint],
+                costs_s[endpoint],
+                endpoint.running_count,
+                endpoint.last_turn,
+            )
+        )
+        savings_s = {
+            endpoint: saving_s
+            for endpoint in costs_s
+            if (saving_s := costs_s[free[0]] - costs_s[endpoint]) > _MIN_SAVING_S
+            and drawbacks[endpoint] <= drawbacks[free[0]]
+        }
+        return (savings_s and self._wait_for_better(job, free[0], savings_s, awaited_s, now_s)) or Route(free)
+
+    def reason(self, job: Job, endpoint: Endpoint) -> Reason:
+        """Ask before the job claims it."""
+        if job.only_on is not None and len(job.only_on) == 1:
+            return Reason.PINNED
+        if len(self._pool.endpoints) == 1:
+            return Reason.ONLY
+        others = [each for each in self._pool.candidates(job) if each is not endpoint]
+        if not others:
+            return Reason.ONLY
+        if self._config.routing is not Routing.EXPECTED_FINISH:
+            return Reason(self._config.routing.value)
+        if (cached := endpoint.cached_tokens(job)) and any(
+            each.cached_tokens(job) < cached for each in others
+        ):
+            return Reason.PREFIX
+        if not _load_s(job, endpoint, self._costs) and any(
+            _load_s(job, each, self._costs) for each in others
+        ):
+            return Reason.LOADED
+        return Reason.SOONEST
+
+    def may_run(self, job: Job, endpoint: Endpoint) -> bool:
+        return endpoint in self._pool.candidates(job)
+
+    def batching(self, job: Job) -> list[Endpoint]:
+        return [endpoint for endpoint in self._pool.candidates(job) if endpoint.batch]
+
+    def _blocked(self, job: Job, candidates: list[Endpoint], now_s: float) -> Route:
+        route = Route([], look_at_s=now_s + LOOK_AGAIN_S if any(h.batch for h in candidates) else math.inf)
+        if candidates and not any(endpoint.adapters.admits(job) for endpoint in candidates):
+            emptiest = min(candidates, key=lambda endpoint: endpoint.running_count)
+            route.look_at_s = emptiest.adapters.ask_for_turn(job, self._config, now_s)
+        if job.only_on is not None or job.adapter is not None or self._pool.contexts_differ:
+            eligible = {endpoint for endpoint in candidates if endpoint.adapters.admits(job)}
+            if not eligible.issuperset(self._pool.serving(job.queue_key)):
+                route.blocked_on = (
+                    job.only_on,
+                    job.adapter,
+                    frozenset(endpoint.name for endpoint in candidates),
+                )
+        return route
+
+    def _wait_for_better(
+        self,
+        job: Job,
+        free: Endpoint,
+        savings_s: Mapping[Endpoint, float],
+        awaited_s: Mapping[Hashable, float],
+        now_s: float,
+    ) -> Route | None:
+        """`savings_s` holds the busy backends that would serve it better than the best free one."""
+        patience_s = self._config.max_warm_wait_s
+        if free.batch:
+            patience_s = min(patience_s, _PATIENCE_SHARE * self._config.classes[job.service_class].ttft_s)
+        until_s = min(job.arrival_s + patience_s, job.set_aside_until_s)
+        may_wait = self._may_wait and not self._pool.leases.shared
+        if not may_wait or until_s <= now_s or job.deadline_s is not None or job.promoted:
+            return None
+        best, best_gain_s = None, 0.0
+        for endpoint, saving_s in savings_s.items():
+            # A full batch is attractive for nothing but its cache.
+            if not endpoint.adapters.admits(job) or (
+                endpoint.batch and endpoint.cached_tokens(job) <= free.cached_tokens(job)
+            ):
+                continue
+            ahead_s = 0.0 if job.set_aside_until_s < math.inf else awaited_s.get(endpoint.name, 0.0)
+            gain_s = saving_s - wait_estimator.next_free_s(
+                endpoint, job.queue_key, ahead_s, self._cost_model(job, endpoint), now_s
+            )
+            if gain_s > best_gain_s:
+                best, best_gain_s = endpoint, gain_s
+        return Route([], best.name, min(until_s, now_s + savings_s[best])) if best else None
+
+    def _cost_s(
+        self, job: Job, endpoint: Endpoint, fewest_running: int, receives: bool, now_s: float
+    ) -> float:
+        """Until it would finish there, if it started now; and the time that it would cost others."""
+        cached_tokens, load_s = endpoint.cached_tokens(job), _load_s(job, endpoint, self._costs)
+        if (batch := endpoint.batch) is None:
+            others_share = (
+                endpoint.slots(job.queue_key) - max(endpoint.free_slots(job.queue_key), 1)
+            ) / endpoint.slots(job.queue_key)
+            own_s = self._cost_model(job, endpoint).seconds(
+                job.prompt_tokens - cached_tokens, job.expected_tokens
+            )
+            return (load_s + own_s * (1 + others_share)) * endpoint.condition.slowdown
+        token_s, s_per_token = batch.itl.best_token_s, batch.prefills.s_per_token
+        if token_s == math.inf:
+            token_s = self._costs.of(job.queue_key).cost_s(0, 1)
+        decode_s = job.expected_tokens * token_s
+        prefill_s = 0.0 if receives else (job.prompt_tokens - cached_tokens) * s_per_token
+        shared_s = (prefill_s + decode_s * _SLOWDOWN) * (1 + endpoint.running_count)
+        # A second copy of a prefix would push out another, whose owner would then stall a batch in turn.
+        spared_s = cached_tokens * s_per_token * (1 if receives else fewest_running)
+        return (
+            load_s + endpoint.queued_prefill_s(now_s) + decode_s + shared_s
+        ) * endpoint.condition.slowdown - spared_s
+
+    def _cost_model(self, job: Job, endpoint: Endpoint) -> CostModel:
+        """A backend that has not been tried is taken to be like the rest."""
+        return (endpoint.costs if job.queue_key in endpoint.costs else self._costs).of(job.queue_key)
+
+
+def _load_s(job: Job, endpoint: Endpoint, costs: CostModels) -> float:
+    if not endpoint.residency.is_ready(job.queue_key):
+        return costs.of(job.queue_key).load_s
+    return _ADAPTER_LOAD_S if job.adapter is not None and job.adapter not in endpoint.adapters else 0.0

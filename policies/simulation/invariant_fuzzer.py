@@ -1,0 +1,265 @@
+"""Seeded random events against the scheduler, with its promises checked after each one.
+
+The fuzzer keeps its own books, from the decisions alone. Requests arrive, end, are cancelled and declined;
+backends change size and health; the policy is replaced.
+
+A waiting job is *eligible* if its tenant is under its limit of running jobs and a usable backend has a free
+slot for it. Where one model is always loaded, no job stays eligible. Where models swap and slots cache
+prompts, one may wait while another model runs or loads, but a backend that runs nothing is kept from it for
+at most `max_warm_wait_s`.
+"""
+
+import math
+import random
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+
+from policies.config import DEFAULT_CLASSES, SchedulerConfig
+from policies.decisions import Decision, Refuse, Start
+from policies.endpoints.capacity import Capacity
+from policies.endpoints.residency import model_of
+from policies.estimates.cost_model import Served
+from policies.estimates.length import default_length
+from policies.job import Job, Phase, Quota, ServiceClass
+from policies.ordering import Policy
+from policies.scheduler import Scheduler
+from policies.simulation.workload import exactly
+
+CONFIG = SchedulerConfig(
+    stretch=2.0,
+    max_requests=24,
+    max_warm_wait_s=4.0,
+    classes={
+        name: replace(config, max_wait_s=config.max_wait_s / 15) for name, config in DEFAULT_CLASSES.items()
+    },
+)
+_TENANTS = {
+    "plain": Quota(),
+    "heavy": Quota(weight=3),
+    "narrow": Quota(max_running=1),
+    "capped": Quota(max_running=2, max_queue_share=0.1),
+    "metered": Quota(requests_per_minute=6, tokens_per_minute=8000),
+}
+_QUEUE_KEYS = ("a", "a wide", "b", "c")
+_ROUNDING_S = 1e-6
+_MAX_DRAINING_STEPS = 10_000
+
+
+class Violation(Exception):
+    """A promise was broken."""
+
+
+def require(condition: object, otherwise: str) -> None:
+    if not condition:
+        raise Violation(otherwise)
+
+
+def random_job(rng: random.Random, name: str, now_s: float) -> Job:
+    tenant = rng.choice(list(_TENANTS))
+    return Job(
+        id=name,
+        arrival_s=now_s,
+        tenant=tenant,
+        quota=_TENANTS[tenant],
+        service_class=rng.choice(list(ServiceClass)),
+        deadline_s=now_s + rng.uniform(0, 60) if rng.random() < 0.2 else None,
+        prompt_tokens=rng.choice((0, 20, 600, 4000)),
+        answers=rng.choice((0, 1, 1, 1, 2)),
+        length=default_length(64) if rng.random() < 0.2 else exactly(rng.lognormvariate(4, 1.2)),
+    )
+
+
+@dataclass(slots=True)
+class _Backend:
+    capacity: Capacity
+    room: int  # for models
+    running: list[Job] = field(default_factory=list)
+    resident: list[str] = field(default_factory=list)  # least recently used first
+
+    def has_slot(self, queue_key: str) -> bool:
+        used = sum(job.queue_key == queue_key or not self.capacity.per_model for job in self.running)
+        return used < self.capacity.slots
+
+
+class InvariantFuzzer:
+    def __init__(self, policies: Sequence[type[Policy]], seed: int, *, swaps_models: bool) -> None:
+        self.endings: Counter[str] = Counter()
+        self.worst_overtaking = 0.0  # within a tenant and class: how much later it came, in the other's sizes
+        self._policies, self._swaps_models = policies, swaps_models
+        self._rng = rng = random.Random(f"drill {seed}")
+        self._now_s = 1000.0
+        self._scheduler = Scheduler(policies[0](CONFIG))
+        self._waiting: list[Job] = []
+        self._ended: list[Job] = []
+        self._kept_since_s: dict[tuple[str, Job], float] = {}
+        installed = frozenset(map(model_of, _QUEUE_KEYS) if swaps_models else ())
+        self._backends = {
+            name: _Backend(
+                Capacity(rng.randint(1, 3), per_model=swaps_models, installed=installed), rng.randint(1, 2)
+            )
+            for name in ("x", "y")[: rng.randint(1, 2)]
+        }
+        for name, backend in self._backends.items():
+            self._scheduler.set_capacity(name, backend.capacity, self._now_s)
+            self._observe(name)
+
+    def run(self, steps: int) -> None:
+        """Raises `Violation`."""
+        rng = self._rng
+        events = (
+            self._complete,
+            self._cancel,
+            self._requeue,
+            self._resize,
+            self._change_policy,
+            self._arrive,
+        )
+        for step in range(steps):
+            arrivals = 60 if step // 100 % 2 else 20  # floods and lulls
+            self._advance(rng.expovariate(2))
+            rng.choices(events, (30, 5, 3, 2, 1, arrivals))[0]()
+        for _ in range(_MAX_DRAINING_STEPS):
+            if not self._waiting and not self._running():
+                return
+            self._complete()
+            self._advance(1.0)
+        raise Violation(f"{len(self._waiting)} requests never ended")
+
+    # Events
+
+    def _advance(self, seconds: float) -> None:
+        for name in self._backends:
+            if self._is_loading(name) and self._rng.random() < 0.7:
+                self._observe(name)
+        until_s = self._now_s + seconds
+        while (wake_s := self._scheduler.wake_at_s) <= until_s:
+            self._now_s = max(self._now_s, wake_s)
+            self._carry_out(self._scheduler.tick(self._now_s))
+            require(self._scheduler.wake_at_s > self._now_s, "the scheduler asks to be woken without end")
+        self._now_s = until_s
+
+    def _arrive(self) -> None:
+        rng = self._rng
+        job = random_job(rng, "any", self._now_s)  # clients choose ids, so they need not differ
+        if self._swaps_models:
+            job.queue_key, job.session = rng.choice(_QUEUE_KEYS), rng.choice((None, 1, 2))
+        most = max(CONFIG.max_requests, len(self._waiting))  # a requeued job returns even to a full queue
+        self._waiting.append(job)
+        self._carry_out(self._scheduler.submit(job, self._now_s))
+        require(len(self._waiting) <= most, "the queue grew past its limit")
+
+    def _complete(self) -> None:
+        if running := self._running():
+            job = self._rng.choice(running)
+            served = Served(job.prompt_tokens, self._rng.randint(1, 200) * job.answers)
+            self._end(job, "completed")
+            self._carry_out(self._scheduler.finish(job, self._now_s, served))
+
+    def _cancel(self) -> None:
+        if jobs := self._waiting + self._running() + self._ended[-2:]:
+            job = self._rng.choice(jobs)
+            if job not in self._ended[-2:]:
+                self._end(job, "cancelled")
+            self._carry_out(self._scheduler.finish(job, self._now_s))
+
+    def _requeue(self) -> None:
+        backend = self._rng.choice(list(self._backends.values()))
+        if backend.running:
+            self._waiting.append(job := backend.running.pop())
+            self._carry_out(self._scheduler.requeue(job, self._now_s))
+
+    def _resize(self) -> None:
+        name, backend = self._rng.choice(list(self._backends.items()))
+        slots, healthy = self._rng.randint(1, 3), self._rng.random() < 0.8
+        backend.capacity = replace(backend.capacity, slots=slots, healthy=healthy)
+        self._carry_out(self._scheduler.set_capacity(name, backend.capacity, self._now_s))
+
+    def _change_policy(self) -> None:
+        config = replace(CONFIG, max_requests=self._rng.choice((8, 24)))
+        self._kept_since_s.clear()  # a new policy begins its turns afresh
+        self._carry_out(self._scheduler.set_policy(self._rng.choice(self._policies)(config), self._now_s))
+
+    def _observe(self, name: str) -> None:
+        backend = self._backends[name]
+        del backend.resident[: -backend.room]
+        self._carry_out(self._scheduler.observe(name, frozenset(backend.resident), self._now_s))
+
+    # Books
+
+    def _carry_out(self, decisions: list[Decision]) -> None:
+        for decision in decisions:
+            require(decision.job in self._waiting, "a request that was not waiting was started or refused")
+            if isinstance(decision, Start):
+                self._start(decision.job)
+            elif isinstance(decision, Refuse):
+                self._end(decision.job, decision.outcome)
+        require(self._scheduler.waiting_count == len(self._waiting), "a waiting request was lost")
+        require(set(self._scheduler.pool.running()) == set(self._running()), "a slot leaked")
+        require(all(job.phase is Phase.DONE for job in self._ended[-8:]), "a request outlived its ending")
+        self._check_idle_slots()
+
+    def _start(self, job: Job) -> None:
+        backend = self._backends[job.assignments[0]]
+        require(job.assignments[0] in self._usable(), "a request went to an unhealthy backend")
+        require(backend.has_slot(job.queue_key), "a backend was given more than its slots")
+        require(self._under_limit(job), "a tenant ran more than its limit")
+        self._waiting.remove(job)
+        backend.running.append(job)
+        model = model_of(job.queue_key)
+        backend.resident = [*(other for other in backend.resident if other != model), model]
+        if job.session is not None:  # it may have gone ahead for the sake of its cache
+            return
+        for other in self._waiting:
+            if (other.tenant, other.service_class, other.queue_key) == (
+                job.tenant,
+                job.service_class,
+                job.queue_key,
+            ):
+                if self._awaits_a_better_backend(other):
+                    continue
+                require(job.order < other.order, "a request went ahead of a smaller key")
+                if (later_s := job.arrival_s - other.arrival_s) > 0:
+                    sizes = later_s / other.size_s if other.size_s else math.inf
+                    self.worst_overtaking = max(self.worst_overtaking, sizes)
+
+    def _end(self, job: Job, outcome: str) -> None:
+        for jobs in (self._waiting, *(backend.running for backend in self._backends.values())):
+            if job in jobs:
+                jobs.remove(job)
+        self._ended.append(job)
+        self.endings[outcome] += 1
+
+    def _check_idle_slots(self) -> None:
+        for since_s in self._kept_since_s.values():
+            kept_s = self._now_s - since_s
+            require(kept_s <= CONFIG.max_warm_wait_s + _ROUNDING_S, "an idle backend was kept warm too long")
+        kept_since_s = {}
+        for name, backend in self._usable().items():
+            for job in self._waiting:
+                if (
+                    backend.has_slot(job.queue_key)
+                    and self._under_limit(job)
+                    and not self._awaits_a_better_backend(job)
+                ):
+                    require(self._swaps_models, "a slot was idle while eligible work waited")
+                    if not backend.running and not self._is_loading(name):
+                        kept_since_s[name, job] = self._kept_since_s.get((name, job), self._now_s)
+        self._kept_since_s = kept_since_s
+
+    def _awaits_a_better_backend(self, job: Job) -> bool:
+        return self._now_s <= job.set_aside_until_s <= job.arrival_s + CONFIG.max_warm_wait_s
+
+    def _running(self) -> list[Job]:
+        return [job for backend in self._backends.values() for job in backend.running]
+
+    def _usable(self) -> dict[str, _Backend]:
+        return {
+            name: each for name, each in self._backends.items() if each.capacity.healthy
+        } or self._backends
+
+    def _under_limit(self, job: Job) -> bool:
+        return sum(other.tenant == job.tenant for other in self._running()) < job.quota.max_running
+
+    def _is_loading(self, name: str) -> bool:
+        return self._scheduler.pool.endpoints[name].residency.loading is not None

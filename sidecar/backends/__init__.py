@@ -1,1 +1,0 @@
-"""One file per engine: detection, health, slots and quirks."""

@@ -1,0 +1,1 @@
+"""One class for each kind of server: detection, health, slots and quirks."""

@@ -1,0 +1,143 @@
+"""What is particular to one kind of server. The base class is any server with an OpenAI API."""
+
+import time
+from collections.abc import Hashable
+
+import httpx
+
+from policies.bounded import Recent
+from policies.endpoints.capacity import Capacity, Load, Sleep
+from sidecar.engines.model_list import ModelList, read_model_list
+from sidecar.protocols import Json, Work
+from sidecar.protocols.reading import as_json, json_object
+from sidecar.protocols.unpausable import Unpausable
+
+# Nothing says how many requests such a server batches. Too few would starve it, so this is vLLM's default.
+UNKNOWN_SLOTS = 256
+_VERDICT_S = 300.0
+_POST_TIMEOUT_S = 300.0  # Ollama may first have to load the model
+
+
+class Unhealthy(Exception):
+    """The message continues "the backend ..."."""
+
+
+class Engine:
+    kind = "openai"
+    resumes = False  # it can render a prompt, and goes on from an open assistant turn
+    resumes_thinking = False  # even from the middle of a thinking block
+    counts_without_a_slot = False
+    transfers_kv = False  # it can hand a prompt's KV cache over, and take one
+    reserves_limit = False  # it refuses a request whose prompt and token limit exceed its context
+    has_metrics = False  # `load` is worth calling
+    priority_header: bytes | None = None  # in lower case; it overrides the body's `priority`
+    withheld_headers: frozenset[bytes] = frozenset()  # of a queued request, in lower case
+    metrics_advice = ""
+    priority_flag = ""  # turns its priority scheduling on
+    template_advice = ""
+    context_advice = ""
+
+    def __init__(self, http: httpx.AsyncClient, slots: int | None) -> None:
+        self.http = http
+        self.fixed_slots = slots
+        self.version = ""
+        self.model_list = ModelList()
+        self.priority_order: str | None = None  # the `priority` setting that suits it, if it says
+        self.metrics_problem: str | None = None  # why `load` last gave None, as "its metrics ..."
+        self._templates: Recent[Hashable, tuple[Unpausable | None, float]] = Recent()
+        self.loaded: frozenset[str] = frozenset()  # by an engine that loads models on demand
+        self.sleep = Sleep.AWAKE
+
+    async def recognises(self) -> bool:
+        return True
+
+    async def refresh(self) -> None:
+        """Checks health and reads what the server reports. Raises Unhealthy or httpx.HTTPError."""
+        self.model_list = read_model_list(await self.get("/v1/models"))
+
+    async def load(self, answers: int = 0) -> Load | None:
+        """Scrapes the engine's metrics. None if they are missing, garbled or stale. Never raises.
+
+        `answers` is a running total of the requests that it has answered, by which a frozen page shows.
+        """
+        return None
+
+    def takes_cache_salt(self, path: str) -> bool:
+        """Whether a salt in this route's body keeps its prompt from other salts' caches."""
+        return False
+
+    def adapter(self, work: Work) -> str | None:
+        """The LoRA adapter that the request names, if this engine has it."""
+        return work.prompt.model if work.prompt.model in self.model_list.adapters else None
+
+    def capacity(self) -> Capacity:
+        return Capacity(
+            self.fixed_slots or UNKNOWN_SLOTS,
+            adaptive=not self.fixed_slots,
+            models=self.model_list.spellings,
+            adapters=self.model_list.adapters,
+            context_tokens=self.model_list.by_spelling(self.model_list.context_tokens),
+            reserves_limit=self.reserves_limit,
+            transfers_kv=self.transfers_kv,
+            sleep=self.sleep,
+        )
+
+    def known_slots(self) -> int:
+        capacity = self.capacity()
+        return max(capacity.slots_by_queue.values(), default=capacity.slots)
+
+    def models_in_memory(self) -> list[str]:
+        """Those that can be asked without loading or waking anything; "" for a server's only model."""
+        return [] if self.sleep else [""]
+
+    def queue_key(self, work: Work) -> str:
+        """One for each base model; "" for a name that is not listed. A fleet asks `queue_key_among`."""
+        return self.model_list.queue_keys.get(work.prompt.model, "")
+
+    def forget(self) -> None:
+        """The server went away, and may come back set up differently."""
+        self._templates.clear()
+
+    def template_verdict(self, model: Hashable) -> Unpausable | None:
+        """What the last check of a model's template found. A bad one may be mended, so that expires."""
+        unpausable, checked_s = self._templates.get(model, (Unpausable.UNCHECKED, 0.0))
+        return (
+            Unpausable.UNCHECKED if unpausable and time.monotonic() > checked_s + _VERDICT_S else unpausable
+        )
+
+    def remember_template(self, model: Hashable, unpausable: Unpausable | None) -> None:
+        self._templates[model] = unpausable, time.monotonic()
+
+    def continuation(self, body: Json) -> Json:
+        """A chat request that ends with the answer so far, with whatever makes this engine carry that on."""
+        return body
+
+    async def render(self, path: str, body: Json) -> str | None:
+        """The prompt that a chat request would give the model; None if the server will not say."""
+        return None
+
+    async def has_room_for(self, rendered: str, body: Json) -> bool:
+        """Whether the model that `body` names could read this prompt."""
+        return True
+
+    async def count_prompt(self, path: str, body: Json) -> int | None:
+        return None
+
+    async def get(self, path: str) -> Json:
+        """The JSON object at `path`, or an empty one: a server that refuses us is still up."""
+        response = await self.http.get(path)
+        if response.is_server_error and response.status_code != httpx.codes.NOT_IMPLEMENTED:
+            raise Unhealthy(f"answers {response.status_code}")
+        return _object_in(response)
+
+    async def post(self, path: str, body: Json) -> Json:
+        headers = {"Content-Type": "application/json"}
+        if not (content := as_json(body)):
+            return {}
+        return _object_in(
+            await self.http.post(path, content=content, headers=headers, timeout=_POST_TIMEOUT_S)
+        )
+
+
+def _object_in(response: httpx.Response) -> Json:
+    return (json_object(response.content) if response.is_success else None) or {}

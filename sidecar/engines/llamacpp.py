@@ -1,0 +1,130 @@
+"""llama-server, which reports its slots: with one model, or as a router that starts a server for each.
+
+Nothing that a probe asks wakes it, restarts its idle timer, or loads a model.
+"""
+
+import dataclasses
+from urllib.parse import urlencode
+
+import httpx
+
+from policies.endpoints.capacity import Capacity, Sleep
+from sidecar.engines.base import Engine, Unhealthy
+from sidecar.engines.model_list import entries_in, read_model_list
+from sidecar.engines.on_demand import AUTO_SLOTS, Size, llama_server_size, on_demand
+from sidecar.protocols.reading import Json, positive_count, section
+
+
+class LlamaCpp(Engine):
+    kind = "llama.cpp"
+    withheld_headers = frozenset(
+        {b"x-conversation-id"}
+    )  # with it, an answer runs on after its client has left
+    resumes = resumes_thinking = counts_without_a_slot = True
+    template_advice = "Start llama-server without --no-prefill-assistant, or give it another --chat-template."
+    context_advice = "Raise --ctx-size."
+
+    def __init__(self, http: httpx.AsyncClient, slots: int | None) -> None:
+        super().__init__(http, slots)
+        self._size: Size | None = None  # it keeps this from us when it wants an API key
+        self._router: Json = {}  # its /props, if it is one
+        self._sizes: dict[str, Size] = {}  # a router's, by model queue
+        self._reported: dict[
+            str, tuple[object, Size]
+        ] = {}  # by model queue, with the command line of that run
+
+    async def recognises(self) -> bool:
+        return (await self.http.get("/health")).headers.get("server") == "llama.cpp" or (
+            "total_slots" in await self.get("/props")
+        )
+
+    async def refresh(self) -> None:
+        props, listing = await self.get("/props"), await self.get("/v1/models")
+        self.version, self._size = str(props.get("build_info", "")), _size_in(props)
+        self.sleep = Sleep.UNTIL_ASKED if props.get("is_sleeping") is True else Sleep.AWAKE
+        self._router = props if props.get("role") == "router" else {}
+        self.model_list = read_model_list(listing)
+        await self._read_instances(entries_in(listing) if self._router else [])
+
+    def capacity(self) -> Capacity:
+        capacity = super().capacity()
+        if self._router:
+            capacity = dataclasses.replace(
+                capacity,
+                slots=self.fixed_slots or AUTO_SLOTS,
+                models=frozenset(),
+                one_model_at_a_time=self._router.get("max_instances") == 1,
+            )
+            return on_demand(capacity, self.model_list, self._sizes, bool(self.fixed_slots))
+        if (size := self._size) is None:
+            return capacity
+        tokens = size.context_tokens
+        return dataclasses.replace(
+            capacity,
+            slots=self.fixed_slots or size.slots,
+            adaptive=False,
+            # It does not say whether its slots share one cache, as the default number of them does.
+            kv_tokens=tokens and tokens * (1 if size.slots == AUTO_SLOTS else size.slots),
+            context_tokens=dict.fromkeys(self.model_list.spellings, tokens) if tokens else {},
+        )
+
+    def models_in_memory(self) -> list[str]:
+        if not self._router:
+            return super().models_in_memory()
+        names = {queue_key: name for name, queue_key in reversed(self.model_list.queue_keys.items())}
+        return sorted(name for queue_key, name in names.items() if queue_key in self.loaded)
+
+    async def render(self, path: str, body: Json) -> str | None:
+        rendered = (await self._ask("/apply-template", body)).get("prompt")
+        return rendered if isinstance(rendered, str) else None
+
+    async def has_room_for(self, rendered: str, body: Json) -> bool:
+        size = self._size or self._sizes.get(
+            self.model_list.queue_keys.get(str(body.get("model")), ""), Size()
+        )
+        return 0 < await self._count(rendered, body) < (size.context_tokens or 0)
+
+    async def count_prompt(self, path: str, body: Json) -> int | None:
+        rendered = await self.render(path, body)
+        return await self._count(rendered, body) if rendered else None
+
+    async def _count(self, text: str, body: Json) -> int:
+        model = {"model": body.get("model")} if self._router else {}
+        tokens = (await self._ask("/tokenize", {"content": text} | model)).get("tokens")
+        return len(tokens) if isinstance(tokens, list) else 0
+
+    async def _ask(self, path: str, body: Json) -> Json:
+        return await self.post(f"{path}?autoload=false" if self._router else path, body)
+
+    async def _read_instances(self, entries: list[Json]) -> None:
+        """A sleeping model counts as not loaded, since waking it is a load."""
+        sizes, loaded, reported = {}, {}, {}
+        for entry in entries:
+            queue_key, status = self.model_list.queue_keys[entry["id"]], section(entry, "status")
+            state, command = status.get("value"), status.get("args")
+            stated = llama_server_size([*map(str, command)] if isinstance(command, list) else [])
+            setup = status.get("preset") or command
+            if (known := self._reported.get(queue_key)) and known[0] == setup:
+                reported[queue_key] = known
+            if state == "loaded":
+                loaded[queue_key] = entry
+                if (queue_key not in reported or queue_key not in self.loaded) and (
+                    size := await self._size_of(entry)
+                ):
+                    reported[queue_key] = setup, size
+            if state in ("loaded", "sleeping") or self._router.get("models_autoload") is not False:
+                sizes[queue_key] = reported[queue_key][1] if queue_key in reported else stated
+        self._sizes, self._reported = sizes, reported
+        self.loaded = frozenset(self.model_list.by_spelling(loaded))
+
+    async def _size_of(self, entry: Json) -> Size | None:
+        try:
+            return _size_in(await self.get(f"/props?{urlencode({'model': entry['id']})}&autoload=false"))
+        except Unhealthy:  # that model's server has just gone, which says nothing of the router
+            return None
+
+
+def _size_in(props: Json) -> Size | None:
+    slots = positive_count(props.get("total_slots"))
+    context_tokens = positive_count(section(props, "default_generation_settings").get("n_ctx"))
+    return Size(slots, context_tokens) if slots else None

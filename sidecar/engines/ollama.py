@@ -1,0 +1,117 @@
+"""Ollama: slots belong to each loaded model, and it does not say how many there are."""
+
+from typing import Any
+
+import httpx
+import orjson
+
+from policies.endpoints.capacity import Capacity
+from sidecar.engines.base import UNKNOWN_SLOTS, Engine
+from sidecar.engines.model_list import full_name as full_name
+from sidecar.protocols import Json, Work
+from sidecar.protocols.reading import positive_count, section
+
+CLOUD_QUEUE = "(cloud)"
+
+
+class Ollama(Engine):
+    kind = "ollama"
+    resumes = True  # but not inside thinking: its parser would take the rest of it for the answer
+    template_advice = (
+        "Create the model with a TEMPLATE that writes no end marker after a last assistant message; "
+        "see docs/pausing.md."
+    )
+    context_advice = "Raise OLLAMA_CONTEXT_LENGTH, or num_ctx."
+
+    def __init__(self, http: httpx.AsyncClient, slots: int | None) -> None:
+        super().__init__(http, slots)
+        self.found_slots: dict[str, int] = {}  # by model queue
+        self.installed: set[str] = set()
+        self._running: dict[str, Json] = {}
+        self._remote: set[str] = set()
+
+    async def recognises(self) -> bool:
+        # llama.cpp imitates /api/tags, but has no /api/version.
+        return "version" in await self.get("/api/version")
+
+    async def refresh(self) -> None:
+        self.version = self.version or str((await self.get("/api/version")).get("version", ""))
+        installed = await self._models("/api/tags")
+        self.installed = set(installed)
+        self._remote = {name for name, entry in installed.items() if entry.get("remote_host")}
+        self._running = await self._models("/api/ps")
+        self.loaded = frozenset(self._running)
+
+    def capacity(self) -> Capacity:
+        slots_by_queue = {**({} if self.fixed_slots else self.found_slots), CLOUD_QUEUE: UNKNOWN_SLOTS}
+        return Capacity(
+            self.fixed_slots or 1,
+            per_model=True,
+            slots_by_queue=slots_by_queue,
+            installed=frozenset(self.installed - self._remote),
+            context_tokens={
+                name: tokens
+                for name, entry in self._running.items()
+                if (tokens := positive_count(entry.get("context_length")))
+            },
+        )
+
+    def models_in_memory(self) -> list[str]:
+        return sorted(self.loaded)
+
+    def loaded_options(self, model: str) -> Json:
+        """As far as Ollama tells, so that a request with them need not load the model again."""
+        context_tokens = positive_count(self._running[model].get("context_length"))
+        return {"num_ctx": context_tokens} if context_tokens else {}
+
+    def known_slots(self) -> int:
+        return self.fixed_slots or max(self.found_slots.values(), default=1)
+
+    def queue_key(self, work: Work) -> str:
+        name = full_name(work.prompt.model)
+        if name in self._remote or name.endswith((":cloud", "-cloud")):
+            return CLOUD_QUEUE
+        return f"{name} {work.runner_options}" if work.runner_options else name
+
+    def forget(self) -> None:
+        super().forget()
+        self.found_slots.clear()
+        self.loaded = frozenset()
+        self.version = ""
+
+    async def generate_one_token(self, queue_key: str) -> bool:
+        """Uses the model queue's own runner options, or Ollama would load the model again."""
+        name, _, options = queue_key.partition(" ")
+        body = {"model": name, "prompt": "Hi", "raw": True, "stream": False}
+        body["options"] = {**orjson.loads(options or "{}"), "num_predict": 1}
+        return (await self.http.post("/api/generate", json=body, timeout=None)).is_success
+
+    async def render(self, path: str, body: Json) -> str | None:
+        """Loads the model if it is not loaded. Drops the first messages of a prompt that does not fit."""
+        answer = await self.post(
+            path, _for_one_token(path, body) | {"_debug_render_only": True, "truncate": True}
+        )
+        rendered = section(answer, "_debug_info").get("rendered_template")
+        return rendered if isinstance(rendered, str) else None
+
+    async def count_prompt(self, path: str, body: Json) -> int | None:
+        """Ollama counts only what it runs. That is quick while the slot still has the prompt cached."""
+        answer = await self.post(path, _for_one_token(path, body))
+        return positive_count(
+            answer.get("prompt_eval_count") or section(answer, "usage").get("prompt_tokens")
+        )
+
+    async def _models(self, path: str) -> dict[str, dict[str, Any]]:
+        entries = (await self.get(path)).get("models")
+        return {
+            full_name(str(entry.get("name", ""))): entry
+            for entry in (entries if isinstance(entries, list) else ())
+            if isinstance(entry, dict)
+        }
+
+
+def _for_one_token(path: str, body: Json) -> Json:
+    unstreamed = {key: value for key, value in body.items() if key != "stream_options"} | {"stream": False}
+    if path.startswith("/api/"):
+        return unstreamed | {"options": section(body, "options") | {"num_predict": 1}}
+    return unstreamed | {"max_tokens": 1}

@@ -1,0 +1,71 @@
+"""SGLang. Its answers are never paused, since resuming has not been tried on a real one."""
+
+import asyncio
+import contextlib
+
+from sidecar.engines.base import Unhealthy
+from sidecar.engines.metered import MeteredEngine, MetricNames, by_batch
+from sidecar.engines.metrics_parser import MetricsParser, total_of
+from sidecar.protocols import Json, Work
+from sidecar.protocols.reading import positive_count
+
+_KV_SIZE = ("max_total_num_tokens",)
+_CACHES = MetricsParser("sglang", _KV_SIZE)
+_SETUP_TIMEOUT_S = 1.0
+
+
+class SGLang(MeteredEngine):
+    kind = "sglang"
+    priority_header = b"x-override-priority"
+    names = MetricNames(
+        running=("num_running_reqs",),
+        waiting=("num_queue_reqs",),
+        kv_used=("token_usage",),
+        preemptions=("num_retracted_requests_total",),
+        progress=("realtime_tokens_total", "prompt_tokens_total", "generation_tokens_total"),
+    )
+    metrics_advice = "Start SGLang with --enable-metrics."
+    priority_flag = "--enable-priority-scheduling"
+
+    async def refresh(self) -> None:
+        await super().refresh()  # not /health, which makes it generate a token
+        if not self.version:
+            # The answer waits for its scheduler, which may be in a long prefill. That is not ill health.
+            with contextlib.suppress(TimeoutError, Unhealthy):
+                async with asyncio.timeout(_SETUP_TIMEOUT_S):
+                    self._read_setup(await self.get("/server_info") or await self.get("/get_server_info"))
+
+    def takes_cache_salt(self, path: str) -> bool:
+        """Some of its other routes refuse a field that they do not know."""
+        return (
+            path.endswith(("/completions", "/v1/responses", "/v1/messages", "/invocations"))
+            or path == "/generate"
+        )
+
+    def adapter(self, work: Work) -> str | None:
+        """A request names one as `base:adapter`. Its name alone gets the base model."""
+        model = work.prompt.model
+        name = (
+            model.rpartition(":")[2].strip()
+            if ":" in model and model not in self.model_list.queue_keys
+            else ""
+        )
+        return name if name in self.model_list.adapters else None
+
+    def queue_key(self, work: Work) -> str:
+        return self.model_list.queue_keys.get(self.adapter(work) or work.prompt.model, "")
+
+    def _read_page(self, page: bytes) -> None:
+        self.kv_tokens = total_of(by_batch(_CACHES.samples(page), _KV_SIZE), "cache size") or self.kv_tokens
+
+    def _read_setup(self, setup: Json) -> None:
+        self.version = str(setup.get("version", ""))
+        if setup.get("enable_lora"):
+            self.max_adapters = positive_count(setup.get("max_loras_per_batch"))
+        if rank_tokens := positive_count(setup.get("max_total_num_tokens")):
+            self.kv_tokens = self.kv_tokens or rank_tokens * (positive_count(setup.get("dp_size")) or 1)
+        if setup.get("enable_priority_scheduling"):
+            is_reversed = setup.get("schedule_low_priority_values_first")
+            self.priority_order = "lower-first" if is_reversed else "higher-first"
+        elif setup:
+            self.priority_order = "none"

@@ -1,0 +1,139 @@
+"""Finds how many slots an Ollama model has, from how it behaves.
+
+While a request waits and every known slot is taken, we ask for a single token. If it comes back while
+all those requests are still running, there is one more slot. This works for any dialect, streamed or
+not, and never sends a real request out of order.
+"""
+
+import asyncio
+from collections.abc import Callable
+from enum import Enum, auto
+
+import httpx
+
+from policies.job import Job, Phase
+from policies.scheduler import Scheduler
+from sidecar.engines.ollama import Ollama
+
+_PATIENCE_S = 3.0
+# Streams that are moving show that no prefill is in the way, so a probe with a slot would be back sooner.
+_SHORT_PATIENCE_S, _MOVING_TOKENS, _POLL_S = 0.5, 20, 0.05
+_SETTLE_S = 0.03  # for the end of an answer to reach us, if that is what freed the slot
+_FIRST_REST_S, _REST_GROWTH, _MAX_REST_S = 1.0, 3.0, 3600.0
+_UNCLEAR_TRIES = 4
+_MAX_QUEUES = 256
+# A probe that gets the slot just as an answer ends evicts that answer's cached prompt. Once a model queue
+# has been found full a few times, that risk is no longer worth taking for a long prompt.
+_CAREFUL_AFTER_REST_S, _LONG_PROMPT_TOKENS = 20.0, 2000
+
+
+class _Finding(Enum):
+    SPARE_SLOT = auto()
+    FULL = auto()
+    UNCLEAR = auto()  # an answer ended, or was being stopped, during the probe
+
+
+class SlotSearch:
+    def __init__(self, backend: str, engine: Ollama, scheduler: Scheduler, on_found: Callable[[], None]):
+        self._backend = backend
+        self.engine = engine
+        self._scheduler = scheduler
+        self._on_found = on_found
+        self._tasks: dict[str, asyncio.Task[None]] = {}
+        self._rests: dict[str, tuple[float, float]] = {}  # by model queue: until when, and for how long
+
+    def contended(self, queue_key: str) -> None:
+        """A request has begun to wait in this model queue."""
+        if queue_key not in self._tasks:
+            self._tasks[queue_key] = task = asyncio.create_task(self._search(queue_key))
+            task.add_done_callback(lambda _: self._tasks.pop(queue_key))
+
+    def is_open(self, queue_key: str) -> bool:
+        """The model queue may have more slots than we know of."""
+        return queue_key not in self._rests
+
+    def forget(self) -> None:
+        self._rests.clear()
+
+    def close(self) -> None:
+        for task in self._tasks.values():
+            task.cancel()
+
+    async def _search(self, queue_key: str) -> None:
+        loop, unclear = asyncio.get_running_loop(), 0
+        while self._scheduler.has_waiters(queue_key):
+            until_s, rest_s = self._rests.get(queue_key, (0.0, 0.0))
+            holders = self._holders(queue_key, careful=rest_s > _CAREFUL_AFTER_REST_S)
+            if loop.time() < until_s or not holders:
+                await asyncio.sleep(_FIRST_REST_S / 4)
+                continue
+            finding = await self._probe(queue_key, holders)
+            unclear = unclear + 1 if finding is _Finding.UNCLEAR else 0
+            if finding is _Finding.SPARE_SLOT:
+                self._rests.pop(queue_key, None)
+                self.engine.found_slots[queue_key] = len(holders) + 1
+                self._on_found()
+            elif finding is _Finding.FULL or unclear > _UNCLEAR_TRIES * len(holders):
+                # A long prefill can also delay a probe, so "full" is only believed for a while.
+                rest_s, unclear = min(rest_s * _REST_GROWTH or _FIRST_REST_S, _MAX_REST_S), 0
+                if len(self._rests) > _MAX_QUEUES:
+                    self.forget()
+                self._rests[queue_key] = loop.time() + rest_s, rest_s
+                self._on_found()
+
+    def _holders(self, queue_key: str, *, careful: bool) -> list[Job]:
+        """The requests that fill the model queue's known slots, or none if this is no time to probe."""
+        endpoint = self._scheduler.pool.endpoints[self._backend]
+        holders = list(endpoint.rivals(queue_key))
+        if len(holders) < endpoint.slots(queue_key) or not all(job.answers for job in holders):
+            return []  # embedding models have one slot
+        if self._would_undo_a_load(queue_key):
+            return []
+        if careful and any(job.prompt_tokens > _LONG_PROMPT_TOKENS for job in holders):
+            return []
+        return holders
+
+    def _would_undo_a_load(self, queue_key: str) -> bool:
+        residency = self._scheduler.pool.endpoints[self._backend].residency
+        return not (residency.is_ready(queue_key) or residency.loading == queue_key)
+
+    async def _probe(self, queue_key: str, holders: list[Job]) -> _Finding:
+        now_s = asyncio.get_running_loop().time()
+        attempts = [job.started_s for job in holders]
+
+        def undisturbed() -> bool:
+            # One that is being paused has let go of its real slot before the scheduler hears of it.
+            return all(
+                job.phase is Phase.RUNNING
+                and job.started_s == started_s
+                and not self._scheduler.is_stopping(job)
+                for job, started_s in zip(holders, attempts, strict=True)
+            )
+
+        # A request that has shown no output may not have reached its slot yet, and a probe could win
+        # the race for it. It cannot win twice.
+        for _ in range(1 if all(job.produced_tokens(now_s) for job in holders) else 2):
+            if not await self._gets_a_slot(queue_key, holders):
+                return _Finding.FULL
+            await asyncio.sleep(_SETTLE_S)
+            if not undisturbed() or self._would_undo_a_load(queue_key):
+                return _Finding.UNCLEAR
+        return _Finding.SPARE_SLOT
+
+    async def _gets_a_slot(self, queue_key: str, holders: list[Job]) -> bool:
+        loop = asyncio.get_running_loop()
+        began_s, probe = loop.time(), asyncio.create_task(self.engine.generate_one_token(queue_key))
+        before = [job.produced_tokens(began_s) for job in holders]
+        try:
+            while not (await asyncio.wait([probe], timeout=_POLL_S))[0]:
+                now_s = loop.time()
+                moved = min(
+                    job.produced_tokens(now_s) - tokens for job, tokens in zip(holders, before, strict=True)
+                )
+                if now_s - began_s > (_SHORT_PATIENCE_S if moved >= _MOVING_TOKENS else _PATIENCE_S):
+                    return False
+            return probe.result()
+        except httpx.HTTPError:
+            return False
+        finally:
+            probe.cancel()

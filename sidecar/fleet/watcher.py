@@ -1,0 +1,178 @@
+"""Watches one backend, and tells the scheduler what it can take."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+
+from policies.endpoints.capacity import Capacity, Sleep
+from policies.endpoints.endpoint import Endpoint
+from policies.endpoints.residency import model_of
+from sidecar.dispatcher import Dispatcher
+from sidecar.engines.model_list import full_name
+from sidecar.engines.ollama import Ollama
+from sidecar.fleet.aliases import Aliases
+from sidecar.fleet.backend import Backend
+from sidecar.fleet.load_feed import LoadFeed
+from sidecar.fleet.slot_search import SlotSearch
+from sidecar.fleet.waiting import wait_at_most
+
+log = logging.getLogger("headway")
+
+_HEALTHY_INTERVAL_S, _UNHEALTHY_INTERVAL_S, _LOADING_INTERVAL_S = 5.0, 0.5, 0.2
+_ASLEEP_INTERVAL_S, _FRESH_CHECK_S = 1.0, 2.0
+
+
+class Watcher:
+    def __init__(self, backend: Backend, dispatcher: Dispatcher, on_check: Callable[[Backend], None]) -> None:
+        self.backend = backend
+        self.search: SlotSearch | None = None
+        self._dispatcher = dispatcher
+        self._on_check = on_check
+        self._feed = LoadFeed(backend, dispatcher, self.publish)
+        self._check_soon = asyncio.Event()
+        self._next_check = asyncio.Event()  # set when a check that has yet to begin is over
+        self._answered: str | None = None  # a loading model that has given a whole answer
+        self._published: Capacity | None = None
+        self._logged_health: tuple[bool, bool] | None = None
+        self._logged_asleep = False
+        self._logged_role_problem: str | None = None
+        self._tasks: list[asyncio.Task[None]] = []
+
+    def start(self) -> None:
+        self._tasks = [asyncio.create_task(self._watch()), asyncio.create_task(self._feed.run())]
+
+    def stop(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+        if self.search:
+            self.search.close()
+
+    async def close(self) -> None:
+        self.stop()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+        await self.backend.close()
+
+    def check_soon(self) -> None:
+        self._check_soon.set()
+
+    async def checked_afresh(self) -> None:
+        """Does not wait long for a backend that is slow to answer."""
+        self.check_soon()
+        await wait_at_most(self._next_check, _FRESH_CHECK_S)
+
+    def dispatched(self) -> None:
+        self._feed.wake()
+        # The scheduler holds work back until it hears what was evicted, or that the backend has woken.
+        if self._is_loading or self.backend.engine.sleep:
+            self.check_soon()
+
+    def answered(self, model: str) -> None:
+        loading = self._endpoint.residency.loading
+        if loading is not None and model_of(loading) == full_name(model):
+            if not self._endpoint.residency.may_be_pushed_out(
+                self._endpoint.running
+            ):  # it would pass for an alias
+                self._answered = model_of(loading)
+            self.check_soon()
+
+    def publish(self) -> None:
+        if (capacity := self.backend.offered_capacity()) != self._published:
+            self._publish(capacity)
+        if self._logged_health:
+            self._log_health()
+
+    def follow_engine(self) -> None:
+        """Keeps a slot search for an Ollama whose slots are not given."""
+        engine = self.backend.engine
+        if self.search and (self.search.engine is not engine or engine.fixed_slots):
+            self.search.close()
+            self.search = None
+        if not isinstance(engine, Ollama) or engine.fixed_slots:
+            return
+        if self.search is None:
+            self.search = SlotSearch(self.backend.name, engine, self._dispatcher.scheduler, self._publish)
+        elif not engine.loaded and not self._endpoint.running:
+            # It may have been restarted between two probes, with another number of slots.
+            engine.forget()
+            self.search.forget()
+
+    def _publish(self, capacity: Capacity | None = None) -> None:
+        self._published = capacity or self.backend.offered_capacity()
+        self._dispatcher.set_capacity(self.backend.name, self._published)
+
+    async def _watch(self) -> None:
+        backend, aliases = self.backend, Aliases()
+        while True:
+            self._check_soon.clear()
+            checked, self._next_check = self._next_check, asyncio.Event()
+            at_work, self._answered = self._answered or self._streaming_loader(), None
+            await backend.check()
+            self._judge()
+            self.follow_engine()
+            self._publish()
+            self._dispatcher.observe(backend.name, aliases.resident(backend.engine.loaded, at_work))
+            self._log_health()
+            self._on_check(backend)
+            checked.set()
+            await wait_at_most(self._check_soon, self._interval_s())
+
+    def _interval_s(self) -> float:
+        if self._is_loading:
+            return _LOADING_INTERVAL_S
+        if self.backend.problem:
+            return _UNHEALTHY_INTERVAL_S
+        sleep = self.backend.engine.sleep
+        may_wake = sleep is Sleep.UNTIL_WOKEN or (sleep and self._endpoint.running)
+        return _ASLEEP_INTERVAL_S if may_wake else _HEALTHY_INTERVAL_S
+
+    def _judge(self) -> None:
+        outlier_detector, now_s = self.backend.outlier_detector, asyncio.get_running_loop().time()
+        # A prefill leg is silent on both of its backends, and has a timeout of its own.
+        running = (
+            job for jobs in self._endpoint.running.values() for job in jobs if len(job.assignments) < 2
+        )
+        # The scheduler knows of no load that it did not decide on.
+        loading = self._is_loading or self.backend.observe_only or bool(self.backend.engine.sleep)
+        outlier_detector.look(running, now_s, loading=loading)
+        if outlier_detector.ejection and self.backend.is_up and now_s >= outlier_detector.rest_until_s:
+            outlier_detector.readmit()
+
+    @property
+    def _endpoint(self) -> Endpoint:
+        return self._dispatcher.scheduler.pool.endpoints[self.backend.name]
+
+    @property
+    def _is_loading(self) -> bool:
+        return self._endpoint.residency.loading is not None
+
+    def _streaming_loader(self) -> str | None:
+        """The model that the scheduler takes to be loading, if it has begun to answer."""
+        endpoint, now_s = self._endpoint, asyncio.get_running_loop().time()
+        if (queue_key := endpoint.residency.loading) is None or endpoint.residency.may_be_pushed_out(
+            endpoint.running
+        ):
+            return None
+        return (
+            model_of(queue_key)
+            if any(job.produced_tokens(now_s) for job in endpoint.running.get(queue_key, ()))
+            else None
+        )
+
+    def _log_health(self) -> None:
+        backend = self.backend
+        if (role_problem := backend.role_problem()) and role_problem != self._logged_role_problem:
+            log.warning(f"{backend.name} {role_problem}", extra={"fields": backend.log_fields()})
+        self._logged_role_problem = role_problem
+        if (asleep := bool(backend.engine.sleep)) != self._logged_asleep:
+            news = "is asleep" if asleep else "is awake"
+            log.info(f"{backend.name} {news}", extra={"fields": backend.log_fields()})
+            self._logged_asleep = asleep
+        health = backend.is_up, backend.problem is None
+        if health == self._logged_health:
+            return
+        self._logged_health = health
+        if backend.problem:
+            log.warning(f"{backend.name} {backend.problem}", extra={"fields": backend.log_fields()})
+        else:
+            fields = backend.log_fields() | {"kind": backend.engine.kind}
+            log.info(f"{backend.name} is up", extra={"fields": fields})

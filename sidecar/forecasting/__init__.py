@@ -1,0 +1,1 @@
+"""Forecasts each answer's length, and learns from the answers."""

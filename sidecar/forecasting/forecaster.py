@@ -1,0 +1,106 @@
+"""Asks the predictor, and survives it: a broken one costs scheduling quality, never a request."""
+
+import contextlib
+import logging
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from gpu_probe.kernels import Kernels
+from policies.estimates.length import Length
+from predictor import BundleError, Forecast, Predictor, Prompt, load_predictor
+from predictor.bundle import Bundle
+from predictor.features import Features, extract_features, extract_many, outline_of
+from predictor.learning.calibration import Calibration
+from predictor.learning.kinds import Kind, kind_of
+from sidecar.config import ConfigError, Settings
+from sidecar.config.plugins import import_class
+from sidecar.forecasting.learning.lineage import Generation
+
+log = logging.getLogger("headway")
+
+
+@dataclass(slots=True)
+class Estimate:
+    """What was expected of one answer."""
+
+    length: Length  # for the scheduler: it allows for clients that hang up early
+
+    # For learning.
+    raw: Forecast
+    answer: Forecast  # `raw`, calibrated
+    token_limit: int | None
+    kind: Kind
+    features: Features | None  # None from a custom predictor
+    calibration: Calibration  # of the model that gave `raw`
+
+
+class Forecaster:
+    def __init__(self, settings: Settings) -> None:
+        self.failures = 0
+        self.kernels = Kernels()
+        predictor = _custom(settings.predictor) if settings.predictor else _bundled(settings)
+        self.serving = None if predictor is None else Generation(predictor)  # the learner swaps it
+
+    def estimate(self, prompt: Prompt, tenant: str) -> Estimate | None:
+        if self.serving is None:
+            return None
+        predictor, calibration = self.serving.predictor, self.serving.calibration
+        try:
+            if isinstance(predictor, Bundle):
+                features = extract_features(prompt)
+                raw = predictor.forecast(features)
+            else:
+                features, raw = None, Forecast(*map(float, predictor.predict(prompt)))
+            return _calibrated(prompt, tenant, raw, features, calibration)
+        except Exception as error:
+            if not self.failures:  # the exception's text could quote the prompt
+                log.error(f"the predictor raised {type(error).__name__}; such requests get a default size")
+            self.failures += 1
+            return None
+
+    def estimate_many(self, requests: Sequence[tuple[Prompt, str]]) -> list[Estimate | None]:
+        """What `estimate` gives for each prompt and tenant, at less cost."""
+        serving = self.serving
+        if len(requests) > 1 and serving and isinstance(serving.predictor, Bundle):
+            with contextlib.suppress(Exception):  # one by one, a failure is counted and spares the rest
+                rows = extract_many([outline_of(prompt) for prompt, _ in requests], self.kernels.scan)
+                forecasts = serving.predictor.forecast_many(rows)
+                return [
+                    _calibrated(prompt, tenant, raw, features, serving.calibration)
+                    for (prompt, tenant), raw, features in zip(requests, forecasts, rows, strict=True)
+                ]
+        return [self.estimate(prompt, tenant) for prompt, tenant in requests]
+
+
+def _calibrated(
+    prompt: Prompt, tenant: str, raw: Forecast, features: Features | None, calibration: Calibration
+) -> Estimate:
+    if not all(0 <= tokens < math.inf for tokens in raw):
+        raise ValueError("a forecast must be finite and not negative")
+    kind, limit = kind_of(prompt, tenant), prompt.token_limit
+    answer, held = calibration.apply(kind, raw)
+    return Estimate(Length(*held, limit=limit), raw, answer, limit, kind, features, calibration)
+
+
+def _custom(name: str) -> Predictor:
+    found = import_class("predictor", name)
+    if not callable(getattr(found, "predict", None)):
+        raise ConfigError(f"predictor: {name!r} has no predict() method")
+    try:
+        predictor: Predictor = found()
+    except Exception as error:
+        raise ConfigError(f"predictor: {name!r} failed to start: {error}") from None
+    return predictor
+
+
+def _bundled(settings: Settings) -> Predictor | None:
+    if settings.model and not settings.model.is_dir():
+        raise ConfigError(f"model: {settings.model} is not a directory")
+    for directory in (settings.model, None) if settings.model else (None,):
+        try:
+            return load_predictor(directory)
+        except (BundleError, ImportError) as error:
+            instead = "the bundled model" if directory else "a default size for every request"
+            log.error(f"cannot load the predictor, so using {instead}: {error}")
+    return None

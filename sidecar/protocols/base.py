@@ -1,0 +1,133 @@
+"""What every dialect does: read a request, meter a reply, frame an error."""
+
+import re
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from enum import Enum, auto
+
+import orjson
+
+from predictor import Prompt
+from sidecar.protocols.continuation import Continuation
+from sidecar.protocols.reading import Json, estimate_prompt_tokens, json_object, positive_count, read_prompt
+
+_NUMBER = re.compile(rb"\s*:\s*(\d{1,15}(?:\.\d{1,15})?)")
+_SSE_DATA = re.compile(rb"^data:(.*)", re.MULTILINE)
+_ID = re.compile(rb'"id": ?"([\w.:=-]{1,256})"')
+_MAX_ANSWERS = 128
+
+
+@dataclass(slots=True)
+class Work:
+    """What a request asks of a backend."""
+
+    prompt: Prompt
+    prompt_tokens: int  # an estimate
+    answers: int  # 0 for an embedding; above 1 for several choices
+    runner_options: str = ""  # settings that make Ollama load the model again when they change
+
+
+@dataclass(slots=True)
+class Usage:
+    """What a backend says that it did. None where it does not say."""
+
+    prompt_tokens: int | None = None  # cached ones included
+    output_tokens: int | None = None  # hidden reasoning included
+    capped: bool = False  # the answer hit a token limit
+    prefill_s: float | None = None
+    decode_s: float | None = None
+    load_s: float | None = None
+    of_one_answer: bool = False  # however many were asked for
+    still_running: bool = False  # the backend works on after this reply
+
+
+class Ending(Enum):
+    """How a stream's last frames read."""
+
+    COMPLETE = auto()
+    ERROR = auto()  # the backend has told the client itself
+    MISSING = auto()  # it just stops
+    UNMARKED = auto()  # it just stops, which in this dialect is no sign of a fault
+
+
+class Codec(ABC):
+    name: str
+    limit_fields: tuple[str, ...]
+    answers_in_text = True  # so that a reply's size says how many tokens it holds
+    envelope_frames = 0  # frames of a whole stream that carry no token
+
+    def __init__(self, *, generates: bool = True) -> None:
+        self.generates = generates
+
+    def read(self, body: Json) -> Work:
+        prompt = read_prompt(body, self.limit_fields)
+        choices = positive_count(body.get("n") or body.get("n_cmpl")) or 1
+        answers = min(choices * _count_prompts(body.get("prompt")), _MAX_ANSWERS) if self.generates else 0
+        return Work(prompt, estimate_prompt_tokens(body, prompt), answers)
+
+    def passes_at_once(self, body: Json) -> bool:
+        """True for a body that asks for no work, on a route that usually does."""
+        return False
+
+    def streams(self, body: Json) -> bool:
+        return self.generates and body.get("stream") is True
+
+    def answers_in_sse(self, body: Json) -> bool:
+        return self.streams(body)
+
+    def is_repeatable(self, body: Json) -> bool:
+        """Whether sending it twice does no more than compute an answer twice."""
+        return True
+
+    def reply_id(self, sample: bytes) -> str | None:
+        """The id by which a later request may name this reply."""
+        return match[1].decode() if (match := _ID.search(sample)) else None
+
+    def shows_output(self, sse_frames: bytes) -> bool:
+        """Whether these frames prove that the prefill is over."""
+        events = (json_object(data) for data in _SSE_DATA.findall(sse_frames))
+        return any(event is None or not self.is_preamble(event) for event in events)
+
+    def is_preamble(self, event: Json) -> bool:
+        """True for an event that some engine sends before it has read the prompt."""
+        return False
+
+    def continuation(self, path: str) -> Continuation | None:
+        """None if an answer on this path cannot be resumed."""
+        return None
+
+    @abstractmethod
+    def usage(self, sample: bytes) -> Usage:
+        """Reads the counts from a reply's first and last bytes."""
+
+    @abstractmethod
+    def ending(self, last_frames: bytes) -> Ending: ...
+
+    @abstractmethod
+    def error(self, status: int, message: str) -> Json: ...
+
+    def error_frame(self, status: int, message: str) -> bytes:
+        """An error for an SSE stream that has already begun."""
+        return sse_frame(self.error(status, message))
+
+
+def _count_prompts(prompt: object) -> int:
+    """A list is one prompt if it holds token ids."""
+    return len(prompt) if isinstance(prompt, list) and prompt and not isinstance(prompt[0], int) else 1
+
+
+def sse_frame(data: Json, event: str | None = None) -> bytes:
+    name = f"event: {event}\n".encode() if event else b""
+    return name + b"data: " + orjson.dumps(data) + b"\n\n"
+
+
+def last_number(sample: bytes, quoted_key: bytes, scale: float = 1.0) -> float | None:
+    """The last value under a key, without decoding the reply. Text cannot match: its quotes are escaped."""
+    position = sample.rfind(quoted_key)
+    match = _NUMBER.match(sample, position + len(quoted_key)) if position >= 0 else None
+    return float(match[1]) * scale if match else None
+
+
+def last_count(sample: bytes, quoted_key: bytes) -> int | None:
+    number = last_number(sample, quoted_key)
+    return None if number is None else int(number)

@@ -1,0 +1,101 @@
+"""Hashes a prompt in blocks, as an engine's prefix cache does, so that shared openings can be recognised.
+
+We have no tokeniser, so a block is a fixed number of bytes. Work is bounded by stopping early, which is
+always safe: the hashes then cover only the start of the prompt.
+"""
+
+from sidecar.protocols.reading import BYTES_PER_TOKEN, Json, as_json
+
+SALT_FIELD = "cache_salt"
+BLOCK_TOKENS = 128
+MAX_BLOCKS = 2048
+_BLOCK_BYTES = BLOCK_TOKENS * BYTES_PER_TOKEN
+_MAX_TEXT_BYTES = MAX_BLOCKS * _BLOCK_BYTES
+_MAX_MEDIA_CHARS = 2**24
+_MAX_VALUES = 2**14
+_MAX_DEPTH = 8
+_MAX_PLAIN_TURNS, _MAX_PLAIN_CHARS = _MAX_VALUES // 4, _MAX_TEXT_BYTES // 4
+_OPENING_KEYS = frozenset({"tools", "system", "instructions", "images"})
+_MEDIA_KEYS = frozenset(
+    {"images", "image_url", "video_url", "audio_url", "input_audio", "source", "file", "file_data"}
+)
+# Agents move their cache marker to the newest turn, and turn a string into a typed part to hold it.
+_UNRENDERED_KEYS = frozenset({"role", "type", "cache_control"})
+_END = b"\x00"
+
+
+def prompt_blocks(body: Json, model: str, our_salt: str | None = None) -> list[int]:
+    """One hash for each whole block, covering all before it too. `model` is the adapter, if there is one."""
+    salt = our_salt or body.get(SALT_FIELD)
+    chain, hashes = hash((model, salt if isinstance(salt, str) else None)), []
+    for block in _blocks(body):
+        hashes.append(chain := hash((chain, block)))
+    return hashes
+
+
+def _blocks(body: Json) -> list[bytes]:
+    turns = body.get("messages") or body.get("prompt") or body.get("input") or body.get("input_prefix")
+    if isinstance(turns, list) and turns and isinstance(turns[0], str | list):
+        turns = turns[0]  # a batch of prompts, which do not follow one another
+    if isinstance(turns, list) and turns and isinstance(turns[0], int):
+        ends = range(BLOCK_TOKENS, min(len(turns), MAX_BLOCKS * BLOCK_TOKENS) + 1, BLOCK_TOKENS)
+        return [as_json(turns[end - BLOCK_TOKENS : end]) for end in ends]
+    text = _plain_chat(body, turns) or _rendered(body, turns)
+    return [text[end - _BLOCK_BYTES : end] for end in range(_BLOCK_BYTES, len(text) + 1, _BLOCK_BYTES)]
+
+
+def _plain_chat(body: Json, turns: object) -> bytes:
+    """What `_rendered` gives, at a fifth of the cost, for a small chat of text alone. Else empty."""
+    if not (isinstance(turns, list) and len(turns) <= _MAX_PLAIN_TURNS and _OPENING_KEYS.isdisjoint(body)):
+        return b""
+    texts: list[str] = []
+    chars = 0
+    try:
+        for turn in turns:
+            texts += (turn["role"], content := turn["content"])
+            if len(turn) > 2 or (chars := chars + len(content)) > _MAX_PLAIN_CHARS:
+                return b""
+        return "\0".join([*texts, ""]).encode()[:_MAX_TEXT_BYTES]
+    except (KeyError, TypeError, UnicodeError):
+        return b""
+
+
+def _rendered(body: Json, turns: object) -> bytes:
+    rendering = _Rendering(as_json(tools)[:_MAX_TEXT_BYTES] if (tools := body.get("tools")) else b"")
+    rendering.add([body.get("system") or body.get("instructions"), {"images": body.get("images")}, turns])
+    return bytes(rendering.text[:_MAX_TEXT_BYTES])
+
+
+class _Rendering:
+    """A stand-in for the chat template: every text in order, and a short digest for each image."""
+
+    def __init__(self, opening: bytes) -> None:
+        self.text = bytearray(opening)
+        self._values = self._media_chars = 0
+
+    def add(self, value: object, depth: int = 0, *, media: bool = False) -> bool:
+        """False once a bound is reached, and nothing more may be added."""
+        self._values += 1
+        if self._values > _MAX_VALUES or len(self.text) >= _MAX_TEXT_BYTES:
+            return False
+        if isinstance(value, str):
+            return self._add_media(value) if media else self._add_text(value)
+        if depth > _MAX_DEPTH:
+            return self._add_text(as_json(value)[:_MAX_TEXT_BYTES].decode(errors="replace"))
+        if isinstance(value, list):
+            return all(self.add(item, depth + 1, media=media) for item in value)
+        if isinstance(value, dict):
+            return self.add(value.get("role"), depth + 1) and all(
+                self.add(item, depth + 1, media=media or key in _MEDIA_KEYS)
+                for key, item in value.items()
+                if key not in _UNRENDERED_KEYS
+            )
+        return value is None or self._add_text(str(value))
+
+    def _add_text(self, text: str) -> bool:
+        self.text += text[:_MAX_TEXT_BYTES].encode(errors="replace") + _END
+        return True
+
+    def _add_media(self, data: str) -> bool:
+        self._media_chars += len(data)
+        return self._media_chars <= _MAX_MEDIA_CHARS and self._add_text(f"{hash(data):x}")

@@ -1,0 +1,48 @@
+"""OpenAI's Responses API."""
+
+import re
+
+from sidecar.protocols.base import Ending, Usage, last_count, sse_frame
+from sidecar.protocols.openai import OpenAI
+from sidecar.protocols.reading import Json
+
+_CAPPED = re.compile(rb'"reason": ?"max_output_tokens"')
+_FINISHED = re.compile(rb'"type": ?"response\.(?:completed|incomplete)"')
+_UNFINISHED = re.compile(rb'"status": ?"queued"|"background": ?true')
+_ID = re.compile(rb'"id": ?"(resp[\w.:=-]{1,250})"')
+_ERROR = re.compile(rb'"type": ?"(?:response\.failed|error)"|^data: ?\{ ?"error"', re.MULTILINE)
+
+
+class Responses(OpenAI):
+    name = "responses"
+    limit_fields = ("max_output_tokens",)
+    envelope_frames = 8
+
+    def is_repeatable(self, body: Json) -> bool:
+        """The server may run this API's tools itself."""
+        return not (body.get("tools") or body.get("background"))
+
+    def reply_id(self, sample: bytes) -> str | None:
+        return match[1].decode() if (match := _ID.search(sample)) else None
+
+    def is_preamble(self, event: Json) -> bool:
+        return event.get("type") in ("response.created", "response.queued", "response.in_progress")
+
+    def usage(self, sample: bytes) -> Usage:
+        return Usage(
+            last_count(sample, b'"input_tokens"'),
+            last_count(sample, b'"output_tokens"'),
+            capped=bool(_CAPPED.search(sample)),
+            still_running=bool(_UNFINISHED.search(sample)) and not _FINISHED.search(sample),
+        )
+
+    def ending(self, last_frames: bytes) -> Ending:
+        if _FINISHED.search(last_frames):
+            return Ending.COMPLETE
+        return Ending.ERROR if _ERROR.search(last_frames) else Ending.MISSING
+
+    def error_frame(self, status: int, message: str) -> bytes:
+        # The API documents the flat fields; the official client raises only for the nested ones.
+        nested = self.error(status, message)
+        event = {"type": "error", "code": nested["error"]["type"], "message": message, "param": None}
+        return sse_frame(event | nested, "error")

@@ -1,0 +1,93 @@
+"""The data port's front door: sends each request to the queue, straight through, or to our own routes."""
+
+import contextlib
+import re
+import secrets
+from collections.abc import Awaitable
+
+import orjson
+
+from sidecar.fleet.membership import INSTANCE_PATH
+from sidecar.http.exchange import Exchange
+from sidecar.http.messages import HttpError
+from sidecar.protocols import Purpose, Route, route_of
+from sidecar.proxy.errors import send_error
+from sidecar.proxy.request import QueuedRequest
+from sidecar.proxy.services import Services
+from sidecar.proxy.unqueued import routing
+from sidecar.proxy.unqueued.call import Call
+from sidecar.telemetry.snapshot import GPUS_PATH
+
+_REQUESTS_PATH = "/headway/requests/"
+# A backend would find another route than we do: engines cut a path at `#`, llama.cpp decodes `%uXXXX`, and
+# a pattern's `$` overlooks a last newline.
+_AMBIGUOUS_PATH = re.compile(rb"[^?]*(?:#|%[u01])")
+_HASH, _PERCENT = b"#%"
+
+
+class Handler:
+    def __init__(self, services: Services) -> None:
+        self.instance_id = secrets.token_hex(8)
+        self._services = services
+
+    def serve(self, exchange: Exchange) -> Awaitable[None]:
+        return self._serve_a_page(exchange) if b"origin" in exchange.head.fields else self._serve(exchange)
+
+    def refuse(self, exchange: Exchange, error: HttpError) -> None:
+        send_error(exchange, error, self._services.cors.headers(exchange.head))
+
+    async def _serve_a_page(self, exchange: Exchange) -> None:
+        try:
+            await self._serve(exchange)
+        except HttpError:
+            await self._services.cors.refresh(exchange.head)
+            raise
+
+    def _serve(self, exchange: Exchange) -> Awaitable[None]:
+        services, head = self._services, exchange.head
+        if services.draining:  # so that its client connects to another replica before this one closes
+            exchange.keep_alive = False
+        if services.host_guard and not services.host_guard.admits(head.text(b"host")):
+            raise HttpError(403, "this Host is not allowed; add it to allowed_hosts")
+        if head.path.startswith("/headway/"):
+            return self._answer(exchange)
+        if (_HASH in head.target or _PERCENT in head.target) and _AMBIGUOUS_PATH.match(head.target):
+            raise HttpError(400, "a path may not hold #, %u or a control character")
+        if b"websocket" in head.fields.get(b"upgrade", b"").lower():  # on which clients fall back at once
+            raise HttpError(426, "WebSocket is not served, since it would bypass the queue; use HTTP")
+        route = route_of(head.method, head.path)
+        if route.purpose is Purpose.WORK:
+            return QueuedRequest(services, exchange, route).run()
+        caller = services.authenticator.admit(head, exchange.peer, route)
+        return self._pass_through(Call(services, exchange, caller), route)
+
+    async def _pass_through(self, call: Call, route: Route) -> None:
+        try:
+            with call.sheddable() if route.for_tenants else contextlib.nullcontext():
+                await routing.answer(call, route)
+        finally:
+            call.release()
+        if call.head.is_preflight and call.response:
+            self._services.cors.note(call.head, call.response)
+        if route.purpose is Purpose.MANAGEMENT:
+            for backend in call.reached:
+                self._services.fleet.check_soon(backend)
+
+    async def _answer(self, exchange: Exchange) -> None:
+        answer = orjson.dumps(self._own_answer(exchange))
+        exchange.respond(200, [(b"Content-Type", b"application/json")], answer)
+
+    def _own_answer(self, exchange: Exchange) -> dict[str, object]:
+        head = exchange.head
+        if head.path == INSTANCE_PATH:
+            return {"id": self.instance_id}
+        is_route = head.path == GPUS_PATH or head.path.startswith(_REQUESTS_PATH)
+        if head.method not in (b"GET", b"HEAD") or not is_route:
+            raise HttpError(404, "no such route")
+        owner = self._services.authenticator.identify(head, exchange.peer).owner
+        if head.path == GPUS_PATH:
+            return self._services.monitor.published()
+        found = self._services.tracker.look_up(owner, head.path.removeprefix(_REQUESTS_PATH))
+        if found is None:
+            raise HttpError(404, "you have no waiting or running request with this id")
+        return found

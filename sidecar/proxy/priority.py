@@ -1,0 +1,48 @@
+"""Our order, as the integer that an engine's own queue sorts by."""
+
+import asyncio
+import math
+import time
+from datetime import UTC, datetime
+
+from policies.endpoints.endpoint import Endpoint
+from policies.job import CLASS_RANK, Job
+from policies.scheduler import Scheduler
+from sidecar.fleet.backend import Backend
+
+# vLLM takes an int32, of which each class has a third. A finer clock would have to wrap around, and then
+# newcomers would pass all that the engine holds. Whole seconds last 22 years either side of the epoch.
+_CLASS_STEP_S = 2**32 // len(CLASS_RANK)
+_MAX_KEY_S = _CLASS_STEP_S // 2 - 1
+_EPOCH_S = datetime(2045, 1, 1, tzinfo=UTC).timestamp()
+# SGLang stops a running request for a waiting one that is ahead by more than 10.
+_LEVELS = 10
+_CLASS_STEP_LEVELS = 100
+
+
+def engine_priority(job: Job, backend: Backend, scheduler: Scheduler) -> int | None:
+    """None if the backend is to be given none."""
+    direction = backend.settings.priority
+    if direction == "none":
+        return None
+    rank = CLASS_RANK[job.service_class]
+    if direction == "higher-first" or backend.engine.kind == "sglang":
+        lateness = rank * _CLASS_STEP_LEVELS + _level(job, scheduler.pool.endpoints[backend.name])
+    else:
+        lateness = (rank - 1) * _CLASS_STEP_S + _key_s(job, scheduler)
+    return lateness if direction == "lower-first" else -lateness
+
+
+def _key_s(job: Job, scheduler: Scheduler) -> int:
+    """By the wall clock, which replicas share and a restart does not reset. vLLM breaks ties by arrival."""
+    if job.promoted:
+        return -_MAX_KEY_S
+    key_s = scheduler.policy.shared_key(job, time.time() - _EPOCH_S - asyncio.get_running_loop().time())
+    return 0 if math.isnan(key_s) else round(min(max(key_s, -_MAX_KEY_S), _MAX_KEY_S))
+
+
+def _level(job: Job, endpoint: Endpoint) -> int:
+    """Where it stands among the requests of its class that the engine has, itself included."""
+    peers = [each.order for each in endpoint.rivals(job.queue_key) if each.service_class is job.service_class]
+    ahead = sum(order < job.order for order in peers)
+    return int(_LEVELS * (ahead + 0.5) / max(len(peers), ahead + 1))

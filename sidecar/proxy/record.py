@@ -1,0 +1,83 @@
+"""What a request leaves behind when it settles. Logs, metrics and learning read this, and nothing else."""
+
+from dataclasses import dataclass
+
+from policies.job import Job, Outcome, Reason, ServiceClass, SplitReason
+from sidecar.forecasting.forecaster import Estimate
+from sidecar.protocols.unpausable import Unpausable
+from sidecar.proxy.retry import Fault
+
+
+@dataclass(slots=True, kw_only=True)
+class Record:
+    job: Job  # for the story of its wait; it holds hashes of the prompt, so keep no record for long
+    ended_s: float  # on the loop's clock
+    id: str
+    tenant: str
+    service_class: ServiceClass
+    model: str
+    dialect: str
+    outcome: Outcome
+    status: int | None  # None if the client left before any was sent
+    error: str | None
+    backend: str | None
+    placed_for: Reason | None
+    split: SplitReason | None  # None in a fleet with no prefill pool
+    prefill_backend: str | None
+    prefill_s: float | None  # for which that backend was at work, or was waited for
+    late: bool  # it could no longer meet its first-token target, and yielded
+    queue_s: float
+    first_token_s: float | None  # since arrival; streams only
+    total_s: float
+    prompt_tokens: int
+    output_tokens: int
+    estimated: bool  # the backend reported no usage
+    capped: bool  # the answer hit a token limit
+    answers: int  # 0 for an embedding; `output_tokens` counts them all
+    predicted_tokens: int | None
+    estimate: Estimate | None  # for learning only: it is as private as the prompt
+    backend_s: float  # for which it held a slot
+    pauses: int
+    paused_s: float
+    restarted: bool
+    unpausable: Unpausable | None  # why it could not have been paused
+    met_targets: bool  # it completed, within its class's targets for the first token and for the rest
+    retries: tuple[Fault, ...]  # why it changed backend before its answer began
+    failovers: int  # changes of backend after that
+
+    def log_fields(self) -> dict[str, object]:
+        return {
+            "id": self.id,
+            "tenant": self.tenant,
+            "class": self.service_class,
+            "model": self.model,
+            "dialect": self.dialect,
+            "outcome": self.outcome,
+            "status": self.status,
+            "error": self.error,
+            "backend": self.backend,
+            "placed_for": self.placed_for,
+            "split": self.split,
+            "prefill_backend": self.prefill_backend,
+            "prefill_ms": None if self.prefill_s is None else milliseconds(self.prefill_s),
+            "late": self.late,
+            "queue_ms": milliseconds(self.queue_s),
+            "first_token_ms": None if self.first_token_s is None else milliseconds(self.first_token_s),
+            "total_ms": milliseconds(self.total_s),
+            "prompt_tokens": self.prompt_tokens,
+            "output_tokens": self.output_tokens,
+            "estimated": self.estimated,
+            "capped": self.capped,
+            "predicted_tokens": self.predicted_tokens,
+            "pauses": self.pauses,
+            "paused_ms": milliseconds(self.paused_s),
+            "restarted": self.restarted,
+            "unpausable": self.unpausable,
+            "met_targets": self.met_targets,
+            "retries": len(self.retries),
+            "failovers": self.failovers,
+        }
+
+
+def milliseconds(seconds: float) -> int:
+    return round(seconds * 1000)

@@ -1,0 +1,143 @@
+"""Carries one request's answer on from where it was paused or broke off, if that is safe."""
+
+import asyncio
+import contextlib
+import functools
+
+import httpx
+
+from policies.job import Job
+from sidecar.config import Settings
+from sidecar.engines.base import Engine
+from sidecar.engines.resume_check import why_not_resumable
+from sidecar.fleet.backend import Backend
+from sidecar.http.messages import RequestHead
+from sidecar.http.upstream import UpstreamError
+from sidecar.protocols import Codec, Json
+from sidecar.protocols.continuation import Continuation
+from sidecar.protocols.reading import token_limit
+from sidecar.protocols.unpausable import Unpausable, unpausable_reasons
+from sidecar.proxy.bodies import Body
+from sidecar.proxy.response import Reply
+
+PATIENCE_S = 3.0  # for the check and a place to cut; and again for counting tokens
+
+
+class CannotResume(UpstreamError):
+    """No sign that the backend is unwell."""
+
+
+class Resumer:
+    def __init__(self, job: Job, reply: Reply, body: Body) -> None:
+        self.unpausable: Unpausable | None = Unpausable.API  # in the request itself
+        self._job, self._reply, self._body = job, reply, body
+        self._path = ""
+        self._continuation: Continuation | None = None
+        self._token_limit: int | None = None
+        self._may_cut_thinking = self._has_tools = False
+        self._original_tokens: int | None = None
+        self._cut_on: Backend | None = None  # which checked and counted the text so far
+
+    def consider(self, head: RequestHead, codec: Codec, body: Json, settings: Settings) -> None:
+        """Decides what the request itself allows."""
+        tolerated = getattr(settings.classes, self._job.service_class).pause_despite
+        self._path, continuation = head.path, codec.continuation(head.path)
+        if head.text(b"x-headway-preempt").lower() == "off":
+            self.unpausable = Unpausable.OPTED_OUT
+        elif continuation is None:
+            self.unpausable = Unpausable.API
+        elif not codec.streams(body):
+            self.unpausable = Unpausable.NOT_STREAMED
+        elif self._body.summary:
+            self.unpausable = Unpausable.CONTEXT
+        else:
+            self.unpausable = next((each for each in unpausable_reasons(body) if each not in tolerated), None)
+        if self.unpausable is None:
+            self._continuation, self._token_limit = continuation, token_limit(body, codec.limit_fields)
+            self._may_cut_thinking, self._has_tools = (
+                Unpausable.THINKING in tolerated,
+                bool(body.get("tools")),
+            )
+
+    def begin_on(self, backend: Backend) -> None:
+        self._reply.continuation = self._continuation if backend.engine.resumes else None
+
+    def is_over(self) -> bool:
+        """The client has all of the answer, or all that its limit allows."""
+        if (continuation := self._reply.continuation) is None:
+            return False
+        continuation.catch_up()
+        at_limit = self._token_limit is not None and continuation.tokens >= self._token_limit
+        return continuation.finished or (at_limit and not continuation.final)
+
+    def could_go_on(self, source: Backend, target: Backend) -> bool:
+        """As far as can be told without asking `target`."""
+        if (continuation := self._reply.continuation) is None:
+            return False
+        continuation.catch_up()
+        engine, cut_point = target.engine, continuation.back_at_cut_point()
+        return (
+            not continuation.final
+            and engine.resumes
+            and (engine.kind == source.engine.kind or not self._path.startswith("/api/"))
+            and (bool(cut_point.text) or not cut_point.thinking or self.cuts_thinking(engine))
+            and self.verdict(engine) is not Unpausable.TEMPLATE
+        )
+
+    def cuts_thinking(self, engine: Engine) -> bool:
+        return self._may_cut_thinking and engine.resumes_thinking
+
+    def verdict(self, engine: Engine) -> Unpausable | None:
+        return engine.template_verdict((self._job.model, self._has_tools))
+
+    async def check(self, engine: Engine, continuation: Continuation) -> Unpausable | None:
+        """Raises httpx.HTTPError."""
+        unpausable = await why_not_resumable(engine, self._path, self._request, continuation)
+        if (
+            unpausable is Unpausable.TEMPLATE and continuation.thinking
+        ):  # it may do for answers that have none
+            return Unpausable.THINKING
+        if unpausable in (None, Unpausable.TEMPLATE):
+            engine.remember_template((self._job.model, self._has_tools), unpausable)
+        return unpausable
+
+    async def count_on(self, backend: Backend, continuation: Continuation) -> None:
+        """Frames undercount, since an engine holds back half a character or what may begin a stop string."""
+        self._cut_on, engine = backend, backend.engine
+        plain = continuation.text.isascii() and "<" not in continuation.text and not continuation.thinking
+        if plain and not engine.counts_without_a_slot:
+            return
+        with contextlib.suppress(httpx.HTTPError, TimeoutError):
+            async with asyncio.timeout(PATIENCE_S):
+                with_text = await engine.count_prompt(self._path, self._resumed(engine, continuation))
+                original = self._original_tokens or await engine.count_prompt(self._path, self._request)
+                self._original_tokens = original
+                if with_text and original:
+                    continuation.earlier_tokens = max(with_text - original, 1)
+
+    async def body_for(self, backend: Backend) -> Json | None:
+        """None if the client's own body will do. Raises CannotResume if the answer might start again."""
+        continuation, engine = self._reply.continuation, backend.engine
+        assert continuation
+        cut_point, moved = continuation.back_at_cut_point(), backend is not self._cut_on
+        if not (cut_point.text or cut_point.thinking):
+            return None
+        # A server that has been away since the check may have changed.
+        if moved or self.verdict(engine) is not None:
+            unpausable: Unpausable | None = Unpausable.UNCHECKED
+            with contextlib.suppress(httpx.HTTPError):
+                unpausable = await self.check(engine, cut_point)
+            if unpausable:
+                raise CannotResume(f"cannot carry on this answer ({unpausable})")
+        if moved:
+            self._original_tokens = None  # its template may differ
+            await self.count_on(backend, continuation)
+        return self._resumed(engine, continuation)
+
+    def _resumed(self, engine: Engine, continuation: Continuation) -> Json:
+        return engine.continuation(continuation.back_at_cut_point().resumed(self._request))
+
+    @functools.cached_property
+    def _request(self) -> Json:
+        """Kept from the first check on, so that the request which is resumed is the one that was checked."""
+        return self._body.parsed()

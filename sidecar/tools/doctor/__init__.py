@@ -1,0 +1,47 @@
+"""Looks over a set-up without changing it, and says what to change."""
+
+import asyncio
+
+from sidecar.config import Settings
+from sidecar.fleet.backend import Backend
+from sidecar.fleet.naming import name_members
+from sidecar.fleet.sources import source_for
+from sidecar.tools.doctor.backend import examine_backend
+from sidecar.tools.doctor.batching import examine_batching
+from sidecar.tools.doctor.finding import Finding, Level
+from sidecar.tools.doctor.gpus import examine_gpus
+from sidecar.tools.doctor.pausing import examine_pausing, unpausable_seconds
+from sidecar.tools.doctor.proxy import examine_ports, examine_predictor, examine_state
+
+
+async def examine(settings: Settings) -> list[Finding]:
+    sources = {name: source_for(each, ()) for name, each in settings.named_backends().items()}
+    await asyncio.gather(*(source.refresh() for source in sources.values()))
+    findings = [
+        Finding(
+            Level.PROBLEM,
+            name,
+            f"{source.settings.url}: {source.problem}",
+            "Run this in its pod, and check its service." if source.settings.service else "Correct its url.",
+        )
+        for name, source in sources.items()
+        if source.problem
+    ]
+    lost_s = await unpausable_seconds(settings)
+    for name, member in name_members(sources, {}).items():
+        backend = Backend(name, member.settings, settings.timeouts, member.address)
+        try:
+            await backend.check()
+            findings += examine_backend(backend)
+            if not backend.problem:
+                findings += await examine_batching(backend)
+            if settings.preempt == "auto" and not backend.problem:
+                findings += await examine_pausing(backend, lost_s)
+        finally:
+            await backend.close()
+    findings += await examine_gpus(settings)
+    if settings.redis:
+        from sidecar.tools.doctor.cluster import examine_redis  # Redis's client is slow to import
+
+        findings.append(await examine_redis(settings.redis.get_secret_value(), settings.redis_prefix))
+    return [*findings, *await examine_ports(settings), *examine_predictor(settings), examine_state(settings)]

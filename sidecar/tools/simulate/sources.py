@@ -1,0 +1,142 @@
+"""Turns files into the simulator's requests."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from policies.estimates.length import Length, default_length
+from policies.simulation.slot_engine import EngineSpec
+from policies.simulation.workload import Request
+from predictor import Prompt
+from sidecar.cli.errors import BadInput
+from sidecar.config import Settings
+from sidecar.forecasting.forecaster import Forecaster
+from sidecar.protocols.reading import estimate_prompt_tokens
+from sidecar.text import printable
+from sidecar.tools.records import Record
+from sidecar.tools.records.fields import AZURE_TRACE, MOONCAKE_TRACE
+from sidecar.tools.simulate.files import (
+    Kind,
+    class_in,
+    has_prompt,
+    read_file,
+    time_in,
+    tokens_in,
+    trace_fields,
+)
+from sidecar.tools.simulate.forecasts import drawn_forecasts
+from sidecar.tools.simulate.served import entries_in, fitted_engine
+
+_HASHED_TOKENS = 512  # for each of a Mooncake trace's `hash_ids`
+
+
+@dataclass(frozen=True, slots=True)
+class Source:
+    requests: list[Request]
+    timed: bool = False  # the requests are in order of arrival, from 0
+    engine: EngineSpec | None = None  # what a log shows
+    skipped: int = 0  # a log's requests that never ran
+
+
+def read_source(paths: Sequence[str], settings: Settings, seed: int = 0, *, by_model: bool = False) -> Source:
+    """`by_model` gives each model a queue of its own. Raises `BadInput`, or `ConfigError` for a predictor."""
+    files = [read_file(path) for path in paths]
+    kind = files[0][0]
+    for path, (other, _) in zip(paths, files, strict=True):
+        if other is not kind:
+            raise BadInput(printable(f"{paths[0]} holds {kind} but {path} holds {other}; give one kind"))
+    records = [record for _, each in files for record in each]
+    if kind is Kind.LOG:
+        return _from_log(records, seed, by_model)
+    if kind is Kind.TRACE:
+        return _from_trace(records, settings, seed, by_model)
+    forecaster = Forecaster(settings)
+    return Source([_from_body(record, forecaster, by_model) for record in records])
+
+
+def _from_body(record: Record, forecaster: Forecaster, by_model: bool) -> Request:
+    prompt = record.prompt()
+    length = _forecast(record, prompt, forecaster)
+    output_tokens = max(tokens_in(record, "output_tokens"), 1)  # an empty answer is no embedding
+    return _request(record, 0.0, estimate_prompt_tokens(record.body, prompt), output_tokens, length, by_model)
+
+
+def _forecast(record: Record, prompt: Prompt, forecaster: Forecaster) -> Length:
+    estimate = forecaster.estimate(prompt, _tenant(record))
+    return estimate.length if estimate else default_length(prompt.token_limit)
+
+
+def _from_trace(records: Sequence[Record], settings: Settings, seed: int, by_model: bool) -> Source:
+    rows = [_trace_row(record) for record in records]
+    start_s = min(arrival_s for arrival_s, _, _ in rows)
+    lengths = drawn_forecasts([output_tokens for _, _, output_tokens in rows], seed)
+    if any(map(has_prompt, records)):
+        forecaster = Forecaster(settings)
+        lengths = [
+            _forecast(record, record.prompt(), forecaster) if has_prompt(record) else drawn
+            for record, drawn in zip(records, lengths, strict=True)
+        ]
+    requests = [
+        _request(record, arrival_s - start_s, prompt_tokens, output_tokens, length, by_model)
+        for record, (arrival_s, prompt_tokens, output_tokens), length in zip(
+            records, rows, lengths, strict=True
+        )
+    ]
+    return Source(sorted(requests, key=lambda request: request.arrival_s), timed=True)
+
+
+def _trace_row(record: Record) -> tuple[float, int, int]:
+    """Arrival, prompt tokens and output tokens: as Azure names them, as Mooncake does, or as we do."""
+    arrival, prompt, output = names = trace_fields(record)
+    if names == AZURE_TRACE:
+        arrival_s = time_in(record, arrival)
+    else:
+        arrival_s = record.amount(arrival) / (1000 if names == MOONCAKE_TRACE else 1)
+    return arrival_s, tokens_in(record, prompt), tokens_in(record, output)
+
+
+def _from_log(records: Sequence[Record], seed: int, by_model: bool) -> Source:
+    entries = sorted(entries_in(records), key=lambda entry: entry.arrival_s)
+    if not entries:
+        raise BadInput("no request in the log ever ran, so their sizes are unknown")
+    drawn = drawn_forecasts([entry.output_tokens for entry in entries], seed)  # `fifo` forecasts nothing
+    start_s = entries[0].arrival_s
+    requests = [
+        _request(
+            each.record,
+            each.arrival_s - start_s,
+            each.prompt_tokens,
+            each.output_tokens,
+            each.length or length,
+            by_model,
+        )
+        for each, length in zip(entries, drawn, strict=True)
+    ]
+    engine = fitted_engine(entries, slots_per_model=by_model)
+    return Source(requests, timed=True, engine=engine, skipped=len(records) - len(entries))
+
+
+def _request(
+    record: Record, arrival_s: float, prompt_tokens: int, output_tokens: int, length: Length, by_model: bool
+) -> Request:
+    return Request(
+        arrival_s=arrival_s,
+        prompt_tokens=prompt_tokens,
+        output_tokens=output_tokens,
+        length=length,
+        tenant=_tenant(record),
+        service_class=class_in(record),
+        queue_key=record.label("model") if by_model else "",
+        blocks=_blocks(record)[: prompt_tokens // _HASHED_TOKENS],
+        block_tokens=_HASHED_TOKENS,
+    )
+
+
+def _blocks(record: Record) -> list[int]:
+    ids = record.body.get("hash_ids") or []
+    if not isinstance(ids, list) or not all(isinstance(each, int) for each in ids):
+        raise record.error('"hash_ids" must be a list of integers')
+    return ids
+
+
+def _tenant(record: Record) -> str:
+    return record.label("tenant") or "default"

@@ -1,0 +1,25 @@
+import pytest
+
+from sidecar.engines.resume_check import continues
+
+PROMPT = "<user>Hi<assistant>"
+
+
+@pytest.mark.parametrize(
+    ("added", "thinking", "text", "expected"),
+    [
+        ("Once", "", "Once", True),
+        ("Once<end>", "", "Once", False),
+        ("<think></think>Once", "", "Once", False),
+        ("<think>\nHmm", "Hmm", "", True),
+        ("Hmm", "Hmm", "", True),
+        ("<think>Hmm</think>", "Hmm", "", False),
+        ("<think>\nHmm\n</think>\n\nOnce", "Hmm\n", "Once", True),
+        ("[THINK]Hmm[/THINK]Once", "Hmm", "Once", True),
+        ("Once", "Hmm", "Once", False),
+        ("<think>HmmOnce", "Hmm", "Once", False),
+        ("<think>Hmm</think><end><assistant>Once", "Hmm", "Once", False),
+    ],
+)
+def test_only_the_answer_so_far_may_follow_the_prompt(added, thinking, text, expected):
+    assert continues(PROMPT, PROMPT + added, thinking, text) is expected
