@@ -13,7 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 import click
 import httpx
 
-from benchmarks import servers
+from testbed import servers
 
 MODEL = "smol"
 _WORDS = ("index", "cache", "parser", "socket", "buffer", "token", "queue", "thread", "record", "schema")

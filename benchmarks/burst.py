@@ -25,12 +25,12 @@ from typing import Any
 
 import click
 
-from benchmarks import servers
 from benchmarks.conversations import Prompt, read_conversations, shuffled_prompts
 from policies.simulation.report import SHORT_TOKENS, Row, size
 from sidecar.tools.bench.endpoint import Endpoint
 from sidecar.tools.bench.replay import replay, warm_up
 from sidecar.tools.bench.workload import Request, bundled_bodies
+from testbed import servers
 
 FORMAT_VERSION = 1
 MODEL = "smol"

@@ -19,7 +19,6 @@ import httpx
 from fastapi import FastAPI, Request
 from fastapi.responses import JSONResponse
 
-from benchmarks.servers import Headway, Redis
 from policies.config import UNLIMITED
 from policies.distributed.sharing import SharedScheduler
 from policies.endpoints.capacity import Capacity
@@ -35,6 +34,7 @@ from sidecar.config.settings import TimeoutSettings
 from sidecar.dispatcher import Dispatcher
 from sidecar.fleet.backend import Backend
 from sidecar.tools.demo.embedded import serving
+from testbed.servers import Headway, Redis
 
 SLOTS, LONG_CLIENTS, LONG_TOKENS, SHORT_TOKENS, SHORTS_PER_S = 2, 6, (200, 600), 50, 10.0
 WARM_UP_S, MIN_BUSY, MAX_RATIO = 2.0, 0.95, 1.15

@@ -19,9 +19,9 @@ from collections.abc import AsyncIterator
 import httpx
 import numpy as np
 
-from benchmarks.servers import Headway
 from sidecar.app import run
 from sidecar.http.open_files import allow_many_connections
+from testbed.servers import Headway
 
 STREAMS, FLOODERS, RATE_PER_S, SPELL_S = 5, 4, 200, 3.0
 ANSWER = b'{"data": [], "usage": {"prompt_tokens": 3, "completion_tokens": 7}}'

@@ -15,12 +15,12 @@ import click
 import httpx
 import numpy as np
 
-from benchmarks import servers
 from policies.simulation.report import SHORT_TOKENS, Row
 from sidecar.admin.benefit import BenefitView
 from sidecar.tools.bench.endpoint import Endpoint
 from sidecar.tools.bench.replay import replay, warm_up
 from sidecar.tools.bench.workload import Request, bundled_bodies, plan
+from testbed import servers
 
 MODEL = "smol"
 MAX_ERROR = 0.15

@@ -17,7 +17,6 @@ import click
 from rich.console import Console
 from rich.table import Table
 
-from benchmarks import servers
 from benchmarks.fleet_workload import shared_prefix_workload
 from benchmarks.peers.fronts import VllmRouter
 from policies.simulation.report import Row, group
@@ -25,6 +24,7 @@ from sidecar.tools.bench.endpoint import Endpoint
 from sidecar.tools.bench.replay import replay
 from sidecar.tools.bench.workload import Request
 from sidecar.tools.demo.server import MODEL
+from testbed import servers
 
 _ENGINES, _SPEED, _KV_TOKENS = 4, 0.25, 65_536
 _TIMEOUT_S = 60.0

@@ -12,18 +12,16 @@ import json
 import random
 import subprocess
 import tempfile
-from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
 
 import click
 from rich.console import Console
 from rich.table import Table
 
-from benchmarks import servers
 from sidecar.tools.bench.workload import bundled_bodies, plan
+from testbed import servers
+from testbed.token_counts import Counts, faults, from_records, from_report
 
 _GUIDELLM_VERSION, _TORCH = "0.8.1", "torch==2.13.0"
 _MODEL = "smol"
@@ -31,50 +29,6 @@ _ANSWER_TOKENS = (4, 24)
 _TIMEOUT_S_PER_REQUEST = 60
 # With prompts from a file it needs no tokenizer, so every count is the server's own.
 _OFFLINE = ("HF_HUB_OFFLINE", "HF_DATASETS_OFFLINE", "HF_HUB_DISABLE_TELEMETRY", "DO_NOT_TRACK")
-
-
-class Tokens(NamedTuple):
-    prompt: int
-    output: int
-
-
-@dataclass(frozen=True, slots=True)
-class Counts:
-    answered: Counter[Tokens]  # not totals, in which two mistakes could cancel
-    errors: list[str]
-
-
-def from_report(report: Mapping[str, Any]) -> Counts:
-    (benchmark,) = report["benchmarks"]
-    requests = benchmark["requests"]
-    return Counts(
-        Counter(
-            Tokens(each["prompt_tokens"] or 0, each["output_tokens"] or 0) for each in requests["successful"]
-        ),
-        [each["info"]["error"] or state for state in ("errored", "incomplete") for each in requests[state]],
-    )
-
-
-def from_records(records: Sequence[Mapping[str, Any]]) -> Counts:
-    answered = [each for each in records if (each["outcome"], each["status"]) == ("completed", 200)]
-    return Counts(
-        Counter(Tokens(each["prompt_tokens"], each["output_tokens"]) for each in answered),
-        [f"{each['outcome']}, status {each['status']}" for each in records if each not in answered],
-    )
-
-
-def faults(views: Mapping[str, Counts], requests: int) -> Iterator[str]:
-    """The first view is the one that the others must equal."""
-    baseline_name, baseline = next(iter(views.items()))
-    for name, counts in views.items():
-        if counts.errors:
-            yield f"{name}: {len(counts.errors)} failed, the first with {counts.errors[0]!r}"
-        if counts.answered.total() != requests:
-            yield f"{name}: {counts.answered.total()} of {requests} requests were answered"
-        if any(0 in tokens for tokens in counts.answered):
-            yield f"{name}: an answer has no token count"
-        if unmatched := counts.answered - baseline.answered:
-            yield f"{name}: {list(unmatched.elements())} are not in {baseline_name}"
 
 
 def _workload(requests: int, seed: int) -> str:

@@ -21,25 +21,16 @@ from typing import Any
 import click
 import httpx
 
-from benchmarks import servers
 from benchmarks.conversations import read_conversations, shuffled_prompts
 from benchmarks.tap import tap
-from predictor import Forecast, Prompt
+from testbed import servers
+from testbed.pausing import ESSAY, QUESTION
 
 Messages = list[dict[str, str]]
 
 GREEDY_ALLOWED = {"classes": {name: {"pause_despite": ["greedy"]} for name in ("standard", "batch")}}
-QUESTION = [{"role": "user", "content": "What is the capital of France? Answer in one word."}]
-ESSAY = [{"role": "user", "content": "Write a detailed 2,000-word essay on the history of the Roman Empire."}]
 _CUT_POINT_TOKENS, _LATEST_CUT_FRAME, _RESTART_CHARS = 112, 30, 24
 _ESSAY_TOKENS, _ARRIVAL_FRAME = 800, 40
-
-
-class AlwaysLong:
-    """Makes every answer look worth pausing, so that the draw is not limited to those forecast long."""
-
-    def predict(self, prompt: Prompt) -> Forecast:
-        return Forecast(2000, 3000, 4000, 3000)
 
 
 @dataclass
@@ -118,7 +109,7 @@ async def _seams(
     async with http, tap(engine.port, bodies) as tap_url:
         headway = servers.Headway(
             tap_url,
-            flags=["--slots", "1", "--predictor", "benchmarks.pausing:AlwaysLong"],
+            flags=["--slots", "1", "--predictor", "testbed.pausing:AlwaysLong"],
             config=GREEDY_ALLOWED,
             environment={"PYTHONPATH": str(Path(__file__).parents[1])},
         )

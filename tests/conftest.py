@@ -4,7 +4,7 @@ import tempfile
 
 import pytest
 
-from benchmarks import servers
+from testbed import servers
 
 
 def pytest_addoption(parser):

@@ -6,11 +6,11 @@ from pathlib import Path
 
 import click
 
-from benchmarks import servers
 from benchmarks.peers import fronts, measures, report
 from benchmarks.peers.report import DEFAULTS, FIFO, LITELLM, NGINX, ROUTER
 from sidecar.app import run
 from sidecar.http.open_files import allow_many_connections
+from testbed import servers
 
 _FRONTS: dict[str, Callable[[str], servers.Server]] = {
     NGINX: fronts.Nginx,

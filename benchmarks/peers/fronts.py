@@ -15,9 +15,9 @@ import httpx
 import psutil
 import yaml
 
-from benchmarks import servers
 from benchmarks.peers.load import KEY
 from benchmarks.peers.mock import MODEL
+from testbed import servers
 
 VERSIONS = {"nginx": "1.31.1", "vllm-router": "0.1.17", "litellm": "1.108.22"}
 AnyServer = TypeVar("AnyServer", bound=servers.Server)

@@ -10,9 +10,9 @@ from pathlib import Path
 
 import httpx
 
-from benchmarks import servers
 from benchmarks.peers import load
 from benchmarks.peers.fronts import Mock
+from testbed import servers
 
 Figures = dict[str, float]
 

@@ -5,10 +5,10 @@ import re
 import pytest
 from playwright.async_api import expect
 
-from benchmarks.servers import Redis
 from gpu_probe.nvml import Probe
 from gpu_probe.readings import Reading, Throttle
 from sidecar.text import printable
+from testbed.servers import Redis
 from tests.support.backend import ScriptedBackend
 from tests.support.proxy import chat, eventually, running_proxy
 

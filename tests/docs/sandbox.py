@@ -18,9 +18,9 @@ import httpx
 import yaml
 from click.testing import CliRunner
 
-from benchmarks import servers
 from sidecar.cli import main
 from sidecar.tools.demo.server import MODEL
+from testbed import servers
 from tests.docs.pages import CHECKOUT, blocks
 from tests.support.proxy import CHAT, chat
 

@@ -13,10 +13,10 @@ from unittest import mock
 import httpx
 import pytest
 
-from benchmarks import servers
 from policies.simulation.batching_engine import BatchingSpec
 from policies.simulation.slot_engine import EngineSpec
 from sidecar.tools.demo.server import MODEL, SimulatedServer
+from testbed import servers
 from tests.docs.pages import PAGES, blocks, code_spans
 from tests.docs.parsing import parse, unknown_words
 from tests.docs.sandbox import Sandbox, Stage

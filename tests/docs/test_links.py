@@ -20,7 +20,7 @@ def test_links_lead_to_a_file_and_a_heading(page):
 
 @each_page
 def test_the_source_paths_that_it_names_exist(page):
-    packages = "sidecar|policies|predictor|gpu_probe|benchmarks|tests|k8s|monitoring"
+    packages = "sidecar|policies|predictor|gpu_probe|benchmarks|testbed|tests|k8s|monitoring"
     paths = [span for span in code_spans(page) if re.fullmatch(rf"({packages})/[\w./-]*", span)]
     paths = [path for path in paths if path != "predictor/rollback"]  # an admin route
     assert [path for path in paths if not (CHECKOUT / path).exists()] == []

@@ -2,7 +2,7 @@
 
 import pytest
 
-from benchmarks.servers import Headway, LlamaServer, Ollama
+from testbed.servers import Headway, LlamaServer, Ollama
 
 
 def behind_headway(server):

@@ -5,7 +5,7 @@ import ollama
 import openai
 import pytest
 
-from benchmarks.servers import Headway, LlamaServer, Ollama
+from testbed.servers import Headway, LlamaServer, Ollama
 from tests.e2e import calls
 from tests.e2e.calls import ESSAY, Ask
 from tests.e2e.waiting import eventually

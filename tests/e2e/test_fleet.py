@@ -9,8 +9,8 @@ from collections import Counter
 import httpx
 import pytest
 
-from benchmarks.pausing import ESSAY
-from benchmarks.servers import Headway, LlamaServer
+from testbed.pausing import ESSAY
+from testbed.servers import Headway, LlamaServer
 from tests.support.proxy import CHAT, eventually
 from tests.support.resumable import events_in
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks.servers import Headway, clean_environment, free_port
+from testbed.servers import Headway, clean_environment, free_port
 from tests.e2e import calls
 from tests.e2e.calls import Ask
 

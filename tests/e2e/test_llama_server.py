@@ -8,10 +8,10 @@ from pathlib import Path
 import httpx
 import pytest
 
-from benchmarks.pausing import ESSAY
-from benchmarks.servers import LLAMA_SERVER, MODELS_DIR, Headway, LlamaServer, Server
 from sidecar.config import Settings
 from sidecar.tools.doctor import examine
+from testbed.pausing import ESSAY
+from testbed.servers import LLAMA_SERVER, MODELS_DIR, Headway, LlamaServer, Server
 from tests.e2e.waiting import eventually
 
 _PRESETS = """
@@ -86,7 +86,7 @@ def test_a_routers_models_take_turns_on_their_own_slots_and_no_probe_loads_one(r
 
 
 def test_a_routers_answer_is_paused_and_resumed(router):
-    flags = ["--predictor", "benchmarks.pausing:AlwaysLong"]
+    flags = ["--predictor", "testbed.pausing:AlwaysLong"]
     environment = {"PYTHONPATH": str(Path(__file__).parents[2])}
     body = {"model": "Org/One:Q8", "messages": ESSAY, "max_tokens": 120, "ignore_eos": True, "stream": True}
     headers = {"X-Headway-Class": "batch", "X-Request-Id": "essay"}

@@ -12,7 +12,7 @@ import httpx
 import pytest
 import yaml
 
-from benchmarks import servers
+from testbed import servers
 
 MONITORING = Path(__file__).parents[2] / "monitoring"
 ALERTS = MONITORING / "alerts.yaml"

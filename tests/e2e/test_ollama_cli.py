@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 
-from benchmarks import servers
+from testbed import servers
 from tests.e2e.calls import QUESTION, TIMEOUT_S
 from tests.e2e.waiting import eventually
 

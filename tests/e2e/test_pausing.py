@@ -11,8 +11,8 @@ import ollama
 import openai
 import pytest
 
-from benchmarks.pausing import ESSAY, QUESTION
-from benchmarks.servers import Headway, LlamaServer, Ollama
+from testbed.pausing import ESSAY, QUESTION
+from testbed.servers import Headway, LlamaServer, Ollama
 
 # Nothing is paused to save under a second, so each answer lasts about four even on a fast, idle core.
 LIMITS = {"on_ollama": 400, "on_llama": 120}
@@ -31,7 +31,7 @@ THINKING_TEMPLATE = """
 
 @contextlib.contextmanager
 def pausing(server):
-    flags = ["--slots", "1", "--predictor", "benchmarks.pausing:AlwaysLong"]
+    flags = ["--slots", "1", "--predictor", "testbed.pausing:AlwaysLong"]
     config = {"classes": {"batch": {"pause_despite": ["greedy", "thinking"]}}}
     environment = {"PYTHONPATH": str(Path(__file__).parents[2])}
     with server, Headway(server.url, flags=flags, config=config, environment=environment) as headway:

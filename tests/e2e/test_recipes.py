@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks.servers import Headway, LlamaServer
 from sidecar.config import Settings
+from testbed.servers import Headway, LlamaServer
 from tests.e2e import calls
 from tests.e2e.calls import Ask
 

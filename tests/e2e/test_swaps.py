@@ -5,7 +5,7 @@ import asyncio
 import httpx
 import pytest
 
-from benchmarks import servers
+from testbed import servers
 
 ALTERNATIVES = {
     "models": ({"model": "smol"}, {"model": "smol-b"}),

@@ -5,7 +5,7 @@ from datetime import UTC, datetime
 import httpx
 import pytest
 
-from benchmarks.servers import Headway
+from testbed.servers import Headway
 from tests.e2e.waiting import eventually
 
 CONFIG = {"tenants": [{"name": "chat", "keys": ["chat"]}, {"name": "ops", "keys": ["ops"], "admin": True}]}

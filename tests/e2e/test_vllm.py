@@ -10,12 +10,12 @@ from pathlib import Path
 import httpx
 import pytest
 
-from benchmarks.pausing import ESSAY, QUESTION
-from benchmarks.servers import Headway, Vllm
 from sidecar.config import Settings
 from sidecar.engines.registry import detect
 from sidecar.tools.doctor import examine
 from sidecar.tools.doctor.finding import Level
+from testbed.pausing import ESSAY, QUESTION
+from testbed.servers import Headway, Vllm
 from tests.e2e.waiting import eventually
 
 pytestmark = pytest.mark.timeout(600)  # the first waits for the server
@@ -184,7 +184,7 @@ async def test_our_order_becomes_the_engines_and_a_client_cannot_set_it(vllm, ht
 
 @pytest.mark.parametrize("fields", [{}, {"model": "tuned", "min_tokens": 60}], ids=["base", "adapter"])
 async def test_a_paused_answer_goes_on_as_one(vllm, http, fields):
-    flags = ["--slots", "1", "--predictor", "benchmarks.pausing:AlwaysLong"]
+    flags = ["--slots", "1", "--predictor", "testbed.pausing:AlwaysLong"]
     config = {"classes": {"batch": {"pause_despite": ["greedy"]}}}
     environment = {"PYTHONPATH": str(Path(__file__).parents[2])}
     unbroken = Chat(http, vllm, 12, temperature=0)

@@ -1,6 +1,6 @@
 import pytest
 
-from benchmarks import servers
+from testbed import servers
 
 
 @pytest.fixture(scope="session")

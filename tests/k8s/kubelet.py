@@ -9,7 +9,7 @@ from pathlib import Path
 
 import httpx
 
-from benchmarks import servers
+from testbed import servers
 from tests.k8s.rendering import containers_of, only, pod_of
 
 CLIENT_PORT, ADMIN_PORT, ENGINE_PORT = 11435, 11436, 8000

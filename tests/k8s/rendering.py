@@ -6,7 +6,7 @@ from pathlib import Path
 
 import yaml
 
-from benchmarks import servers
+from testbed import servers
 
 K8S = Path(__file__).parents[2] / "k8s"
 

@@ -5,11 +5,11 @@ from typing import get_args
 import pytest
 import yaml
 
-from benchmarks.servers.kubernetes import KubeApiServer
 from sidecar.app import _RELOADED
 from sidecar.config import Settings
 from sidecar.config.backends import Kind
 from sidecar.config.loading import load_settings
+from testbed.servers.kubernetes import KubeApiServer
 from tests.k8s.rendering import K8S, containers_of, helm, only, pod_of, rendered, with_component
 
 pytestmark = pytest.mark.usefixtures("cluster_tools")

@@ -11,8 +11,8 @@ import psutil
 import pytest
 import trustme
 
-from benchmarks import servers
-from benchmarks.servers.kubernetes import KubeApiServer
+from testbed import servers
+from testbed.servers.kubernetes import KubeApiServer
 from tests.e2e import waiting
 from tests.k8s.kubelet import Headway, Pod
 from tests.k8s.rendering import rendered

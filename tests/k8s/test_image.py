@@ -13,7 +13,7 @@ import httpx
 import pytest
 import yaml
 
-from benchmarks.servers import Ollama, Server, free_port
+from testbed.servers import Ollama, Server, free_port
 from tests.e2e.waiting import eventually
 
 CHECKOUT = Path(__file__).parents[2]

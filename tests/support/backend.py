@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import h11
 
-from benchmarks.servers import free_port
+from testbed.servers import free_port
 
 SSE, NDJSON = "text/event-stream", "application/x-ndjson"
 PROBES = {

@@ -9,10 +9,10 @@ import httpx
 import pytest
 from click.testing import CliRunner
 
-from benchmarks.servers import clean_environment
 from policies.simulation.slot_engine import EngineSpec
 from sidecar.cli import main
 from sidecar.tools.demo.server import SimulatedServer
+from testbed.servers import clean_environment
 from tests.support.proxy import eventually
 
 FREE_PORTS = ["--listen", "127.0.0.1:0", "--admin-listen", "127.0.0.1:0"]

@@ -8,8 +8,8 @@ import sys
 import httpx
 import pytest
 
-from benchmarks.servers import free_port
 from sidecar.config import load_settings
+from testbed.servers import free_port
 from tests.support.proxy import CHAT, chat
 
 

@@ -10,11 +10,11 @@ import termios
 import pytest
 from click.testing import CliRunner
 
-from benchmarks.servers import clean_environment
 from policies.simulation.slot_engine import EngineSpec
 from sidecar.cli import main
 from sidecar.tools.demo.server import SimulatedServer
 from sidecar.tools.top.frame import draw
+from testbed.servers import clean_environment
 from tests.support.proxy import chat, eventually, running_proxy
 
 TOKEN = "the-right-token"

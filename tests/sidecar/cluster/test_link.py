@@ -5,7 +5,7 @@ import logging
 import trustme
 from redis.crc import key_slot
 
-from benchmarks.servers import free_port
+from testbed.servers import free_port
 from tests.support.proxy import chat, eventually
 
 PASSWORD = "open-sesame"

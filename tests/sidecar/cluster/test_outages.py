@@ -6,8 +6,8 @@ import time
 
 import pytest
 
-from benchmarks.servers import Headway
 from sidecar.cluster import coordinator, names
+from testbed.servers import Headway
 from tests.sidecar.cluster.waits import have_called
 from tests.support.load import flawless_load
 from tests.support.proxy import CHAT, chat, eventually

@@ -6,10 +6,10 @@ import re
 
 import pytest
 
-from benchmarks.servers import Redis
 from sidecar.cluster.replica_status import MAX_SUMMARY_BYTES
 from sidecar.tools.doctor import examine
 from sidecar.tools.doctor.finding import Level
+from testbed.servers import Redis
 from tests.support.proxy import eventually, settings_for
 
 

@@ -7,8 +7,8 @@ import pytest
 import trustme
 from click.testing import CliRunner
 
-from benchmarks.servers import free_port
 from sidecar.cli import main
+from testbed.servers import free_port
 from tests.support.proxy import eventually
 
 PASSWORD = "s3cret"

@@ -12,8 +12,8 @@ import httpx
 import psutil
 import pytest
 
-from benchmarks.servers import Headway
 from sidecar.forecasting.learning.store import DATABASE
+from testbed.servers import Headway
 from tests.support.proxy import CHAT, chat, eventually
 from tests.support.traffic import about, requests
 

@@ -5,7 +5,6 @@ from contextlib import asynccontextmanager
 
 import pytest
 
-from benchmarks.servers import LlamaServer, Ollama
 from policies.simulation.slot_engine import EngineSpec
 from predictor import Prompt, Turn
 from sidecar.tools.bench.endpoint import Endpoint, EndpointError
@@ -13,6 +12,7 @@ from sidecar.tools.bench.replay import replay, warm_up
 from sidecar.tools.bench.workload import Request, bundled_bodies, plan
 from sidecar.tools.demo.answers import answer
 from sidecar.tools.demo.server import SimulatedServer
+from testbed.servers import LlamaServer, Ollama
 
 FAST = EngineSpec(prefill_tokens_per_s=1e6, decode_tokens_per_s=1e5)
 HELLO = [Request(0, {"prompt": "Hello"})]

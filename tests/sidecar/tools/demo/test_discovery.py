@@ -1,12 +1,12 @@
 import pytest
 
-from benchmarks.servers import Ollama
 from policies.simulation.slot_engine import EngineSpec
 from sidecar.tools.bench.endpoint import Endpoint
 from sidecar.tools.bench.replay import warm_up
 from sidecar.tools.bench.workload import Request
 from sidecar.tools.demo.discovery import NoOllama, find_chat_model
 from sidecar.tools.demo.server import SimulatedServer
+from testbed.servers import Ollama
 
 
 async def test_a_loaded_model_is_preferred():

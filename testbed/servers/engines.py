@@ -8,9 +8,9 @@ from typing import Literal
 
 import httpx
 
-from benchmarks.servers.installation import LLAMA_SERVER, MODELS_DIR, OLLAMA, VLLM_DIR
-from benchmarks.servers.process import Server
-from benchmarks.servers.scraping import sample_values
+from testbed.servers.installation import LLAMA_SERVER, MODELS_DIR, OLLAMA, VLLM_DIR
+from testbed.servers.process import Server
+from testbed.servers.scraping import sample_values
 
 
 class Ollama(Server):

@@ -8,8 +8,8 @@ import httpx
 import orjson
 import psutil
 
-from benchmarks.soak.ledger import Ledger
-from benchmarks.soak.vitals import Sample
+from testbed.soak.ledger import Ledger
+from testbed.soak.vitals import Sample
 
 _HELD = re.compile(r"^headway_(?:waiting_requests|running_requests|held_body_bytes)\b.*", re.MULTILINE)
 _SETTLED = re.compile(r"^headway_requests_total\b.* (\S+)$", re.MULTILINE)

@@ -15,7 +15,7 @@ from typing import Self
 import httpx
 import psutil
 
-from benchmarks.servers.ports import free_port
+from testbed.servers.ports import free_port
 
 _STOP_TIMEOUT_S = 10.0
 POLL_S = 0.05

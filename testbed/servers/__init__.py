@@ -9,9 +9,9 @@ Each takes a free loopback port, computes on one thread and writes only to a tem
 - `embed`: all-MiniLM-L6-v2
 """
 
-from benchmarks.servers.engines import LlamaServer, Ollama, Vllm
-from benchmarks.servers.headway import Headway
-from benchmarks.servers.installation import (
+from testbed.servers.engines import LlamaServer, Ollama, Vllm
+from testbed.servers.headway import Headway
+from testbed.servers.installation import (
     CLUSTER_TOOLS_NOT_INSTALLED,
     ETCD,
     HELM,
@@ -30,11 +30,11 @@ from benchmarks.servers.installation import (
     are_installed,
     pip_installed,
 )
-from benchmarks.servers.ports import free_port
-from benchmarks.servers.process import Server, clean_environment
-from benchmarks.servers.prometheus import Prometheus
-from benchmarks.servers.redis_server import Redis
-from benchmarks.servers.scraping import sample_values
+from testbed.servers.ports import free_port
+from testbed.servers.process import Server, clean_environment
+from testbed.servers.prometheus import Prometheus
+from testbed.servers.redis_server import Redis
+from testbed.servers.scraping import sample_values
 
 __all__ = [
     "CLUSTER_TOOLS_NOT_INSTALLED",

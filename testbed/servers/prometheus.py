@@ -7,8 +7,8 @@ from typing import Any
 import httpx
 import yaml
 
-from benchmarks.servers.installation import PROMETHEUS
-from benchmarks.servers.process import Server
+from testbed.servers.installation import PROMETHEUS
+from testbed.servers.process import Server
 
 
 class Prometheus(Server):

@@ -6,7 +6,7 @@ from enum import StrEnum, auto
 
 import orjson
 
-from benchmarks.soak import script
+from testbed.soak import script
 
 TENANTS = ("ada", "bo", "cy", "di")
 _INVENTED_SHARE = 0.1  # of requests, whose tenant is never heard of again

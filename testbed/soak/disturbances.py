@@ -12,9 +12,9 @@ from typing import Any
 
 import yaml
 
-from benchmarks.servers import Headway, Server
-from benchmarks.soak.asks import TENANTS
-from benchmarks.soak.ledger import Ledger, Outage
+from testbed.servers import Headway, Server
+from testbed.soak.asks import TENANTS
+from testbed.soak.ledger import Ledger, Outage
 
 MAX_SLOTS = 10
 _POLICIES = ("fair", "fair", "fair", "priority", "weighted", "aging", "sjf", "deadline", "fifo")
@@ -24,7 +24,7 @@ class Mock(Server):
     generation = 0  # part of its name, so the proxy takes each for a new backend
 
     def _command(self) -> list[str]:
-        return [sys.executable, "-m", "benchmarks.soak.mock", str(self.port)]
+        return [sys.executable, "-m", "testbed.soak.mock", str(self.port)]
 
     def _environment(self) -> dict[str, str]:
         return {"PYTHONPATH": str(Path(__file__).parents[2])}

@@ -5,8 +5,8 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass
 from typing import Any
 
-from benchmarks.soak.asks import Ask, Leaves
-from benchmarks.soak.replies import Reply, Saw, Wrong, judge
+from testbed.soak.asks import Ask, Leaves
+from testbed.soak.replies import Reply, Saw, Wrong, judge
 
 _MAX_QUOTED = 20
 _NOTICE_S = 2.0  # the proxy may take this long to learn that a backend is back

@@ -1,6 +1,6 @@
 import pytest
 
-from benchmarks.outside_load import faults, from_records, from_report
+from testbed.token_counts import faults, from_records, from_report
 
 
 def report(*answers, errored=(), incomplete=()):

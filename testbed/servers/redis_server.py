@@ -9,10 +9,10 @@ import redis
 from redis.backoff import NoBackoff
 from redis.retry import Retry
 
-from benchmarks.servers.installation import (
+from testbed.servers.installation import (
     REDIS_SERVER,
 )
-from benchmarks.servers.process import Server
+from testbed.servers.process import Server
 
 
 class Redis(Server):

@@ -3,8 +3,8 @@
 import argparse
 import sys
 
-from benchmarks.soak import vitals
-from benchmarks.soak.run import Soak
+from testbed.soak import vitals
+from testbed.soak.run import Soak
 
 
 def report(soak: Soak) -> None:

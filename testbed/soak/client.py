@@ -8,9 +8,9 @@ from typing import cast
 import httptools
 import httpx
 
-from benchmarks.soak import script
-from benchmarks.soak.asks import Ask, Leaves
-from benchmarks.soak.replies import Reply
+from testbed.soak import script
+from testbed.soak.asks import Ask, Leaves
+from testbed.soak.replies import Reply
 
 _GIVE_UP_S = 120.0  # the reply is then judged as lost
 _SILENCE_S = 3 * script.SLOW_TOKEN_S

@@ -1,6 +1,6 @@
 """A stand-in for Ollama that follows the script, renders prompts and carries on an open turn.
 
-python -m benchmarks.soak.mock PORT
+python -m testbed.soak.mock PORT
 """
 
 import asyncio
@@ -14,8 +14,8 @@ import httptools
 import orjson
 import uvloop
 
-from benchmarks.soak import script
 from sidecar.http.messages import LAST_CHUNK, encode_chunk
+from testbed.soak import script
 
 _MODELS = {"models": [{"name": script.QUICK}, {"name": script.SLOW}]}
 _PAGES: dict[bytes, Any] = {b"/api/version": {"version": "0.0.0"}, b"/api/tags": _MODELS, b"/api/ps": _MODELS}

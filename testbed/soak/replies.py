@@ -6,7 +6,7 @@ from typing import Any
 
 import orjson
 
-from benchmarks.soak.asks import Ask
+from testbed.soak.asks import Ask
 
 
 class Saw(StrEnum):

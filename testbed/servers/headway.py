@@ -8,9 +8,9 @@ from typing import Any
 
 import yaml
 
-from benchmarks.servers.ports import free_port
-from benchmarks.servers.process import POLL_S, Server
-from benchmarks.servers.scraping import sample_values
+from testbed.servers.ports import free_port
+from testbed.servers.process import POLL_S, Server
+from testbed.servers.scraping import sample_values
 
 
 class Headway(Server):

@@ -9,12 +9,12 @@ from collections.abc import Mapping
 import httpx
 import uvloop
 
-from benchmarks.servers import Headway
-from benchmarks.soak import disturbances, script, vitals, watching
-from benchmarks.soak.asks import draw_ask
-from benchmarks.soak.client import Client
-from benchmarks.soak.disturbances import MAX_SLOTS, Mock
-from benchmarks.soak.ledger import Ledger
+from testbed.servers import Headway
+from testbed.soak import disturbances, script, vitals, watching
+from testbed.soak.asks import draw_ask
+from testbed.soak.client import Client
+from testbed.soak.disturbances import MAX_SLOTS, Mock
+from testbed.soak.ledger import Ledger
 
 _BACKENDS = ("one", "two", "three")
 _CLIENTS = {script.QUICK: 48, script.SLOW: 40}  # more than either has slots

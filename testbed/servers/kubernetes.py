@@ -10,9 +10,9 @@ from typing import Any
 import httpx
 import trustme
 
-from benchmarks.servers.installation import ETCD, KUBE_APISERVER
-from benchmarks.servers.ports import free_port
-from benchmarks.servers.process import Server
+from testbed.servers.installation import ETCD, KUBE_APISERVER
+from testbed.servers.ports import free_port
+from testbed.servers.process import Server
 
 
 class _Etcd(Server):
