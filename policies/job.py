@@ -8,6 +8,7 @@ from typing import Protocol
 
 from policies.admission.shares import Holders
 from policies.estimates.length import UNFORECAST, Length
+from policies.queue_key import DEFAULT_QUEUE, QueueKey
 
 
 class ServiceClass(StrEnum):
@@ -130,9 +131,7 @@ class Job:
     holders: Holders = ()  # whose share of a full queue it counts against; by default its tenant's
     service_class: ServiceClass = ServiceClass.STANDARD
     model: str = ""
-    queue_key: str = (
-        ""  # jobs in one model queue wait for the same slots: a model, then a space and any variant of it
-    )
+    queue_key: QueueKey = DEFAULT_QUEUE
     adapter: str | None = None  # a LoRA adapter of the model queue's model
     only_on: frozenset[str] | None = None  # backends; the driver may narrow this before it declines a start
     blocks: Sequence[int] = ()  # a hash for each whole block of the prompt, covering all before it too

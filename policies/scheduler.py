@@ -21,6 +21,7 @@ from policies.job import Interruption, Job, Phase, Reason, SplitReason, WaitReas
 from policies.ordering import Policy
 from policies.preemption.pauses import Pauses
 from policies.preemption.victims import Waiter
+from policies.queue_key import QueueKey
 from policies.queueing.queues import Queues
 from policies.routing.picker import Pick, pick
 from policies.routing.prefill_decode import PrefillDecodeRouter
@@ -64,7 +65,7 @@ class Scheduler:
         """In no order, which is far cheaper than `waiting`."""
         return list(self._admission.waiting), list(self._pauses.paused)
 
-    def has_waiters(self, queue_key: str) -> bool:
+    def has_waiters(self, queue_key: QueueKey) -> bool:
         return queue_key in self._model_queues
 
     def is_idle(self, backend: str) -> bool:

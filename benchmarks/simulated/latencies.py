@@ -11,6 +11,7 @@ from benchmarks.simulated.runs import ENGINE, Data, Table, run
 from policies.config import UNLIMITED, PauseConfig
 from policies.job import ServiceClass
 from policies.ordering import POLICIES, Fair
+from policies.queue_key import QueueKey
 from policies.simulation import workload
 from policies.simulation.call import SimulatedRow
 from policies.simulation.report import SHORT_TOKENS, Spread, spread
@@ -119,10 +120,14 @@ def overload_levels(data: Data) -> Table:
 def warmth(_: Data) -> Table:
     yield "Workload", "Direct: loads", "seconds", "`fair`: loads", "seconds"
 
-    def chat(queue_key: str = "", arrival_s: float = 0.0) -> Request:
+    def chat(model: str = "", variant: str = "", arrival_s: float = 0.0) -> Request:
         length = workload.exactly(100)
         return Request(
-            prompt_tokens=50, output_tokens=100, length=length, queue_key=queue_key, arrival_s=arrival_s
+            prompt_tokens=50,
+            output_tokens=100,
+            length=length,
+            queue_key=QueueKey(model, variant),
+            arrival_s=arrival_s,
         )
 
     agents = [
@@ -130,10 +135,10 @@ def warmth(_: Data) -> Table:
         for name in "ab"
     ]
     workloads = {
-        "40 requests at once, alternating two models": [chat(queue_key) for queue_key in "ab" * 20],
-        "The same with two `num_ctx` values": [chat(f"a {queue_key}") for queue_key in "ab" * 20],
+        "40 requests at once, alternating two models": [chat(model) for model in "ab" * 20],
+        "The same with two `num_ctx` values": [chat("a", variant) for variant in "ab" * 20],
         "Two 20-step agents, each on its own model": workload.closed_loops(
-            [[chat(queue_key)] * 20 for queue_key in "ab"], think_s=0.5
+            [[chat(model)] * 20 for model in "ab"], think_s=0.5
         ),
         "Two 12-step agents with 20,000-token prompts, and 8 chats": [
             *workload.closed_loops(agents, think_s=0.5),

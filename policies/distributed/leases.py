@@ -4,13 +4,14 @@ import math
 from typing import NamedTuple
 
 from policies.job import Job
+from policies.queue_key import QueueKey
 
 
 class Slots(NamedTuple):
     """The slots that a set of jobs compete for."""
 
     backend: str
-    queue_key: str  # empty unless each model queue has slots of its own
+    queue_key: QueueKey  # the default unless each model queue has slots of its own
 
 
 class Lease(NamedTuple):

@@ -12,10 +12,11 @@ from typing import NamedTuple
 
 from policies.bounded import Recent
 from policies.job import Job, ServiceClass
+from policies.queue_key import QueueKey
 
 
 class FloorNews(NamedTuple):
-    queue_key: str
+    queue_key: QueueKey
     service_class: ServiceClass
     seconds: float  # the job's forecast size at its start, and how much more it took at its end
     on_floor: bool  # it passed a higher class
@@ -31,7 +32,7 @@ class _Account:
 
 class SharedFloors:
     def __init__(self) -> None:
-        self._accounts: Recent[tuple[str, ServiceClass], _Account] = Recent()
+        self._accounts: Recent[tuple[QueueKey, ServiceClass], _Account] = Recent()
         self._clocks_s = dict.fromkeys(ServiceClass, 0.0)  # of all model queues
 
     def earned_s(self, job: Job) -> float:
@@ -41,7 +42,7 @@ class SharedFloors:
         account = self._account(job.queue_key, job.service_class)
         return (account.balance_s + account.earned_s) * floor > job.size_s * (1 - floor)
 
-    def hear(self, news: FloorNews, floor: float, waiting: Mapping[str, Sequence[ServiceClass]]) -> None:
+    def hear(self, news: FloorNews, floor: float, waiting: Mapping[QueueKey, Sequence[ServiceClass]]) -> None:
         """`waiting` has the queues whose slots the job took, with their classes that could run a job here."""
         for other in set(ServiceClass) - {news.service_class}:
             self._clocks_s[other] += news.seconds
@@ -60,5 +61,5 @@ class SharedFloors:
     def forget(self) -> None:
         self._accounts.clear()
 
-    def _account(self, queue_key: str, service_class: ServiceClass) -> _Account:
+    def _account(self, queue_key: QueueKey, service_class: ServiceClass) -> _Account:
         return self._accounts.get((queue_key, service_class)) or _Account()

@@ -15,6 +15,7 @@ from policies.distributed.leases import Lease, Slots, counted_tenant
 from policies.distributed.shared_floors import FloorNews, SharedFloors
 from policies.job import Job, ServiceClass
 from policies.ordering import Policy
+from policies.queue_key import QueueKey
 from policies.queueing.classes import Floors, Strict
 from policies.queueing.model_queue import ModelQueue
 from policies.routing.picker import Pick
@@ -27,7 +28,7 @@ _FARTHEST_KEY = 1e15  # JSON has no infinity
 
 
 class Account(NamedTuple):
-    queue_key: str
+    queue_key: QueueKey
     service_class: ServiceClass
     tenant: str
 
@@ -35,7 +36,7 @@ class Account(NamedTuple):
 @dataclass(frozen=True, slots=True)
 class Bid:
     name: str  # the same from one bid to the next, for the same place in line
-    queue_key: str
+    queue_key: QueueKey
     service_class: ServiceClass
     rank: float
     on_floor: bool  # lifts its whole class, so that tenants keep their order within that
@@ -168,7 +169,7 @@ class SharedScheduler(Scheduler):
         self._shares_floors = self.pool.leases.required and issubclass(self.policy.class_order, Floors)
         self._queues.order_classes_by(Strict if self._shares_floors else self.policy.class_order)
 
-    def _share_slots(self, queue_key: str, other: str) -> bool:
+    def _share_slots(self, queue_key: QueueKey, other: QueueKey) -> bool:
         endpoints = [endpoint for endpoint in self.pool.serving(queue_key) if not endpoint.capacity.per_model]
         return not set(endpoints).isdisjoint(self.pool.serving(other))
 
@@ -187,7 +188,7 @@ class SharedScheduler(Scheduler):
         firsts = enumerate(model_queue.blocked.firsts())
         return {number: job for number, job in firsts if job.tenant not in self.tenants.at_limit}
 
-    def _heads(self, queue_key: str, now_s: float) -> Iterator[tuple[Job, Route]]:
+    def _heads(self, queue_key: QueueKey, now_s: float) -> Iterator[tuple[Job, Route]]:
         """Under floors each class bids, or the one in front would hide another's turn or precedence."""
         while True:
             firsts = self._queues.class_firsts(queue_key)[: None if self._shares_floors else 1]

@@ -13,6 +13,7 @@ from policies.bounded import Recent
 from policies.estimates.cost_model import CostModel, Served
 from policies.job import Job, Phase
 from policies.ordering import Policy
+from policies.queue_key import QueueKey
 
 LONG_PROMPT_TOKENS = 512
 _MAX_SESSIONS = 4096
@@ -36,10 +37,10 @@ class PromptCaches:
         self.in_slots = False  # True if each slot holds one prompt; False if the engine keeps many
         self._sessions: Recent[Hashable, _Session] = Recent(_MAX_SESSIONS)
         self._idle: dict[
-            str, list[_Session]
+            QueueKey, list[_Session]
         ] = {}  # by model queue: whose prompt is in a free slot, oldest first
 
-    def holds_slots(self, queue_key: str) -> bool:
+    def holds_slots(self, queue_key: QueueKey) -> bool:
         return queue_key in self._idle
 
     def cached_tokens(self, job: Job) -> int:
@@ -80,7 +81,7 @@ class PromptCaches:
         if self.in_slots and session not in (idle := self._idle.setdefault(job.queue_key, [])):
             idle.append(session)
 
-    def unloaded_all_but(self, loaded: Container[str]) -> None:
+    def unloaded_all_but(self, loaded: Container[QueueKey]) -> None:
         self._idle = {queue_key: idle for queue_key, idle in self._idle.items() if queue_key in loaded}
 
     def claim_on_slot(

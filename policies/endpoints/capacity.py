@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass, field
 from enum import IntEnum, StrEnum, auto
 
+from policies.queue_key import QueueKey
+
 _FAILING_SLOWDOWN, _FULL_SLOWDOWN, _MIN_SPEED_SHARE = 20.0, 2.0, 0.05
 _KV_HORIZON_S = 5.0
 
@@ -32,13 +34,13 @@ class Capacity:
     per_model: bool = False  # models load on demand, and each has slots of its own
     keeps_prompts: bool = False  # if `per_model`: it caches more than the one prompt in each slot
     one_model_at_a_time: bool = False  # said in advance; otherwise each pair is tried
-    slots_by_queue: Mapping[str, int] = field(default_factory=dict)  # model queues that differ from `slots`
+    slots_by_queue: Mapping[QueueKey, int] = field(default_factory=dict)  # those that differ from `slots`
     installed: frozenset[str] = frozenset()  # the models that it loads on demand
     models: frozenset[str] = frozenset()  # the base models that it always has; empty if it takes any name
     adapters: frozenset[str] = frozenset()  # the LoRA adapters that it has
     max_adapters: int | None = None  # in one batch
     kv_tokens: int | None = None  # the size of its KV cache
-    context_tokens: Mapping[str, int] = field(default_factory=dict)  # by model queue, where it says
+    context_tokens: Mapping[str, int] = field(default_factory=dict)  # by model, where it says
     reserves_limit: bool = False  # it refuses a request whose prompt and token limit exceed the context
     role: Role = Role.BOTH
     transfers_kv: bool = False  # its engine can hand a prompt's KV cache over, or take one

@@ -12,9 +12,10 @@ from policies.endpoints.caches import PromptCaches
 from policies.endpoints.capacity import Capacity, Condition, Load
 from policies.endpoints.kv_transfer import RemotePrefills, Transfers
 from policies.endpoints.prefixes import PrefixIndex
-from policies.endpoints.residency import Residency, model_of
+from policies.endpoints.residency import Residency
 from policies.estimates.cost_model import CostModels, Served
 from policies.job import Job
+from policies.queue_key import DEFAULT_QUEUE, QueueKey
 
 _QUEUED_S = 0.05  # for each request in an engine's queue that is not ours
 
@@ -24,7 +25,7 @@ class Endpoint:
         self.name = name
         self.leases = leases
         self.capacity = capacity
-        self.running: dict[str, dict[Job, None]] = {}  # by model queue
+        self.running: dict[QueueKey, dict[Job, None]] = {}  # by model queue
         self.running_count = 0  # with the prompts that it is reading for others
         self.condition = Condition()
         self.remote_prefills = RemotePrefills()
@@ -47,7 +48,7 @@ class Endpoint:
         if self.batch:
             self.batch.capacity = capacity
 
-    def slots(self, queue_key: str) -> int:
+    def slots(self, queue_key: QueueKey) -> int:
         slots = (
             self.batch.limit
             if self.batch
@@ -58,9 +59,13 @@ class Endpoint:
 
     def max_prompt_tokens(self, job: Job) -> float:
         """What its context leaves beside the job's answer. Infinite where the context is not known."""
-        context_tokens, queue_key = self.capacity.context_tokens.get(job.queue_key), job.queue_key
+        context_tokens, queue_key = self.capacity.context_tokens.get(job.queue_key.model), job.queue_key
         # What Ollama reports is the context of whichever variant it has loaded.
-        if not context_tokens or any(model_of(each) == queue_key != each for each in self.residency.loaded):
+        if (
+            not context_tokens
+            or queue_key.variant
+            or any(each.variant and each.model == queue_key.model for each in self.residency.loaded)
+        ):
             return math.inf
         reserved = self.capacity.reserves_limit and job.length.limit < math.inf
         return context_tokens - (job.length.limit if reserved else job.length.mean) * bool(job.answers)
@@ -68,13 +73,13 @@ class Endpoint:
     def slots_open_to(self, job: Job, now_s: float) -> int:
         return self.batch.places_for(job, now_s) if self.batch else self.slots(job.queue_key)
 
-    def slots_for(self, queue_key: str) -> Slots:
-        return Slots(self.name, queue_key if self.capacity.per_model else "")
+    def slots_for(self, queue_key: QueueKey) -> Slots:
+        return Slots(self.name, queue_key if self.capacity.per_model else DEFAULT_QUEUE)
 
     def _lease_for(self, job: Job) -> Lease:
         return Lease(self.slots_for(job.queue_key), counted_tenant(job))
 
-    def free_slots(self, queue_key: str) -> int:
+    def free_slots(self, queue_key: QueueKey) -> int:
         used = len(self.running.get(queue_key, ())) if self.capacity.per_model else self.running_count
         return self.slots(queue_key) - used
 
@@ -91,7 +96,8 @@ class Endpoint:
 
     def can_read(self, now_s: float) -> bool:
         return (
-            self.free_slots("") > 0 and self.remote_prefills.backlog_s(now_s) < self.remote_prefills.window_s
+            self.free_slots(DEFAULT_QUEUE) > 0
+            and self.remote_prefills.backlog_s(now_s) < self.remote_prefills.window_s
         )
 
     def read_s(self, job: Job, now_s: float) -> float:
@@ -135,7 +141,7 @@ class Endpoint:
             return self.prefixes.cached_tokens(job)
         return self.caches.cached_tokens(job)
 
-    def rivals(self, queue_key: str) -> Iterator[Job]:
+    def rivals(self, queue_key: QueueKey) -> Iterator[Job]:
         """The running jobs that hold slots which this model queue could use."""
         for other, jobs in self.running.items():
             if other == queue_key or not self.capacity.per_model:

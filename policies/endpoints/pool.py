@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from policies.distributed.leases import Leases
 from policies.endpoints.capacity import Capacity, Role, Sleep
 from policies.endpoints.endpoint import Endpoint
-from policies.endpoints.residency import model_of
 from policies.job import Job
+from policies.queue_key import QueueKey
 
 # A prompt's tokens, over our estimate of them: for code and most languages, and for dense data.
 _USUAL_UNDERCOUNT, _HIGH_UNDERCOUNT = 4 / 3, 2.0
@@ -39,7 +39,7 @@ class Pool:
         contexts = [endpoint.capacity.context_tokens for endpoint in self.endpoints.values()]
         self.contexts_differ = any(each != contexts[0] for each in contexts)
 
-    def serving(self, queue_key: str) -> list[Endpoint]:
+    def serving(self, queue_key: QueueKey) -> list[Endpoint]:
         """The backends that have the model queue's model; all of them if none is known to."""
         if len(self.endpoints) == 1:
             return self._open
@@ -99,8 +99,8 @@ class Pool:
         endpoints = self._having(job.queue_key) or list(self.endpoints.values())
         return [endpoint for endpoint in endpoints if job.adapter in endpoint.capacity.adapters] or endpoints
 
-    def _having(self, queue_key: str) -> list[Endpoint]:
-        model = model_of(queue_key)
+    def _having(self, queue_key: QueueKey) -> list[Endpoint]:
+        model = queue_key.model
         return [
             endpoint
             for endpoint in self.endpoints.values()

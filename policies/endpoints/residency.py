@@ -13,11 +13,8 @@ from policies.bounded import Recent
 from policies.estimates.cost_model import CostModels
 from policies.job import Job
 from policies.ordering import Policy
+from policies.queue_key import QueueKey
 from policies.queueing.model_queue import ModelQueue
-
-
-def model_of(queue_key: str) -> str:
-    return queue_key.partition(" ")[0]
 
 
 @dataclass(slots=True)
@@ -26,8 +23,8 @@ class PickContext:
 
     policy: Policy
     costs: CostModels
-    model_queues: Mapping[str, ModelQueue]
-    firsts: Mapping[str, Job]  # the next job of each model queue that has one able to run
+    model_queues: Mapping[QueueKey, ModelQueue]
+    firsts: Mapping[QueueKey, Job]  # the next job of each model queue that has one able to run
     now_s: float
 
 
@@ -43,52 +40,50 @@ class _Habit:
 
 class Residency:
     def __init__(self) -> None:
-        self.loading: str | None = None  # a model queue that we have started, and not yet seen loaded
+        self.loading: QueueKey | None = None  # a model queue that we have started, and not yet seen loaded
         self.loaders: set[Job] = set()  # the running jobs that caused a load
         self.one_at_a_time = False
         self._installed: Container[str] = ()
-        self.loaded: dict[str, float] = {}  # model queues, and since when
-        self._displaced: list[str] = []  # what was loaded when `loading` began
-        self._fits: Recent[frozenset[str], bool] = Recent()
-        self._habits: Recent[str, _Habit] = Recent()
+        self.loaded: dict[QueueKey, float] = {}  # model queues, and since when
+        self._displaced: list[QueueKey] = []  # what was loaded when `loading` began
+        self._fits: Recent[frozenset[QueueKey], bool] = Recent()
+        self._habits: Recent[QueueKey, _Habit] = Recent()
 
-    def is_ready(self, queue_key: str) -> bool:
+    def is_ready(self, queue_key: QueueKey) -> bool:
         """No load is needed or under way. A model that is not installed is refused by the backend at once."""
-        return (queue_key in self.loaded and self.loading is None) or model_of(
-            queue_key
-        ) not in self._installed
+        return (queue_key in self.loaded and self.loading is None) or queue_key.model not in self._installed
 
-    def rivals(self, queue_key: str) -> list[str]:
+    def rivals(self, queue_key: QueueKey) -> list[QueueKey]:
         """The loaded model queues that are known to have to make way for this one."""
         return [other for other in self.loaded if other != queue_key and self._fit(queue_key, other) is False]
 
-    def may_be_pushed_out(self, busy: Iterable[str]) -> bool:
+    def may_be_pushed_out(self, busy: Iterable[QueueKey]) -> bool:
         """Whether another queue's running job could evict the loading model as soon as that has answered."""
         loading = self.loading
         return loading is not None and any(each != loading and not self._fit(each, loading) for each in busy)
 
     def observe(
-        self, installed: Container[str], resident: frozenset[str], busy: Container[str], now_s: float
+        self, installed: Container[str], resident: frozenset[str], busy: Container[QueueKey], now_s: float
     ) -> None:
         """The backend has these models in memory. `busy` holds the model queues with a running job."""
         self._installed = installed
         if (loading := self.loading) is not None:
-            arrived = model_of(loading) in resident
+            arrived = loading.model in resident
             if not arrived and loading in busy:
                 return
             for other in self._displaced:
                 if arrived:
-                    self._fits[frozenset((loading, other))] = model_of(other) in resident
+                    self._fits[frozenset((loading, other))] = other.model in resident
                 elif self._fit(loading, other):  # it never loaded, or was pushed out before we looked
                     del self._fits[frozenset((loading, other))]
             self.loading, self.loaded[loading] = None, now_s
         self.loaded = {
             queue_key: at_s
             for queue_key, at_s in self.loaded.items()
-            if model_of(queue_key) in resident or queue_key in busy
+            if queue_key.model in resident or queue_key in busy
         }
-        for model in resident - set(map(model_of, self.loaded)):
-            self.loaded[model] = now_s
+        for model in resident - {each.model for each in self.loaded}:
+            self.loaded[QueueKey(model)] = now_s
         self._settle_clashes(resident)
 
     def arrived(self, job: Job) -> None:
@@ -96,12 +91,12 @@ class Residency:
             habit.idle, habit.gap_s = False, job.arrival_s - habit.idle_since_s
 
     def started(self, job: Job, now_s: float) -> None:
-        if job.queue_key in self.loaded or model_of(job.queue_key) not in self._installed:
+        if job.queue_key in self.loaded or job.queue_key.model not in self._installed:
             return
         others = {
             queue_key: at_s
             for queue_key, at_s in self.loaded.items()
-            if model_of(queue_key) != model_of(job.queue_key)
+            if queue_key.model != job.queue_key.model
         }
         self.loading, self._displaced = job.queue_key, list(others)
         self.loaders.add(job)
@@ -113,10 +108,10 @@ class Residency:
             before = self._habits.get(job.queue_key)
             self._habits[job.queue_key] = _Habit(now_s, job, gap_s=before.gap_s if before else math.inf)
 
-    def ready_at_s(self, job: Job, busy: Container[str], context: PickContext) -> float:
+    def ready_at_s(self, job: Job, busy: Container[QueueKey], context: PickContext) -> float:
         """When the job's model queue may start: by now, at a later time, or never until something changes."""
         queue_key = job.queue_key
-        if model_of(queue_key) not in self._installed:
+        if queue_key.model not in self._installed:
             return context.now_s
         if queue_key not in self.loaded:
             rivals = self.rivals(queue_key)
@@ -135,7 +130,7 @@ class Residency:
 
     def _settle_clashes(self, resident: frozenset[str]) -> None:
         """A queue was evicted, yet has a job. Only one of a pair may stay, or they would swap for ever."""
-        staying = [queue_key for queue_key in self.loaded if model_of(queue_key) in resident]
+        staying = [queue_key for queue_key in self.loaded if queue_key.model in resident]
         for gone in [queue_key for queue_key in self.loaded if queue_key not in staying]:
             for other in staying:
                 if fits := self._fit(gone, other):  # they once did, so they are tried again
@@ -144,13 +139,13 @@ class Residency:
                 elif fits is False:  # that job waits in the backend, and is about to bring its model back
                     self.loaded.pop(other, None)
 
-    def _keeps_out(self, holder: str, other: str) -> bool:
+    def _keeps_out(self, holder: QueueKey, other: QueueKey) -> bool:
         """A load that keeps failing never ends while its queue has work, so it must give up its turn too."""
-        if holder == self.loading and other != holder and model_of(other) in self._installed:
+        if holder == self.loading and other != holder and other.model in self._installed:
             return other not in self.loaded or not self._fit(other, holder)
         return other not in self.loaded and self._fit(other, holder) is False
 
-    def _turn_at_s(self, challenger: Job, holder: str, context: PickContext) -> float:
+    def _turn_at_s(self, challenger: Job, holder: QueueKey, context: PickContext) -> float:
         """When the challenger takes the turn from a loaded model queue."""
         policy, defender = context.policy, context.firsts.get(holder)
         if not policy.keeps_warm:
@@ -167,8 +162,8 @@ class Residency:
             return min(overdue_at_s, habit.idle_since_s + load_s)
         return context.now_s
 
-    def _fit(self, queue_key: str, other: str) -> bool | None:
+    def _fit(self, queue_key: QueueKey, other: QueueKey) -> bool | None:
         """None if the two have never been tried together."""
-        if self.one_at_a_time or model_of(queue_key) == model_of(other):
+        if self.one_at_a_time or queue_key.model == other.model:
             return False
         return self._fits.get(frozenset((queue_key, other)))

@@ -12,6 +12,7 @@ from typing import NamedTuple
 from policies.endpoints.capacity import Capacity, Load
 from policies.endpoints.endpoint import Endpoint
 from policies.job import Job, WaitReason
+from policies.queue_key import QueueKey
 from policies.scheduler import Scheduler
 
 
@@ -34,7 +35,7 @@ def measure(
     queued, limited = _waiting_by_queue(scheduler)
     backlog = {endpoint for queue_key in queued for endpoint in scheduler.pool.serving(queue_key)}
 
-    def places(endpoint: Endpoint, queue_key: str) -> float:
+    def places(endpoint: Endpoint, queue_key: QueueKey) -> float:
         sharers = scheduler.costs.of(queue_key).sharers
         return _places(endpoint, engines[endpoint.name], queue_key, sharers, is_full=endpoint in backlog)
 
@@ -57,10 +58,12 @@ def measure(
     return AutoscalingSignal(queued_s, backends)
 
 
-def _waiting_by_queue(scheduler: Scheduler) -> tuple[defaultdict[str, list[float]], defaultdict[str, float]]:
+def _waiting_by_queue(
+    scheduler: Scheduler,
+) -> tuple[defaultdict[QueueKey, list[float]], defaultdict[QueueKey, float]]:
     """The sizes that another backend would help; and the sum of those held by their tenant's own limit."""
-    queued: defaultdict[str, list[float]] = defaultdict(list)
-    limited: defaultdict[str, float] = defaultdict(float)
+    queued: defaultdict[QueueKey, list[float]] = defaultdict(list)
+    limited: defaultdict[QueueKey, float] = defaultdict(float)
     at_limit: dict[str, bool] = {}
     waiting, paused = scheduler.waiting_and_paused()
     for job in waiting:
@@ -75,7 +78,7 @@ def _waiting_by_queue(scheduler: Scheduler) -> tuple[defaultdict[str, list[float
     return queued, limited
 
 
-def _rivals(endpoint: Endpoint, capacity: Capacity) -> Iterator[tuple[str, list[Job]]]:
+def _rivals(endpoint: Endpoint, capacity: Capacity) -> Iterator[tuple[QueueKey, list[Job]]]:
     """The running jobs, in groups that share places."""
     if capacity.per_model:
         yield from ((queue_key, list(jobs)) for queue_key, jobs in endpoint.running.items())
@@ -84,7 +87,7 @@ def _rivals(endpoint: Endpoint, capacity: Capacity) -> Iterator[tuple[str, list[
 
 
 def _places(
-    endpoint: Endpoint, engine: EndpointLoad, queue_key: str, sharers: float, *, is_full: bool
+    endpoint: Endpoint, engine: EndpointLoad, queue_key: QueueKey, sharers: float, *, is_full: bool
 ) -> float:
     """How many requests it runs at once. A batching engine often fills up well short of its limit."""
     capacity, load = engine

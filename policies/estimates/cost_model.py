@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from policies.bounded import Recent
+from policies.queue_key import QueueKey
 
 _MAX_RESUME_SHARE = 2.0  # one slow resume must not rule out the pauses that would correct it
 _MAX_STALLED_SHARE = 0.9
@@ -121,19 +122,19 @@ class CostModel:
 
 class CostModels:
     def __init__(self) -> None:
-        self._speeds: Recent[str, CostModel] = Recent()
+        self._speeds: Recent[QueueKey, CostModel] = Recent()
         self._latest = CostModel()
 
-    def __contains__(self, queue_key: str) -> bool:
+    def __contains__(self, queue_key: QueueKey) -> bool:
         return queue_key in self._speeds
 
-    def of(self, queue_key: str) -> CostModel:
+    def of(self, queue_key: QueueKey) -> CostModel:
         """A model queue never seen is taken to be like the one last seen."""
         return self._speeds.get(queue_key, self._latest)
 
     def learn(
         self,
-        queue_key: str,
+        queue_key: QueueKey,
         served: Served,
         total_s: float,
         *,

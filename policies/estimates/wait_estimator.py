@@ -9,6 +9,7 @@ from policies.endpoints.endpoint import Endpoint
 from policies.endpoints.pool import Pool
 from policies.estimates.cost_model import CostModel, CostModels
 from policies.job import Job
+from policies.queue_key import QueueKey
 
 _MAX_JOBS_SUMMED = 512
 
@@ -25,7 +26,9 @@ def _remaining_s(job: Job, cost: CostModel, now_s: float) -> float:
     return max(job.size_s - elapsed_s, job.size_s / 4)
 
 
-def next_free_s(endpoint: Endpoint, queue_key: str, ahead_s: float, cost: CostModel, now_s: float) -> float:
+def next_free_s(
+    endpoint: Endpoint, queue_key: QueueKey, ahead_s: float, cost: CostModel, now_s: float
+) -> float:
     """Until a busy backend has room, after `ahead_s` of other work."""
     if endpoint.batch:
         return (ahead_s + cost.typical_s) / cost.sharers
@@ -34,7 +37,7 @@ def next_free_s(endpoint: Endpoint, queue_key: str, ahead_s: float, cost: CostMo
 
 
 def expected_waits(
-    queue_key: str, in_order: Iterable[Job], pool: Pool, costs: CostModels, now_s: float
+    queue_key: QueueKey, in_order: Iterable[Job], pool: Pool, costs: CostModels, now_s: float
 ) -> Iterator[tuple[Job, float]]:
     slots = (
         each for endpoint in pool.serving(queue_key) for each in _free_in_s(endpoint, queue_key, costs, now_s)
@@ -44,7 +47,7 @@ def expected_waits(
         yield job, heapq.heapreplace(free_in_s, free_in_s[0] + job.size_s)
 
 
-def _free_in_s(endpoint: Endpoint, queue_key: str, costs: CostModels, now_s: float) -> list[float]:
+def _free_in_s(endpoint: Endpoint, queue_key: QueueKey, costs: CostModels, now_s: float) -> list[float]:
     """For each of the endpoint's slots. Above a limit that was lowered, the first jobs to end free none."""
     if endpoint.batch:  # it is full, whatever its limit says, and its answers end at an even rate
         count, typical_s = max(endpoint.running_count, 1), costs.of(queue_key).typical_s

@@ -12,6 +12,7 @@ from policies.job import CLASS_RANK, Job, Phase
 from policies.ordering import Policy
 from policies.preemption import victims
 from policies.preemption.victims import Paused, Waiter
+from policies.queue_key import QueueKey
 
 _MIN_REST_S = 0.5  # after the driver could not stop a job
 
@@ -62,7 +63,7 @@ class Pauses:
         return stops
 
     def next_on_free_slot(
-        self, first_of: Callable[[str], Job | None], now_s: float
+        self, first_of: Callable[[QueueKey], Job | None], now_s: float
     ) -> tuple[Job, Endpoint] | None:
         """A paused job whose backend has a slot for it, or the waiting job that it lets go first."""
 
@@ -108,7 +109,7 @@ class Pauses:
         self._stopping.pop(job, None)
         self._resting_until_s.pop(job, None)
 
-    def _frees_slots_quickly(self, endpoint: Endpoint, queue_key: str) -> bool:
+    def _frees_slots_quickly(self, endpoint: Endpoint, queue_key: QueueKey) -> bool:
         return (
             endpoint.batch is not None
             and self._costs.of(queue_key).typical_s < victims.MIN_GAIN_S * endpoint.running_count
@@ -120,7 +121,7 @@ class Pauses:
             self.look_at_s = min(self.look_at_s, until_s)
         return until_s <= now_s
 
-    def owed_s(self, queue_key: str) -> float:
+    def owed_s(self, queue_key: QueueKey) -> float:
         """For each slot, the work that the model queue's paused jobs have left."""
         paused = (each for each in self.paused.values() if each.job.queue_key == queue_key)
         return sum(each.job.size_s / each.endpoint.slots(queue_key) for each in paused)

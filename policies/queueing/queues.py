@@ -12,6 +12,7 @@ from policies.estimates.cost_model import CostModels
 from policies.heap import Heap
 from policies.job import Job, Phase, ServiceClass, WaitReason
 from policies.ordering import Policy
+from policies.queue_key import QueueKey
 from policies.queueing.classes import ClassOrder
 from policies.queueing.model_queue import ModelQueue
 from policies.routing.prefill_decode import PrefillDecodeRouter
@@ -24,8 +25,8 @@ class Queues:
     """A new policy gets new queues."""
 
     def __init__(self, policy: Policy, tenants: TenantLimits, pool: Pool, costs: CostModels) -> None:
-        self.model_queues: dict[str, ModelQueue] = {}
-        self.only: tuple[str, ServiceClass] | None = (
+        self.model_queues: dict[QueueKey, ModelQueue] = {}
+        self.only: tuple[QueueKey, ServiceClass] | None = (
             None  # the one model queue and class that may start, for now
         )
         self.admission = AdmissionController(policy, tenants, pool, costs)
@@ -61,7 +62,7 @@ class Queues:
         job.promoted, job.order = True, (-math.inf, job.order[1])
         model_queue.add(job)
 
-    def first(self, name: str) -> Job | None:
+    def first(self, name: QueueKey) -> Job | None:
         if (model_queue := self.model_queues.get(name)) is None:
             return None
         if self.only:
@@ -70,7 +71,7 @@ class Queues:
             )
         return model_queue.first(self._tenants.at_limit, self._costs.of(name).typical_s)
 
-    def class_firsts(self, name: str) -> list[Job]:
+    def class_firsts(self, name: QueueKey) -> list[Job]:
         return self.model_queues[name].firsts(self._tenants.at_limit, self._costs.of(name).typical_s)
 
     def order_classes_by(self, kind: type[ClassOrder]) -> None:
@@ -78,7 +79,7 @@ class Queues:
         for model_queue in self.model_queues.values():
             model_queue.class_order = kind(self._policy.config)
 
-    def firsts(self) -> dict[str, Job]:
+    def firsts(self) -> dict[QueueKey, Job]:
         return {name: first for name in self.model_queues if (first := self.first(name))}
 
     def ranked(self, now_s: float, limit: int | None) -> Iterator[tuple[Job, int, float]]:

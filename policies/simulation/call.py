@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 
 from policies.config import ClassConfig
-from policies.endpoints.residency import model_of
 from policies.estimates.cost_model import Served
 from policies.job import Interruption, Job, Outcome, ServiceClass
 from policies.simulation.engine_model import EngineJob, EngineModel
@@ -46,7 +45,7 @@ class Call:
             tenant=request.tenant,
             quota=request.quota,
             service_class=request.service_class,
-            model=model_of(request.queue_key),
+            model=request.queue_key.model,
             queue_key=request.queue_key,
             adapter=request.adapter,
             blocks=request.blocks,
@@ -90,7 +89,7 @@ class Call:
         self.attempt = EngineJob(
             request.prompt_tokens + self._tokens,
             request.output_tokens - self._tokens,
-            request.queue_key,
+            str(request.queue_key),
             conversation=self.job if request.session is None else request.session,
             blocks=request.blocks,
             block_tokens=request.block_tokens,

@@ -18,11 +18,11 @@ from dataclasses import dataclass, field, replace
 from policies.config import DEFAULT_CLASSES, SchedulerConfig
 from policies.decisions import Decision, Refuse, Start
 from policies.endpoints.capacity import Capacity
-from policies.endpoints.residency import model_of
 from policies.estimates.cost_model import Served
 from policies.estimates.length import default_length
 from policies.job import Job, Phase, Quota, ServiceClass
 from policies.ordering import Policy
+from policies.queue_key import QueueKey
 from policies.scheduler import Scheduler
 from policies.simulation.workload import exactly
 
@@ -41,7 +41,7 @@ _TENANTS = {
     "capped": Quota(max_running=2, max_queue_share=0.1),
     "metered": Quota(requests_per_minute=6, tokens_per_minute=8000),
 }
-_QUEUE_KEYS = ("a", "a wide", "b", "c")
+_QUEUE_KEYS = (QueueKey("a"), QueueKey("a", "wide"), QueueKey("b"), QueueKey("c"))
 _ROUNDING_S = 1e-6
 _MAX_DRAINING_STEPS = 10_000
 
@@ -77,7 +77,7 @@ class _Backend:
     running: list[Job] = field(default_factory=list)
     resident: list[str] = field(default_factory=list)  # least recently used first
 
-    def has_slot(self, queue_key: str) -> bool:
+    def has_slot(self, queue_key: QueueKey) -> bool:
         used = sum(job.queue_key == queue_key or not self.capacity.per_model for job in self.running)
         return used < self.capacity.slots
 
@@ -93,7 +93,7 @@ class InvariantFuzzer:
         self._waiting: list[Job] = []
         self._ended: list[Job] = []
         self._kept_since_s: dict[tuple[str, Job], float] = {}
-        installed = frozenset(map(model_of, _QUEUE_KEYS) if swaps_models else ())
+        installed = frozenset([each.model for each in _QUEUE_KEYS] if swaps_models else ())
         self._backends = {
             name: _Backend(
                 Capacity(rng.randint(1, 3), per_model=swaps_models, installed=installed), rng.randint(1, 2)
@@ -206,7 +206,7 @@ class InvariantFuzzer:
         require(self._under_limit(job), "a tenant ran more than its limit")
         self._waiting.remove(job)
         backend.running.append(job)
-        model = model_of(job.queue_key)
+        model = job.queue_key.model
         backend.resident = [*(other for other in backend.resident if other != model), model]
         if job.session is not None:  # it may have gone ahead for the sake of its cache
             return

@@ -13,10 +13,10 @@ from dataclasses import dataclass, replace
 from policies.config import UNLIMITED, Routing
 from policies.decisions import Decision, Start, Stop
 from policies.endpoints.capacity import Capacity, Load, Role
-from policies.endpoints.residency import model_of
 from policies.heap import Heap
 from policies.job import Job, Outcome
 from policies.ordering import Fifo, Policy
+from policies.queue_key import QueueKey
 from policies.scheduler import Scheduler
 from policies.simulation.batching_engine import BatchingEngine, BatchingSpec
 from policies.simulation.call import Call, SimulatedRow
@@ -67,7 +67,7 @@ def _listed(specs: Specs) -> Sequence[EngineSpec | BatchingSpec]:
 
 def _capacity(spec: EngineSpec | BatchingSpec, requests: Sequence[Request], metrics: bool) -> Capacity:
     if isinstance(spec, EngineSpec):
-        models = frozenset(model_of(request.queue_key) for request in requests if spec.slots_per_model)
+        models = frozenset(request.queue_key.model for request in requests if spec.slots_per_model)
         return Capacity(spec.slots, per_model=spec.slots_per_model, installed=models)
     if not metrics:
         return Capacity(_FIRST_GUESS_SLOTS, adaptive=True, transfers_kv=True)
@@ -182,7 +182,7 @@ class _Simulation:
         self._look_at_s, now_s = math.inf, self._now_s
         for name, each in self._engines.items():
             if isinstance(each, SlotEngine):
-                resident = frozenset(map(model_of, each.resident_models))
+                resident = frozenset(QueueKey.parse(name).model for name in each.resident_models)
                 self._carry_out(self._scheduler.observe(name, resident, now_s))
             elif self._scrapes:
                 stats = each.stats(now_s)

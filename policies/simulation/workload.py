@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 
 from policies.estimates.length import UNFORECAST, Length
 from policies.job import Quota, ServiceClass
+from policies.queue_key import DEFAULT_QUEUE, QueueKey
 from policies.simulation import arrivals
 from policies.simulation.slot_engine import EngineSpec
 
@@ -20,7 +21,7 @@ class Request:
     tenant: str = "default"
     quota: Quota = field(default_factory=Quota)
     service_class: ServiceClass = ServiceClass.STANDARD
-    queue_key: str = ""
+    queue_key: QueueKey = DEFAULT_QUEUE
     session: Hashable | None = None
     adapter: str | None = None
     blocks: Sequence[int] = ()  # as a job's

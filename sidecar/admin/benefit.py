@@ -12,6 +12,7 @@ from policies.estimates import fcfs_baseline, wait_estimator
 from policies.estimates.fcfs_baseline import Steps
 from policies.job import CLASS_RANK, Job, Outcome, Phase
 from policies.ordering import Fifo
+from policies.queue_key import QueueKey
 from policies.scheduler import Scheduler
 from sidecar.admin.benefit_view import BenefitView, Entry, summarise
 from sidecar.engines.model_list import full_name
@@ -130,7 +131,9 @@ class Benefit:
             entry.slots = self._slots(queue_key)
         return entry
 
-    def _entry(self, request: Job | Record, queue_key: str, arrival_s: float, output_tokens: float) -> Entry:
+    def _entry(
+        self, request: Job | Record, queue_key: QueueKey, arrival_s: float, output_tokens: float
+    ) -> Entry:
         # A tenant's own limit holds under any policy, so those behind its queue would not have waited for it.
         tenant, limit = request.tenant[:_MAX_NAME_CHARS], self._max_running(request.tenant)
         return Entry(
@@ -149,7 +152,7 @@ class Benefit:
     def _max_running(self, tenant: str) -> float:
         return self._services.authenticator.quota_of(tenant).max_running
 
-    def _queue_key(self, model: str) -> str:
+    def _queue_key(self, model: str) -> QueueKey:
         """As the fleet names it, but with a model's variants together."""
         queue_key = ""
         for backend in self._services.fleet.backends.values():
@@ -157,9 +160,9 @@ class Benefit:
                 queue_key = max(queue_key, full_name(model[:_MAX_NAME_CHARS]))
             else:
                 queue_key = max(queue_key, backend.engine.model_list.queue_keys.get(model, ""))
-        return queue_key
+        return QueueKey(queue_key)
 
-    def _width(self, queue_key: str, prompt_tokens: float, output_tokens: float) -> int:
+    def _width(self, queue_key: QueueKey, prompt_tokens: float, output_tokens: float) -> int:
         slots = kv_tokens = 0
         for endpoint in self._scheduler.pool.serving(queue_key):
             if endpoint.batch:
@@ -168,7 +171,7 @@ class Benefit:
                 slots, kv_tokens = slots + endpoint.slots(queue_key), kv_tokens + endpoint.capacity.kv_tokens
         return fcfs_baseline.width(prompt_tokens, output_tokens, slots, kv_tokens)
 
-    def _slots(self, queue_key: str) -> int:
+    def _slots(self, queue_key: QueueKey) -> int:
         return sum(endpoint.slots(queue_key) for endpoint in self._scheduler.pool.serving(queue_key))
 
 

@@ -6,6 +6,7 @@ from policies.bounded import Recent
 from policies.distributed.shared_floors import FloorNews
 from policies.distributed.sharing import Account, SharedScheduler
 from policies.job import ServiceClass
+from policies.queue_key import QueueKey
 from policies.queueing.fairness import ALLOWANCE_REQUESTS, TOP_UP_REQUESTS
 from sidecar.cluster.names import digest
 
@@ -19,7 +20,7 @@ class Accounts:
         self._scheduler = scheduler
         self._levels: dict[str, float] = {}
         self._by_name: Recent[str, Account] = Recent(_MAX_NAMES)
-        self._heard_levels: Recent[tuple[str, ServiceClass], tuple[float, float]] = Recent()  # and when
+        self._heard_levels: Recent[tuple[QueueKey, ServiceClass], tuple[float, float]] = Recent()  # and when
         self._rates = scheduler.tenants.rates
         for rate in self._rates.values():
             rate.unshared_s = {}
@@ -50,7 +51,8 @@ class Accounts:
         for kind, rate in self._rates.items():
             spent += [(kind, tenant, seconds) for tenant, seconds in (rate.unshared_s or {}).items()]
             rate.unshared_s = {}
-        floors, scheduler.floor_news = list(map(tuple, scheduler.floor_news)) if contended else [], []
+        floors = [(str(key), *rest) for key, *rest in scheduler.floor_news] if contended else []
+        scheduler.floor_news = []
         news = {"floors": floors, "rates": spent, "freed": freed_a_tenant}
         return {
             "account_ttl_ms": _TTL_MS,
@@ -84,7 +86,7 @@ class Accounts:
     def hear(self, news: dict[str, Any], now_s: float) -> None:
         self.adopt(news.get("balances", {}), news.get("at_s", 0.0))
         for queue_key, service_class, *figures in news.get("floors", ()):
-            self._scheduler.hear(FloorNews(queue_key, ServiceClass(service_class), *figures))
+            self._scheduler.hear(FloorNews(QueueKey.parse(queue_key), ServiceClass(service_class), *figures))
         for kind, tenant, seconds in news.get("rates", ()):
             self._rates[kind].add(tenant, seconds, now_s)
 
@@ -99,6 +101,6 @@ class Accounts:
         return level
 
     def _names(self, account: Account) -> dict[str, object]:
-        group = f"{account.service_class}:{digest(account.queue_key)}"
+        group = f"{account.service_class}:{digest(str(account.queue_key))}"
         self._by_name[name := f"spent:{group}:{account.tenant}"] = account
         return {"level": f"level:{group}", "account": name}

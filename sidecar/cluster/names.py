@@ -4,6 +4,7 @@ import functools
 import hashlib
 import socket
 
+from policies.queue_key import QueueKey
 from sidecar.fleet.backend import Backend
 from sidecar.http.origin import is_loopback
 
@@ -23,16 +24,14 @@ def is_local(backend: Backend) -> bool:
     return is_loopback(backend.address or backend.origin.host)
 
 
-def pool_name(backend: Backend, queue_key: str) -> str:
+def pool_name(backend: Backend, queue_key: QueueKey) -> str:
     """Replicas may name one server differently, but reach it at the same address."""
-    origin = backend.origin
-    return _pool_name(
-        backend.address or origin.host, origin.port, origin.prefix, queue_key and digest(queue_key)
-    )
+    origin, queue = backend.origin, str(queue_key)
+    return _pool_name(backend.address or origin.host, origin.port, origin.prefix, queue and digest(queue))
 
 
 @functools.lru_cache(MAX_POOLS)
-def _pool_name(host: str, port: int, path: str, queue_key: str) -> str:
+def _pool_name(host: str, port: int, path: str, queue: str) -> str:
     if is_loopback(host):
         host = f"{machine()} {'127.0.0.1' if host in ('localhost', '::1') else host}"
-    return digest(f"{host} {port} {path} {queue_key}")
+    return digest(f"{host} {port} {path} {queue}")

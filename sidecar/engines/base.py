@@ -7,6 +7,7 @@ import httpx
 
 from policies.bounded import Recent
 from policies.endpoints.capacity import Capacity, Load, Sleep
+from policies.queue_key import QueueKey
 from sidecar.engines.model_list import ModelList, read_model_list
 from sidecar.protocols import Json, Work
 from sidecar.protocols.reading import as_json, json_object
@@ -90,9 +91,9 @@ class Engine:
         """Those that can be asked without loading or waking anything; "" for a server's only model."""
         return [] if self.sleep else [""]
 
-    def queue_key(self, work: Work) -> str:
-        """One for each base model; "" for a name that is not listed. A fleet asks `queue_key_among`."""
-        return self.model_list.queue_keys.get(work.prompt.model, "")
+    def queue_key(self, work: Work) -> QueueKey:
+        """One for each base model, or the default for an unlisted name. A fleet asks `queue_key_among`."""
+        return QueueKey(self.model_list.queue_keys.get(work.prompt.model, ""))
 
     def forget(self) -> None:
         """The server went away, and may come back set up differently."""

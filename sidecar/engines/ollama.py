@@ -6,12 +6,13 @@ import httpx
 import orjson
 
 from policies.endpoints.capacity import Capacity
+from policies.queue_key import QueueKey
 from sidecar.engines.base import UNKNOWN_SLOTS, Engine
 from sidecar.engines.model_list import full_name as full_name
 from sidecar.protocols import Json, Work
 from sidecar.protocols.reading import positive_count, section
 
-CLOUD_QUEUE = "(cloud)"
+CLOUD_QUEUE = QueueKey("(cloud)")
 
 
 class Ollama(Engine):
@@ -25,7 +26,7 @@ class Ollama(Engine):
 
     def __init__(self, http: httpx.AsyncClient, slots: int | None) -> None:
         super().__init__(http, slots)
-        self.found_slots: dict[str, int] = {}  # by model queue
+        self.found_slots: dict[QueueKey, int] = {}
         self.installed: set[str] = set()
         self._running: dict[str, Json] = {}
         self._remote: set[str] = set()
@@ -67,11 +68,11 @@ class Ollama(Engine):
     def known_slots(self) -> int:
         return self.fixed_slots or max(self.found_slots.values(), default=1)
 
-    def queue_key(self, work: Work) -> str:
+    def queue_key(self, work: Work) -> QueueKey:
         name = full_name(work.prompt.model)
         if name in self._remote or name.endswith((":cloud", "-cloud")):
             return CLOUD_QUEUE
-        return f"{name} {work.runner_options}" if work.runner_options else name
+        return QueueKey(name, work.runner_options)
 
     def forget(self) -> None:
         super().forget()
@@ -79,9 +80,9 @@ class Ollama(Engine):
         self.loaded = frozenset()
         self.version = ""
 
-    async def generate_one_token(self, queue_key: str) -> bool:
+    async def generate_one_token(self, queue_key: QueueKey) -> bool:
         """Uses the model queue's own runner options, or Ollama would load the model again."""
-        name, _, options = queue_key.partition(" ")
+        name, options = queue_key
         body = {"model": name, "prompt": "Hi", "raw": True, "stream": False}
         body["options"] = {**orjson.loads(options or "{}"), "num_predict": 1}
         return (await self.http.post("/api/generate", json=body, timeout=None)).is_success

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 from policies.endpoints.capacity import Capacity
+from policies.queue_key import QueueKey
 from sidecar.engines.model_list import ModelList
 
 AUTO_SLOTS = 4  # llama-server's, when it is given no number; they then share one cache
@@ -26,7 +27,7 @@ def on_demand(capacity: Capacity, model_list: ModelList, sizes: Mapping[str, Siz
         adaptive=False,
         per_model=True,
         keeps_prompts=True,
-        slots_by_queue={} if fixed else {name: size.slots for name, size in spelt.items()},
+        slots_by_queue={} if fixed else {QueueKey(name): size.slots for name, size in spelt.items()},
         installed=frozenset(spelt),
         context_tokens={**contexts, **capacity.context_tokens},
     )

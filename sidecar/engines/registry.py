@@ -4,6 +4,7 @@ from collections.abc import Collection
 
 import httpx
 
+from policies.queue_key import DEFAULT_QUEUE, QueueKey
 from sidecar.engines.base import Engine
 from sidecar.engines.llamacpp import LlamaCpp
 from sidecar.engines.llamaswap import LlamaSwap
@@ -28,9 +29,11 @@ async def detect(http: httpx.AsyncClient, slots: int | None) -> Engine:
     return Engine(http, slots)
 
 
-def queue_key_among(engines: Collection[Engine], work: Work) -> str:
+def queue_key_among(engines: Collection[Engine], work: Work) -> QueueKey:
     """The fleet's model queue for a request. Where all have the same one model, any name means that model."""
-    if queue_key := max((engine.queue_key(work) for engine in engines), default=""):
+    if (
+        queue_key := max((engine.queue_key(work) for engine in engines), default=DEFAULT_QUEUE)
+    ) != DEFAULT_QUEUE:
         return queue_key
     bases = {base for engine in engines for base in engine.model_list.bases}
-    return bases.pop() if len(bases) == 1 else ""
+    return QueueKey(bases.pop()) if len(bases) == 1 else DEFAULT_QUEUE

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 
+from policies.queue_key import QueueKey
 from sidecar.engines.base import Unhealthy
 from sidecar.engines.metered import MeteredEngine, MetricNames, by_batch
 from sidecar.engines.metrics_parser import MetricsParser, total_of
@@ -52,8 +53,8 @@ class SGLang(MeteredEngine):
         )
         return name if name in self.model_list.adapters else None
 
-    def queue_key(self, work: Work) -> str:
-        return self.model_list.queue_keys.get(self.adapter(work) or work.prompt.model, "")
+    def queue_key(self, work: Work) -> QueueKey:
+        return QueueKey(self.model_list.queue_keys.get(self.adapter(work) or work.prompt.model, ""))
 
     def _read_page(self, page: bytes) -> None:
         self.kv_tokens = total_of(by_batch(_CACHES.samples(page), _KV_SIZE), "cache size") or self.kv_tokens

@@ -5,6 +5,7 @@ import logging
 from http import HTTPStatus
 
 from policies.job import Job
+from policies.queue_key import DEFAULT_QUEUE, QueueKey
 from sidecar.config import Settings
 from sidecar.dispatcher import Dispatcher
 from sidecar.engines.registry import queue_key_among
@@ -68,7 +69,7 @@ class Fleet:
             key=lambda each: (not each.has_loaded(model), not each.is_ollama, not each.has_model(model)),
         )
 
-    def queue_key(self, work: Work) -> str:
+    def queue_key(self, work: Work) -> QueueKey:
         return queue_key_among([backend.engine for backend in self.backends.values()], work)
 
     def adapter(self, work: Work) -> str | None:
@@ -85,14 +86,14 @@ class Fleet:
         endpoint = self._pool.endpoints[backend.name]
         if endpoint.capacity.per_model or backend.observe_only:
             return backend.engine.known_slots()
-        return endpoint.slots("")
+        return endpoint.slots(DEFAULT_QUEUE)
 
-    def contended(self, queue_key: str) -> None:
+    def contended(self, queue_key: QueueKey) -> None:
         for watcher in self._watchers.values():
             if watcher.search:
                 watcher.search.contended(queue_key)
 
-    def may_have_spare_slots(self, backend: Backend, queue_key: str) -> bool:
+    def may_have_spare_slots(self, backend: Backend, queue_key: QueueKey) -> bool:
         watcher = self._watcher_of(backend)
         return watcher is not None and watcher.search is not None and watcher.search.is_open(queue_key)
 

@@ -12,6 +12,7 @@ from enum import Enum, auto
 import httpx
 
 from policies.job import Job, Phase
+from policies.queue_key import QueueKey
 from policies.scheduler import Scheduler
 from sidecar.engines.ollama import Ollama
 
@@ -39,16 +40,16 @@ class SlotSearch:
         self.engine = engine
         self._scheduler = scheduler
         self._on_found = on_found
-        self._tasks: dict[str, asyncio.Task[None]] = {}
-        self._rests: dict[str, tuple[float, float]] = {}  # by model queue: until when, and for how long
+        self._tasks: dict[QueueKey, asyncio.Task[None]] = {}
+        self._rests: dict[QueueKey, tuple[float, float]] = {}  # by model queue: until when, and for how long
 
-    def contended(self, queue_key: str) -> None:
+    def contended(self, queue_key: QueueKey) -> None:
         """A request has begun to wait in this model queue."""
         if queue_key not in self._tasks:
             self._tasks[queue_key] = task = asyncio.create_task(self._search(queue_key))
             task.add_done_callback(lambda _: self._tasks.pop(queue_key))
 
-    def is_open(self, queue_key: str) -> bool:
+    def is_open(self, queue_key: QueueKey) -> bool:
         """The model queue may have more slots than we know of."""
         return queue_key not in self._rests
 
@@ -59,7 +60,7 @@ class SlotSearch:
         for task in self._tasks.values():
             task.cancel()
 
-    async def _search(self, queue_key: str) -> None:
+    async def _search(self, queue_key: QueueKey) -> None:
         loop, unclear = asyncio.get_running_loop(), 0
         while self._scheduler.has_waiters(queue_key):
             until_s, rest_s = self._rests.get(queue_key, (0.0, 0.0))
@@ -81,7 +82,7 @@ class SlotSearch:
                 self._rests[queue_key] = loop.time() + rest_s, rest_s
                 self._on_found()
 
-    def _holders(self, queue_key: str, *, careful: bool) -> list[Job]:
+    def _holders(self, queue_key: QueueKey, *, careful: bool) -> list[Job]:
         """The requests that fill the model queue's known slots, or none if this is no time to probe."""
         endpoint = self._scheduler.pool.endpoints[self._backend]
         holders = list(endpoint.rivals(queue_key))
@@ -93,11 +94,11 @@ class SlotSearch:
             return []
         return holders
 
-    def _would_undo_a_load(self, queue_key: str) -> bool:
+    def _would_undo_a_load(self, queue_key: QueueKey) -> bool:
         residency = self._scheduler.pool.endpoints[self._backend].residency
         return not (residency.is_ready(queue_key) or residency.loading == queue_key)
 
-    async def _probe(self, queue_key: str, holders: list[Job]) -> _Finding:
+    async def _probe(self, queue_key: QueueKey, holders: list[Job]) -> _Finding:
         now_s = asyncio.get_running_loop().time()
         attempts = [job.started_s for job in holders]
 
@@ -120,7 +121,7 @@ class SlotSearch:
                 return _Finding.UNCLEAR
         return _Finding.SPARE_SLOT
 
-    async def _gets_a_slot(self, queue_key: str, holders: list[Job]) -> bool:
+    async def _gets_a_slot(self, queue_key: QueueKey, holders: list[Job]) -> bool:
         loop = asyncio.get_running_loop()
         began_s, probe = loop.time(), asyncio.create_task(self.engine.generate_one_token(queue_key))
         before = [job.produced_tokens(began_s) for job in holders]

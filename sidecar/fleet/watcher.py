@@ -6,7 +6,6 @@ from collections.abc import Callable
 
 from policies.endpoints.capacity import Capacity, Sleep
 from policies.endpoints.endpoint import Endpoint
-from policies.endpoints.residency import model_of
 from sidecar.dispatcher import Dispatcher
 from sidecar.engines.model_list import full_name
 from sidecar.engines.ollama import Ollama
@@ -68,11 +67,11 @@ class Watcher:
 
     def answered(self, model: str) -> None:
         loading = self._endpoint.residency.loading
-        if loading is not None and model_of(loading) == full_name(model):
+        if loading is not None and loading.model == full_name(model):
             if not self._endpoint.residency.may_be_pushed_out(
                 self._endpoint.running
             ):  # it would pass for an alias
-                self._answered = model_of(loading)
+                self._answered = loading.model
             self.check_soon()
 
     def publish(self) -> None:
@@ -153,7 +152,7 @@ class Watcher:
         ):
             return None
         return (
-            model_of(queue_key)
+            queue_key.model
             if any(job.produced_tokens(now_s) for job in endpoint.running.get(queue_key, ()))
             else None
         )

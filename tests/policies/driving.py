@@ -8,6 +8,7 @@ from policies.endpoints.capacity import Capacity
 from policies.estimates.cost_model import Served
 from policies.job import Job, ServiceClass
 from policies.ordering import Fair
+from policies.queue_key import QueueKey
 from policies.scheduler import Scheduler
 from policies.simulation.slot_engine import EngineSpec
 from policies.simulation.workload import Request, exactly
@@ -27,7 +28,8 @@ class Desk:
         self.scheduler.set_capacity("gpu", capacity or Capacity(1), 0.0)
         self.observe()
 
-    def job(self, name, seconds=1.0, **fields):
+    def job(self, name, seconds=1.0, queue_key="", **fields):
+        fields["queue_key"] = QueueKey.parse(queue_key)
         return Job(id=name, arrival_s=self.now_s, length=exactly(seconds * TOKENS_PER_S), **fields)
 
     def submit(self, name, seconds=1.0, **fields):
@@ -64,7 +66,8 @@ class Desk:
         return {name: refusal.outcome for name, refusal in self.refused.items()}
 
 
-def request(output_tokens=100, prompt_tokens=40, **fields):
+def request(output_tokens=100, prompt_tokens=40, queue_key="", **fields):
+    fields["queue_key"] = QueueKey.parse(queue_key)
     fields.setdefault("length", exactly(output_tokens))
     return Request(prompt_tokens=prompt_tokens, output_tokens=output_tokens, **fields)
 

@@ -4,6 +4,7 @@ from policies.config import SchedulerConfig
 from policies.distributed.leases import Lease, Slots
 from policies.distributed.sharing import SharedScheduler
 from policies.ordering import Fair
+from policies.queue_key import QueueKey
 from tests.policies.driving import Desk
 
 
@@ -22,6 +23,6 @@ class Replica(Desk):
         return [{slots.backend: count for slots, count in bid.options} for bid in self.bids()]
 
     def grant(self, backend, queue_key="", tenant="", on_floor=False):
-        lease = Lease(Slots(backend, queue_key), tenant)
+        lease = Lease(Slots(backend, QueueKey.parse(queue_key)), tenant)
         bid = next(bid for bid in self.bids() if bid.on_floor) if on_floor else None
         self.note(self.scheduler.grant(lease, self.now_s, on_floor=bid))

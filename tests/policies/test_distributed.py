@@ -8,6 +8,7 @@ from policies.distributed.sharing import Account
 from policies.endpoints.capacity import Capacity, Load, Role
 from policies.job import Phase, Quota, ServiceClass
 from policies.ordering import Fifo
+from policies.queue_key import DEFAULT_QUEUE, QueueKey
 from tests.policies.driving import BATCH, INTERACTIVE
 from tests.policies.replica import Replica
 
@@ -49,10 +50,13 @@ def test_a_pinned_job_bids_for_its_own_backend_beside_the_others():
 
 
 def test_a_lease_on_one_models_slots_starts_no_other_model():
-    replica = Replica({"gpu": Capacity(1, per_model=True, slots_by_queue={"b": 3})})
+    replica = Replica({"gpu": Capacity(1, per_model=True, slots_by_queue={QueueKey("b"): 3})})
     replica.submit("a", queue_key="a")
     replica.submit("b", 5, queue_key="b")
-    assert [bid.options for bid in replica.bids()] == [[(Slots("gpu", "a"), 1)], [(Slots("gpu", "b"), 3)]]
+    assert [bid.options for bid in replica.bids()] == [
+        [(Slots("gpu", QueueKey("a")), 1)],
+        [(Slots("gpu", QueueKey("b")), 3)],
+    ]
     replica.grant("gpu", "b")
     assert replica.started == ["b"]
 
@@ -72,7 +76,7 @@ def test_a_batch_that_replicas_fill_together_is_allowed_to_grow():
     replica.grant("gpu")
     replica.scheduler.running_elsewhere({"gpu": 99})
     replica.scheduler.report_load("gpu", Load(100, 0), 0)
-    assert replica.scheduler.pool.endpoints["gpu"].slots("") > 100
+    assert replica.scheduler.pool.endpoints["gpu"].slots(DEFAULT_QUEUE) > 100
 
 
 def test_it_grows_without_metrics_on_a_replica_that_runs_nothing_there():

@@ -7,6 +7,7 @@ from policies.distributed.shared_floors import FloorNews
 from policies.endpoints.capacity import Capacity
 from policies.job import Quota
 from policies.ordering import Fifo
+from policies.queue_key import DEFAULT_QUEUE, QueueKey
 from tests.policies.driving import BATCH, INTERACTIVE
 from tests.policies.replica import Replica
 
@@ -22,7 +23,7 @@ def others_s_until_lifted(replica, queue_key=""):
     for seconds in range(1000):
         if any(bid.on_floor for bid in replica.bids()):
             return seconds
-        replica.scheduler.hear(FloorNews(queue_key, INTERACTIVE, 1.0, False, 0.0))
+        replica.scheduler.hear(FloorNews(QueueKey(queue_key), INTERACTIVE, 1.0, False, 0.0))
     return None
 
 
@@ -52,9 +53,9 @@ def test_a_long_job_that_passed_nobody_leaves_no_debt(replica):
 
 
 def test_a_class_earns_nothing_before_it_waits_or_while_only_it_runs(replica):
-    replica.scheduler.hear(FloorNews("", INTERACTIVE, 1000.0, False, 0.0))
+    replica.scheduler.hear(FloorNews(DEFAULT_QUEUE, INTERACTIVE, 1000.0, False, 0.0))
     replica.submit("batch", service_class=BATCH)
-    replica.scheduler.hear(FloorNews("", BATCH, 1000.0, False, None))
+    replica.scheduler.hear(FloorNews(DEFAULT_QUEUE, BATCH, 1000.0, False, None))
     replica.wait(1000)
     assert others_s_until_lifted(replica) == pytest.approx(TURN_S, abs=1)
 
@@ -90,7 +91,7 @@ def test_a_class_that_cannot_run_earns_nothing(replica):
     replica.submit("blocked", service_class=BATCH, tenant="etl", quota=quota)
     replica.grant("gpu", tenant="etl")
     assert replica.bids() == []
-    replica.scheduler.hear(FloorNews("", INTERACTIVE, 1000.0, False, 0.0))
+    replica.scheduler.hear(FloorNews(DEFAULT_QUEUE, INTERACTIVE, 1000.0, False, 0.0))
     replica.wait(1)
     replica.finish(running)
     assert others_s_until_lifted(replica) == pytest.approx(TURN_S, abs=1)
@@ -116,7 +117,7 @@ def test_a_replica_whose_policy_has_no_floors_still_pays_them(replica):
     replica.note(replica.scheduler.set_policy(Fifo(SchedulerConfig()), 0))
     replica.submit("chat", 3.0, service_class=INTERACTIVE)
     replica.grant("gpu")
-    assert replica.scheduler.floor_news == [FloorNews("", INTERACTIVE, 3.0, False, 0.0)]
+    assert replica.scheduler.floor_news == [FloorNews(DEFAULT_QUEUE, INTERACTIVE, 3.0, False, 0.0)]
 
 
 @pytest.mark.parametrize("need", [{"only_on": frozenset({"gpu"})}, {"adapter": "x"}], ids=["pinned", "LoRA"])
@@ -129,15 +130,15 @@ def test_a_job_that_only_one_backend_can_take_earns_too(need):
 @pytest.mark.parametrize("queue_key", ["a", "b"], ids=["of its model", "of another"])
 def test_turns_that_were_earned_elsewhere_leave_no_debt(replica, queue_key):
     for _ in range(100):
-        replica.scheduler.hear(FloorNews(queue_key, INTERACTIVE, TURN_S, False, 0.0))
-        replica.scheduler.hear(FloorNews("a", BATCH, 1.0, True, TURN_S))
+        replica.scheduler.hear(FloorNews(QueueKey(queue_key), INTERACTIVE, TURN_S, False, 0.0))
+        replica.scheduler.hear(FloorNews(QueueKey("a"), BATCH, 1.0, True, TURN_S))
     replica.submit("batch", queue_key="a", service_class=BATCH)
     assert others_s_until_lifted(replica, queue_key) == pytest.approx(TURN_S, abs=1)
 
 
 def test_a_wait_that_two_replicas_report_pays_for_one_turn(replica):
-    replica.scheduler.hear(FloorNews("", INTERACTIVE, TURN_S, False, 0.0))
+    replica.scheduler.hear(FloorNews(DEFAULT_QUEUE, INTERACTIVE, TURN_S, False, 0.0))
     for _ in range(2):
-        replica.scheduler.hear(FloorNews("", BATCH, 1.0, True, TURN_S))
+        replica.scheduler.hear(FloorNews(DEFAULT_QUEUE, BATCH, 1.0, True, TURN_S))
     replica.submit("batch", service_class=BATCH)
     assert others_s_until_lifted(replica) == pytest.approx(2 * TURN_S, abs=1)

@@ -5,6 +5,7 @@ import pytest
 from policies.endpoints.capacity import Capacity
 from policies.job import ServiceClass
 from policies.ordering import POLICIES, Fifo
+from policies.queue_key import QueueKey
 from tests.policies.driving import Desk
 
 
@@ -51,4 +52,4 @@ def test_the_wait_for_another_variant_counts_the_running_answer_and_the_load():
     desk.observe("a")
     desk.submit("running", 10, queue_key="a")
     desk.submit("waiter", queue_key="a wide")
-    assert waits_s(desk) == pytest.approx([10 + desk.scheduler.costs.of("a wide").load_s])
+    assert waits_s(desk) == pytest.approx([10 + desk.scheduler.costs.of(QueueKey("a", "wide")).load_s])

@@ -70,9 +70,9 @@ def _most_at_once(entries: Sequence[Entry], per_model: bool) -> int:
     )
     running: Counter[str] = Counter()
     most = 1
-    for _, change, queue_key in changes:
-        running[queue_key] += change
-        most = max(most, running[queue_key])
+    for _, change, model in changes:
+        running[model] += change
+        most = max(most, running[model])
     return most
 
 

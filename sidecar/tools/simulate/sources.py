@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from policies.estimates.length import Length, default_length
+from policies.queue_key import DEFAULT_QUEUE, QueueKey
 from policies.simulation.slot_engine import EngineSpec
 from policies.simulation.workload import Request
 from predictor import Prompt
@@ -125,7 +126,7 @@ def _request(
         length=length,
         tenant=_tenant(record),
         service_class=class_in(record),
-        queue_key=record.label("model") if by_model else "",
+        queue_key=QueueKey.parse(record.label("model")) if by_model else DEFAULT_QUEUE,
         blocks=_blocks(record)[: prompt_tokens // _HASHED_TOKENS],
         block_tokens=_HASHED_TOKENS,
     )

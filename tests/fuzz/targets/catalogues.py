@@ -48,7 +48,7 @@ async def check(data):
         assert all(model_list.queue_keys.values())
         orjson.dumps([engine.version, *model_list.queue_keys, *engine.loaded])
         for name in model_list.queue_keys:
-            assert engine.queue_key(codec_of("/v1/completions").read({"model": name})) in {
+            assert engine.queue_key(codec_of("/v1/completions").read({"model": name})).model in {
                 *model_list.bases,
                 "",
             }

@@ -6,6 +6,7 @@ import math
 
 import httpx
 
+from policies.queue_key import QueueKey
 from sidecar.config import Settings
 from sidecar.engines.llamacpp import LlamaCpp
 from sidecar.engines.ollama import Ollama
@@ -70,7 +71,7 @@ async def check(data):
         assert 0 <= work.prompt_tokens <= 4 * len(data) and 0 <= work.answers <= 128
         assert work.prompt.token_limit is None or 1 <= work.prompt.token_limit <= 10**7
         assert all(isinstance(text, str) for turn in work.prompt.turns for text in turn)
-        assert all(isinstance(engine.queue_key(work), str) for engine in _engines())
+        assert all(isinstance(engine.queue_key(work), QueueKey) for engine in _engines())
         for question in (codec.streams, codec.passes_at_once, codec.is_repeatable):
             assert isinstance(question(body), bool)
         assert all(isinstance(each.id, str) for each in references(b"POST", path, body))

@@ -4,6 +4,7 @@ from dataclasses import replace
 import pytest
 
 from policies.job import Job, Outcome, ServiceClass
+from policies.queue_key import DEFAULT_QUEUE
 from policies.simulation.workload import exactly
 from sidecar.admin.benefit import Benefit, BenefitView
 from tests.support.proxy import chat
@@ -58,8 +59,8 @@ async def test_it_says_who_gained_and_who_paid(benefit, settle):
 
 
 async def test_first_come_is_not_charged_for_a_resume(proxy, benefit, settle):
-    prompt_tokens = round(2 / proxy.scheduler.costs.of("").resume_s(1))
-    resume_s = proxy.scheduler.costs.of("").resume_s(prompt_tokens + 5)
+    prompt_tokens = round(2 / proxy.scheduler.costs.of(DEFAULT_QUEUE).resume_s(1))
+    resume_s = proxy.scheduler.costs.of(DEFAULT_QUEUE).resume_s(prompt_tokens + 5)
     settle(benefit, -9, -9, -7, tenant="short")
     settle(
         benefit,

@@ -3,6 +3,7 @@
 import pytest
 
 from policies.endpoints.endpoint import Endpoint
+from policies.queue_key import DEFAULT_QUEUE
 from tests.sidecar.cluster.waits import have_called
 from tests.support.load import flawless_load
 from tests.support.proxy import chat, eventually
@@ -124,4 +125,4 @@ async def test_a_turn_is_paid_from_the_longest_wait_on_any_replica(replicas, bac
     call.reply()
     assert (await backend.next_call()).json == chat("1")
     await have_called(holder, early, late)
-    assert late.scheduler._floors._accounts["", "batch"].balance_s > 0
+    assert late.scheduler._floors._accounts[DEFAULT_QUEUE, "batch"].balance_s > 0

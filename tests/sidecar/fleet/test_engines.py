@@ -5,7 +5,7 @@ import json
 import httpx
 import pytest
 
-from policies.endpoints.residency import model_of
+from policies.queue_key import QueueKey
 from sidecar.engines.base import Unhealthy
 from sidecar.engines.registry import engine_of_kind, queue_key_among
 from sidecar.engines.resume_check import why_not_resumable
@@ -100,7 +100,10 @@ async def test_llama_server_is_adaptive_only_if_it_will_not_say():
 )
 async def test_queues_and_adapters(pages, model, queue_key, adapter):
     engine = await engine_for(pages)
-    assert (engine.queue_key(work_for(model)), engine.adapter(work_for(model))) == (queue_key, adapter)
+    assert (engine.queue_key(work_for(model)), engine.adapter(work_for(model))) == (
+        QueueKey(queue_key),
+        adapter,
+    )
     assert queue_key in engine.capacity().models | {""}
 
 
@@ -119,14 +122,14 @@ async def test_queues_and_adapters(pages, model, queue_key, adapter):
 )
 async def test_a_fleets_queue_names_the_backends_that_have_the_model(fleet, model, having):
     engines = [await engine_for(pages) for pages in fleet]
-    wanted = model_of(queue_key_among(engines, work_for(model)))
+    wanted = queue_key_among(engines, work_for(model)).model
     capacities = [engine.capacity() for engine in engines]
     assert [at for at, each in enumerate(capacities) if wanted in each.models | each.installed] == having
 
 
 async def test_one_model_is_one_queue_whatever_clients_call_it():
     engines = [await engine_for(llama("a"))]
-    assert {queue_key_among(engines, work_for(name)) for name in ("a", "gpt-4", "")} == {"a"}
+    assert {queue_key_among(engines, work_for(name)) for name in ("a", "gpt-4", "")} == {QueueKey("a")}
 
 
 def tokenising(context_tokens=1000, heeds_continuation=True):

@@ -2,6 +2,7 @@ import asyncio
 
 import pytest
 
+from policies.queue_key import QueueKey
 from tests.support.backend import NDJSON, ScriptedBackend
 from tests.support.proxy import chat, eventually
 
@@ -48,7 +49,7 @@ async def test_a_model_that_a_running_request_evicted_is_no_alias(start, serve):
     (await ollama.next_call()).reply()
     await answer
     await eventually(lambda: residency.loading is None)
-    assert list(residency.loaded) == ["a:latest"]
+    assert list(residency.loaded) == [QueueKey("a:latest")]
 
 
 async def test_no_slot_probe_is_sent_that_could_undo_a_load(start, serve):

@@ -3,6 +3,7 @@
 import httpx
 import pytest
 
+from policies.queue_key import QueueKey
 from tests.sidecar.fleet.canned import engine_for, listing, work_for
 from tests.support.proxy import chat, eventually
 
@@ -29,7 +30,7 @@ def swap(*running):
 async def test_llama_swap_is_not_taken_for_ollama():
     engine = await engine_for(swap(("big", "ready", "llama-server"), ("small", "starting", "llama-server")))
     assert (engine.kind, engine.version) == ("llama-swap", "250")
-    assert [engine.queue_key(work_for(name)) for name in ("gpt-4o", "small")] == ["big", "small"]
+    assert [engine.queue_key(work_for(name)).model for name in ("gpt-4o", "small")] == ["big", "small"]
     assert ("big" in engine.loaded, "small" in engine.loaded) == (True, False)
     capacity = engine.capacity()
     assert ("far/away" in capacity.models, "far/away" in capacity.installed) == (True, False)
@@ -58,7 +59,10 @@ async def test_llama_swaps_sizes_come_from_its_commands_and_are_remembered(comma
     pages |= swap()
     await engine.refresh()
     capacity = engine.capacity()
-    assert (capacity.slots_by_queue["big"], capacity.context_tokens.get("big")) == (slots, context_tokens)
+    assert (capacity.slots_by_queue[QueueKey("big")], capacity.context_tokens.get("big")) == (
+        slots,
+        context_tokens,
+    )
 
 
 async def test_llama_swap_gets_a_models_slots_and_no_probe_that_would_start_one(start, backend):
@@ -92,7 +96,7 @@ async def test_a_router_that_loads_nothing_by_itself_offers_only_what_it_has_sta
     )
     capacity = engine.capacity()
     assert (capacity.models | capacity.installed) & {"a", "b", "c"} == {"a", "b"}
-    assert (engine.models_in_memory(), capacity.slots_by_queue["a"]) == (["a"], 2)
+    assert (engine.models_in_memory(), capacity.slots_by_queue[QueueKey("a")]) == (["a"], 2)
 
 
 @pytest.mark.parametrize(("slots", "kv_tokens"), [(4, 512), (3, 1536)])
