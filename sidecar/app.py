@@ -2,11 +2,15 @@
 
 import asyncio
 import contextlib
+import functools
 import logging
+import secrets
 import signal
 import socket
 from collections.abc import Callable, Coroutine
-from typing import TYPE_CHECKING, Any, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Protocol, Self, TypeVar
+
+from fastapi import FastAPI
 
 from gpu_probe.kernels import open_kernels
 from policies.distributed.sharing import SharedScheduler
@@ -14,8 +18,10 @@ from policies.scheduler import Scheduler
 from sidecar import footprint
 from sidecar.admin.api import create_app
 from sidecar.admin.cluster import Overview
+from sidecar.admin.cluster_sums import summarise
 from sidecar.admin.dashboard import Dashboard
 from sidecar.admin.gpus import GpuMetrics
+from sidecar.admin.guards import Access
 from sidecar.admin.metrics import Metrics
 from sidecar.admin.predictor import PredictorMetrics
 from sidecar.config import ConfigError, Settings
@@ -25,6 +31,7 @@ from sidecar.connections import ConnectionLimit
 from sidecar.dispatcher import Dispatcher
 from sidecar.fleet.backend import tls_context
 from sidecar.fleet.fleet import Fleet
+from sidecar.forecasting.batcher import ForecastBatcher
 from sidecar.forecasting.forecaster import Forecaster
 from sidecar.forecasting.learning.learner import Learner
 from sidecar.http.asgi import serving
@@ -32,10 +39,20 @@ from sidecar.http.client import describe_failure
 from sidecar.http.open_files import allow_many_connections, share_out
 from sidecar.http.origin import join_address, listen_on
 from sidecar.http.server import Server, ServerLimits
+from sidecar.proxy.authentication import Authenticator
+from sidecar.proxy.bodies import BodyBudget
+from sidecar.proxy.cors import Cors
+from sidecar.proxy.drain import Drain
 from sidecar.proxy.handler import Handler
 from sidecar.proxy.holders import identify_holders
-from sidecar.proxy.record import Record
-from sidecar.proxy.services import Services
+from sidecar.proxy.intake import Intake
+from sidecar.proxy.prefill import Prefiller
+from sidecar.proxy.records import Records
+from sidecar.proxy.retry import RetryBudget, RetryPolicy
+from sidecar.proxy.runner import Runner
+from sidecar.proxy.settlement import Settlement
+from sidecar.proxy.tracking import Tracker
+from sidecar.record import Record
 from sidecar.telemetry.monitor import Monitor
 
 if TYPE_CHECKING:
@@ -51,85 +68,144 @@ _RELOADED = (
 )
 
 
+class _Reloadable(Protocol):
+    def configure(self, settings: Settings) -> None: ...
+
+
 class Headway:
     """The proxy, as an async context manager. Entering it raises ConfigError if it cannot start."""
 
     def __init__(self, settings: Settings, on_record: Callable[[Record], None] | None = None) -> None:
         self.settings = in_force(settings)
-        self._on_record = [on_record] if on_record else []
+        self.authenticator, self.budget, self.records = Authenticator(), BodyBudget(), Records()
+        self.records.readers += [on_record] if on_record else []
+        self.cluster: Coordinator | None = None
+        self._instance_id, self._drain = secrets.token_hex(8), Drain()
+        self._reloadable: list[_Reloadable] = []
+        self._follow_settings(self.authenticator, self.budget)
 
     async def __aenter__(self) -> Self:
         settings = self.settings
         max_files = allow_many_connections()
         async with contextlib.AsyncExitStack() as stack:
             policy = make_policy(settings.policy, settings.scheduler_config())
-            dispatcher = Dispatcher(scheduler := (SharedScheduler if settings.redis else Scheduler)(policy))
+            scheduler = (SharedScheduler if settings.redis else Scheduler)(policy)
+            self.dispatcher = dispatcher = Dispatcher(scheduler)
             stack.callback(dispatcher.close)
             data_socket = stack.enter_context(_listen("--listen", settings.listen))
             admin_socket = stack.enter_context(_listen("--admin-listen", settings.admin_listen))
             self.url, self.admin_url = _url_of(data_socket), _url_of(admin_socket)
 
-            fleet = Fleet(settings, dispatcher)
+            self.fleet = fleet = Fleet(settings, dispatcher)
             stack.push_async_callback(fleet.close)
             await fleet.membership.assemble()
-            forecaster = Forecaster(settings)
+            self.forecaster = forecaster = Forecaster(settings)
             forecaster.kernels = kernels = await asyncio.to_thread(open_kernels, settings.gpu == "on")
-            monitor = Monitor(
-                fleet.backends, dispatcher.report_conditions, kernels, use_nvml=settings.gpu != "off"
+            self.monitor = await stack.enter_async_context(
+                Monitor(fleet.backends, dispatcher.report_conditions, kernels, use_nvml=settings.gpu != "off")
             )
-            await stack.enter_async_context(monitor)
-            self.services = services = Services(settings, dispatcher, fleet, forecaster, monitor)
-            metrics = Metrics(services)
-            self.learner = learner = await stack.enter_async_context(Learner(settings, services.forecaster))
-            services.on_record += [*self._on_record, metrics.observe, learner.observe]
-            metrics.registry.register(PredictorMetrics(learner))
-            metrics.registry.register(GpuMetrics(monitor))
-
-            relay = Handler(services)
-            self.cluster: Coordinator | None = None
+            self.learner = await stack.enter_async_context(Learner(settings, forecaster))
+            self.tracker = Tracker(scheduler)
             if settings.redis and isinstance(scheduler, SharedScheduler):
                 # Redis's client is slow to import.
                 from sidecar.cluster import coordinator
                 from sidecar.cluster.link import Link
 
-                link = Link(settings.redis.get_secret_value(), settings.redis_prefix, relay.instance_id)
+                link = Link(settings.redis.get_secret_value(), settings.redis_prefix, self._instance_id)
                 self.cluster = coordinator.Coordinator(link, dispatcher, scheduler, fleet.backends)
                 await stack.enter_async_context(self.cluster)
-            overview = Overview(relay.instance_id, services, self.cluster)
-            stack.push_async_callback(overview.close)
-            metrics.registry.register(overview)
-            self.dashboard = dashboard = Dashboard(relay.instance_id, services, learner)
+
+            with footprint.hidden("pydantic.v1"):
+                admin = self._admin_port(stack)
             data_room, admin_room = share_out(max_files, lambda: scheduler.waiting_count)
-            crowd = ConnectionLimit(
-                data_room, lambda head, peer: identify_holders(services.authenticator, head, peer)
-            )
-            self.server = Server(relay, _server_limits(settings), crowd)
+            limit = ConnectionLimit(data_room, functools.partial(identify_holders, self.authenticator))
+            self.server = Server(self._data_port(), _server_limits(settings), limit)
             await self.server.start(data_socket)
             stack.push_async_callback(self._cut_off)
-            await fleet.membership.start(relay.instance_id)
-            with footprint.hidden("pydantic.v1"):
-                admin = create_app(services, metrics, learner, dashboard, overview)
+            await fleet.membership.start(self._instance_id)
             await stack.enter_async_context(serving(admin, admin_socket, ConnectionLimit(admin_room)))
-            stack.callback(dashboard.broadcast.close)  # first, or the admin port would wait for its streams
-            stack.callback(services.drained.set)
+            stack.callback(self.dashboard.broadcast.close)  # first, or the port would wait for its streams
+            stack.callback(self._drain.done.set)
             self._stack = stack.pop_all()
         return self
+
+    def _data_port(self) -> Handler:
+        dispatcher, fleet, authenticator, tracker = (
+            self.dispatcher,
+            self.fleet,
+            self.authenticator,
+            self.tracker,
+        )
+        cors, retry_budget, batcher = Cors(fleet), RetryBudget(), ForecastBatcher(self.forecaster)
+        intake = Intake(dispatcher, fleet, authenticator, self.budget, retry_budget, batcher, tracker)
+        prefiller = Prefiller(dispatcher, fleet)
+        retry = RetryPolicy(fleet, dispatcher.scheduler.pool, retry_budget)
+        settlement = Settlement(dispatcher, fleet, tracker, self.records, cors)
+        runner = Runner(dispatcher, fleet, intake, prefiller, retry, settlement, self._drain)
+        handler = Handler(
+            self._instance_id,
+            runner,
+            fleet,
+            authenticator,
+            self.budget,
+            cors,
+            tracker,
+            self.monitor,
+            self._drain,
+        )
+        self._follow_settings(intake, prefiller, retry, handler)
+        return handler
+
+    def _admin_port(self, stack: contextlib.AsyncExitStack) -> FastAPI:
+        dispatcher, fleet, monitor, records = self.dispatcher, self.fleet, self.monitor, self.records
+        instance, learner, drain = self._instance_id, self.learner, self._drain
+        metrics = Metrics(
+            dispatcher.scheduler, fleet, monitor, self.authenticator, self.budget, self.forecaster
+        )
+        own_summary = functools.partial(summarise, instance, dispatcher.scheduler, fleet, drain)
+        overview = Overview(instance, own_summary, self.cluster)
+        stack.push_async_callback(overview.close)
+        self._follow_settings(access := Access(), metrics)
+        for collector in (PredictorMetrics(learner), GpuMetrics(monitor), overview):
+            metrics.registry.register(collector)
+        records.readers += [metrics.observe, learner.observe]
+        self.dashboard = Dashboard(
+            instance, self.settings, dispatcher, fleet, monitor, self.authenticator, records, learner, drain
+        )
+        return create_app(
+            access,
+            dispatcher,
+            fleet,
+            monitor,
+            self.tracker,
+            records,
+            drain,
+            metrics,
+            learner,
+            self.dashboard,
+            overview,
+        )
+
+    def _follow_settings(self, *parts: _Reloadable) -> None:
+        self._reloadable += parts
+        for part in parts:
+            part.configure(self.settings)
 
     async def __aexit__(self, *exc_info: object) -> None:
         await self._stack.aclose()
 
     def reconfigure(self, settings: Settings) -> None:
-        """Drops no request. Those waiting keep their tenant, class and terms, and are ordered afresh."""
+        """Drops no request. Those waiting keep their tenant, class and quota, and are ordered afresh."""
         kept = {name: getattr(self.settings, name) for name in _fixed_at_start(self.settings, settings)}
         settings = in_force(settings.model_copy(update=kept))
         for name, backend in settings.named_backends().items():
             tls_context(name, backend)  # a bad ca_file must refuse the reload before anything changes
         if kept:
             log.warning(f"a restart is needed to change {', '.join(kept)}")
-        self.dashboard.policy.reload(settings)
+        self.dashboard.policy.configure(settings)  # first, since a plug-in may refuse to load
         self.settings = settings
-        self.services.configure(settings)
-        self.services.fleet.membership.configure(settings)
+        for part in (*self._reloadable, self.fleet.membership):
+            part.configure(settings)
         self.server.limits = _server_limits(settings)
 
     async def run_until_signal(self) -> None:
@@ -151,19 +227,19 @@ class Headway:
                 signal.signal(number, handler)
 
     async def drain(self) -> None:
-        self.services.draining = True
+        self._drain.begun = True
         log.info("draining", extra={"fields": {"requests": len(self.server.tasks)}})
         if linger_s := self.settings.timeouts.linger_s:
             await asyncio.sleep(linger_s)
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(self.settings.timeouts.drain_s):
                 await self.server.drain()
-        self.services.drained.set()
+        self._drain.done.set()
 
     async def _cut_off(self) -> None:
-        self.services.shutting_down = True
+        self._drain.cut_off = True
         await self.server.abort()
-        self.services.records.flush()
+        self.records.flush()
 
 
 def run(main: Coroutine[Any, Any, Result]) -> Result:

@@ -20,7 +20,7 @@ _CLOCK_RESOLUTION_S = 0.002
 
 
 class Observer(Protocol):
-    def observer(self, moved: Job | None, started: list[Job]) -> None:
+    def after_event(self, moved: Job | None, started: list[Job]) -> None:
         """After each event. `moved` is the job that it was about, which may have given up a claim."""
 
 
@@ -109,7 +109,7 @@ class Dispatcher:
             self.on_change()
         if self.observer:
             try:
-                self.observer.observer(moved, started)
+                self.observer.after_event(moved, started)
             except Exception:
                 self.observer = None
                 log.exception("the dashboard's timeline failed, and stays off until a restart")

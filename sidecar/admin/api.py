@@ -26,8 +26,13 @@ from sidecar.admin.predictor import predictor_routes
 from sidecar.admin.queue import queue_view
 from sidecar.admin.requests import request_routes
 from sidecar.admin.views import History, Snapshot
+from sidecar.dispatcher import Dispatcher
+from sidecar.fleet.fleet import Fleet
 from sidecar.forecasting.learning.learner import Learner
-from sidecar.proxy.services import Services
+from sidecar.proxy.drain import Drain
+from sidecar.proxy.records import Records
+from sidecar.proxy.tracking import Tracker
+from sidecar.telemetry.monitor import Monitor
 
 _STATIC = Path(__file__).with_name("static")
 _ANY_ROUTE = {
@@ -38,10 +43,20 @@ _ANY_ROUTE = {
 
 
 def create_app(
-    services: Services, metrics: Metrics, learner: Learner, dashboard: Dashboard, overview: Overview
+    access: Access,
+    dispatcher: Dispatcher,
+    fleet: Fleet,
+    monitor: Monitor,
+    tracker: Tracker,
+    records: Records,
+    drain: Drain,
+    metrics: Metrics,
+    learner: Learner,
+    dashboard: Dashboard,
+    overview: Overview,
 ) -> FastAPI:
     async def count_what_has_settled() -> None:
-        services.records.flush()
+        records.flush()
 
     # FastAPI's documentation pages load scripts from a CDN.
     app = FastAPI(
@@ -50,7 +65,6 @@ def create_app(
     app.add_middleware(BrowserRules)
     app.exception_handler(RequestValidationError)(_say_what_is_malformed)
     app.exception_handler(405)(say_what_is_allowed)
-    access = Access(services)
     described_token = HTTPBearer(auto_error=False, description="`admin_token`, if one is set")
     api = APIRouter(
         dependencies=[Depends(described_token), Depends(access.require)], responses=problems(_ANY_ROUTE)
@@ -62,10 +76,10 @@ def create_app(
 
     @app.get("/readyz", responses=problems({503: "It is draining, or no backend can take requests"}))
     async def readyz() -> dict[str, str]:
-        if services.draining:
+        if drain.begun:
             raise HTTPException(503, "draining")
-        if not services.fleet.ready:
-            raise HTTPException(503, services.fleet.why_unready())
+        if not fleet.ready:
+            raise HTTPException(503, fleet.why_unready())
         return {"status": "ready"}
 
     @app.get(
@@ -88,7 +102,7 @@ def create_app(
     @api.get("/api/v1/openapi.json", include_in_schema=False)
     async def description() -> Response:
         policies = dashboard.policy.view()["offered"]
-        return JSONResponse(describe(app, policies, needs_token=bool(services.settings.admin_token)))
+        return JSONResponse(describe(app, policies, needs_token=access.needs_token))
 
     @api.get(
         "/api/v1/live",
@@ -105,7 +119,7 @@ def create_app(
     @api.get("/api/v1/queue")
     async def queue() -> Response:
         """Every waiting and running request. It ranks the whole queue, so poll it sparingly."""
-        view = queue_view(services.dispatcher.scheduler, asyncio.get_running_loop().time())
+        view = queue_view(dispatcher.scheduler, asyncio.get_running_loop().time())
         return Response(orjson.dumps(view), media_type="application/json")
 
     @api.get("/api/v1/benefit")
@@ -116,15 +130,15 @@ def create_app(
     @api.get("/api/v1/gpus")
     async def gpus() -> dict[str, object]:
         """The latest readings of this machine's GPUs."""
-        return services.monitor.published()
+        return monitor.published()
 
-    api.include_router(request_routes(services, dashboard.journal))
+    api.include_router(request_routes(dispatcher, tracker, dashboard.journal))
     api.include_router(policy_routes(dashboard.policy))
-    api.include_router(backend_routes(services, dashboard.journal))
+    api.include_router(backend_routes(fleet, dashboard.backends))
     api.include_router(predictor_routes(learner))
     api.include_router(cluster_routes(overview))
     app.include_router(api)
-    app.include_router(drained_routes(services.drained))
+    app.include_router(drained_routes(drain.done))
     mimetypes.add_type("text/javascript", ".js")  # Windows may say text/plain, which no browser would run
     app.mount("/static", StaticFiles(directory=_STATIC))
     return app

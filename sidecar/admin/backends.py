@@ -3,17 +3,51 @@
 from fastapi import APIRouter, HTTPException
 
 from policies.endpoints.capacity import Condition
+from policies.scheduler import Scheduler
 from sidecar.admin.description import problems
 from sidecar.admin.journal import Journal
 from sidecar.admin.views import BackendView
 from sidecar.fleet.backend import Backend
-from sidecar.proxy.services import Services
+from sidecar.fleet.fleet import Fleet
+from sidecar.telemetry.monitor import Monitor
 
 _UNKNOWN = "no backend has this name"
 
 
-def backend_routes(services: Services, journal: Journal) -> APIRouter:
-    router, fleet = APIRouter(prefix="/api/v1/backends", tags=["backends"]), services.fleet
+class BackendViews:
+    def __init__(self, scheduler: Scheduler, fleet: Fleet, monitor: Monitor, journal: Journal) -> None:
+        self._scheduler, self._fleet, self._monitor, self._journal = scheduler, fleet, monitor, journal
+
+    def all(self) -> list[BackendView]:
+        return [self.of(each) for each in self._fleet.backends.values()]
+
+    def of(self, backend: Backend) -> BackendView:
+        track = self._monitor.tracks.get(backend.name)
+        endpoint = self._scheduler.pool.endpoints[backend.name]
+        return {
+            "name": backend.name,
+            "kind": backend.engine.kind if backend.detected else None,
+            "role": endpoint.capacity.role,
+            "healthy": backend.problem is None,
+            "problem": backend.problem,
+            "draining": backend.draining,
+            "leaving": backend.leaving,
+            "idle": self._scheduler.is_idle(backend.name),
+            "slots": self._fleet.slots(backend),
+            "running": endpoint.running_count,
+            "models": backend.models(),
+            "load": backend.load,
+            "metrics_problem": backend.metrics_problem,
+            "gpus": list(track.snapshot.readings) if track else [],
+            "gpus_problem": track.snapshot.problem if track else None,
+            "condition": track.condition if track else Condition(),
+            "recent_means": track.means if track else {},
+            "splits": self._journal.splits.get(backend.name, {}),
+        }
+
+
+def backend_routes(fleet: Fleet, views: BackendViews) -> APIRouter:
+    router = APIRouter(prefix="/api/v1/backends", tags=["backends"])
 
     def set_drained(name: str, drained: bool) -> BackendView:
         if (backend := fleet.backends.get(name)) is None:
@@ -21,12 +55,12 @@ def backend_routes(services: Services, journal: Journal) -> APIRouter:
         if backend.leaving and not drained:
             raise HTTPException(409, f"{name} is no longer listed; list it again to keep it")
         fleet.set_drained(backend, drained)
-        return backend_view(services, journal, backend)
+        return views.of(backend)
 
     @router.get("")
     async def backends() -> dict[str, list[BackendView]]:
         """How each backend is, under the key `backends`."""
-        return {"backends": [backend_view(services, journal, each) for each in fleet.backends.values()]}
+        return {"backends": views.all()}
 
     @router.post("/{name}/drain", responses=problems({404: _UNKNOWN}))
     async def drain(name: str) -> BackendView:
@@ -39,28 +73,3 @@ def backend_routes(services: Services, journal: Journal) -> APIRouter:
         return set_drained(name, False)
 
     return router
-
-
-def backend_view(services: Services, journal: Journal, backend: Backend) -> BackendView:
-    scheduler, track = services.dispatcher.scheduler, services.monitor.tracks.get(backend.name)
-    endpoint = scheduler.pool.endpoints[backend.name]
-    return {
-        "name": backend.name,
-        "kind": backend.engine.kind if backend.detected else None,
-        "role": endpoint.capacity.role,
-        "healthy": backend.problem is None,
-        "problem": backend.problem,
-        "draining": backend.draining,
-        "leaving": backend.leaving,
-        "idle": scheduler.is_idle(backend.name),
-        "slots": services.fleet.slots(backend),
-        "running": endpoint.running_count,
-        "models": backend.models(),
-        "load": backend.load,
-        "metrics_problem": backend.metrics_problem,
-        "gpus": list(track.snapshot.readings) if track else [],
-        "gpus_problem": track.snapshot.problem if track else None,
-        "condition": track.condition if track else Condition(),
-        "recent_means": track.means if track else {},
-        "splits": journal.splits.get(backend.name, {}),
-    }

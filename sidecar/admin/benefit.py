@@ -16,8 +16,10 @@ from policies.queue_key import QueueKey
 from policies.scheduler import Scheduler
 from sidecar.admin.benefit_view import BenefitView, Entry, summarise
 from sidecar.engines.model_list import full_name
-from sidecar.proxy.record import Record
-from sidecar.proxy.services import Services
+from sidecar.fleet.fleet import Fleet
+from sidecar.proxy.authentication import Authenticator
+from sidecar.proxy.records import Records
+from sidecar.record import Record
 
 __all__ = ["Benefit", "BenefitView"]
 
@@ -27,8 +29,15 @@ _FRESH_S, _MAX_SHARE_OF_TIME, _PATIENCE_S = 1.0, 0.02, 0.25
 
 
 class Benefit:
-    def __init__(self, services: Services) -> None:
-        self._services = services
+    def __init__(
+        self, scheduler: Scheduler, fleet: Fleet, records: Records, authenticator: Authenticator
+    ) -> None:
+        self._scheduler, self._fleet, self._records, self._authenticator = (
+            scheduler,
+            fleet,
+            records,
+            authenticator,
+        )
         self._settled: deque[Entry] = deque(maxlen=_MAX_SETTLED)
         self._waiting: dict[int, Entry] = {}  # by the scheduler's count of arrivals
         self._view: BenefitView | None = None
@@ -60,10 +69,6 @@ class Benefit:
         await asyncio.wait([self._refresh], timeout=None if self._view is None else _PATIENCE_S)
         return self._refresh.result() if self._view is None or self._refresh.done() else self._view
 
-    @property
-    def _scheduler(self) -> Scheduler:
-        return self._services.dispatcher.scheduler
-
     async def _estimate_in_slices(self) -> BenefitView:
         loop = asyncio.get_running_loop()
         steps, slices = self._estimate(loop.time()), 0
@@ -81,7 +86,7 @@ class Benefit:
 
     def _estimate(self, now_s: float) -> Steps[BenefitView]:
         # Who is where is noted at one instant; the rest may be read while they move on.
-        self._services.records.flush()
+        self._records.flush()
         unix_s, settled = time.time(), list(self._settled)
         waiting, paused = self._scheduler.waiting_and_paused()
         begun = [(job, job.started_s, job.served_s) for job in self._scheduler.pool.running()]
@@ -150,12 +155,12 @@ class Benefit:
         )
 
     def _max_running(self, tenant: str) -> float:
-        return self._services.authenticator.quota_of(tenant).max_running
+        return self._authenticator.quota_of(tenant).max_running
 
     def _queue_key(self, model: str) -> QueueKey:
         """As the fleet names it, but with a model's variants together."""
         queue_key = ""
-        for backend in self._services.fleet.backends.values():
+        for backend in self._fleet.backends.values():
             if backend.is_ollama:
                 queue_key = max(queue_key, full_name(model[:_MAX_NAME_CHARS]))
             else:

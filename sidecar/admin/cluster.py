@@ -2,7 +2,7 @@
 
 import asyncio
 import math
-from collections.abc import Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from typing import TYPE_CHECKING
 
 import pydantic_core
@@ -11,10 +11,9 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 from pydantic import TypeAdapter, ValidationError
 
-from sidecar.admin.cluster_sums import summarise, total_backends, total_counts, total_tenants
+from sidecar.admin.cluster_sums import total_backends, total_counts, total_tenants
 from sidecar.admin.cluster_views import ClusterView, ReplicaSummary, ReplicaView
 from sidecar.admin.rows import shown
-from sidecar.proxy.services import Services
 
 if TYPE_CHECKING:
     from sidecar.cluster.coordinator import Coordinator
@@ -25,8 +24,10 @@ _SUMMARY = TypeAdapter(ReplicaSummary)
 
 
 class Overview(Collector):
-    def __init__(self, instance: str, services: Services, cluster: "Coordinator | None") -> None:
-        self._instance, self._services, self._cluster = instance, services, cluster
+    def __init__(
+        self, instance: str, summarise: Callable[[], Awaitable[ReplicaSummary]], cluster: "Coordinator | None"
+    ) -> None:
+        self._instance, self._summarise, self._cluster = instance, summarise, cluster
         self._looking = asyncio.Lock()
         self._latest, self._seen_s = b"", -math.inf
         self._status_board: ReplicaStatusBoard | None = None
@@ -69,7 +70,7 @@ class Overview(Collector):
             except ValidationError:
                 silent.append(replica_id)
             await asyncio.sleep(0)  # the proxy's turn
-        own: ReplicaView = {**await summarise(self._instance, self._services), "id": self._instance}
+        own: ReplicaView = {**await self._summarise(), "id": self._instance}
         replicas, problem = [own, *sorted(others, key=lambda each: each["name"])], self._problem()
         return {
             "shared": problem is None,
@@ -87,7 +88,7 @@ class Overview(Collector):
         return problem and f"Redis {problem}"
 
     async def _own_summary(self) -> bytes:
-        return pydantic_core.to_json(await summarise(self._instance, self._services))
+        return pydantic_core.to_json(await self._summarise())
 
 
 def cluster_routes(overview: Overview) -> APIRouter:

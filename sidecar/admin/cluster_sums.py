@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from itertools import islice
 
+from policies.scheduler import Scheduler
 from sidecar.admin.cluster_views import (
     MAX_BACKENDS,
     MAX_ROWS,
@@ -16,17 +17,17 @@ from sidecar.admin.cluster_views import (
 )
 from sidecar.admin.rows import live_row, shown
 from sidecar.admin.snapshots import first_in_line
-from sidecar.proxy.services import Services
+from sidecar.fleet.fleet import Fleet
+from sidecar.proxy.drain import Drain
 
 
-async def summarise(instance: str, services: Services) -> ReplicaSummary:
-    scheduler, fleet = services.dispatcher.scheduler, services.fleet
+async def summarise(instance: str, scheduler: Scheduler, fleet: Fleet, drain: Drain) -> ReplicaSummary:
     first = await first_in_line(scheduler, MAX_ROWS)
     now_s = asyncio.get_running_loop().time()
     running, (waiting, paused) = list(scheduler.pool.running()), scheduler.waiting_and_paused()
     return {
         "name": f"{shown(socket.gethostname())}/{instance[:4]}",
-        "draining": services.draining,
+        "draining": drain.begun,
         "counts": {"running": len(running), "waiting": len(waiting), "paused": len(paused)},
         "running": [live_row(job, now_s) for job in running[:MAX_ROWS]],
         "waiting": list(first.values())[:MAX_ROWS],

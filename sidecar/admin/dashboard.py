@@ -1,20 +1,42 @@
 """The dashboard's parts, put together and set to watch the proxy."""
 
+from sidecar.admin.backends import BackendViews
 from sidecar.admin.benefit import Benefit
 from sidecar.admin.journal import Journal
 from sidecar.admin.live import Broadcast
 from sidecar.admin.policy import PolicySwitch
 from sidecar.admin.snapshots import Snapshots
+from sidecar.config import Settings
+from sidecar.dispatcher import Dispatcher
+from sidecar.fleet.fleet import Fleet
 from sidecar.forecasting.learning.learner import Learner
-from sidecar.proxy.services import Services
+from sidecar.proxy.authentication import Authenticator
+from sidecar.proxy.drain import Drain
+from sidecar.proxy.records import Records
+from sidecar.telemetry.monitor import Monitor
 
 
 class Dashboard:
-    def __init__(self, instance: str, services: Services, learner: Learner) -> None:
-        self.journal = Journal(services)
-        self.policy = PolicySwitch(services)
-        self.benefit = Benefit(services)
-        self.snapshots = Snapshots(instance, services, self.journal, self.policy, learner)
+    def __init__(
+        self,
+        instance: str,
+        settings: Settings,
+        dispatcher: Dispatcher,
+        fleet: Fleet,
+        monitor: Monitor,
+        authenticator: Authenticator,
+        records: Records,
+        learner: Learner,
+        drain: Drain,
+    ) -> None:
+        scheduler, clustered = dispatcher.scheduler, settings.redis is not None
+        self.journal = Journal(scheduler, records, authenticator)
+        self.backends = BackendViews(scheduler, fleet, monitor, self.journal)
+        self.policy = PolicySwitch(dispatcher, settings)
+        self.benefit = Benefit(scheduler, fleet, records, authenticator)
+        self.snapshots = Snapshots(
+            instance, scheduler, self.journal, self.backends, self.policy, learner, drain, clustered=clustered
+        )
         self.broadcast = Broadcast(self.snapshots, self.benefit.view)
-        services.dispatcher.observer = self.journal
-        services.on_record += [self.journal.observe, self.benefit.observe]
+        dispatcher.observer = self.journal
+        records.readers += [self.journal.observe, self.benefit.observe]

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from policies.job import CLASS_RANK, Job, Outcome, Phase, Reason, ServiceClass, SplitReason, WaitReason
 from sidecar.admin.rows import REFUSALS
-from sidecar.proxy.record import Record
+from sidecar.record import Record
 
 _AT_ONCE_S = 0.005
 _HELD = {

@@ -5,9 +5,9 @@ import hmac
 from fastapi import HTTPException, Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from sidecar.config import Settings
 from sidecar.http.hosts import HostGuard
 from sidecar.http.origin import is_loopback, split_address
-from sidecar.proxy.services import Services
 
 _HEADERS = [
     (
@@ -24,10 +24,12 @@ _BAD_HOST = "this Host is not allowed; add it to allowed_hosts"
 
 
 class Access:
-    def __init__(self, services: Services) -> None:
-        self._services = services
-        self._allowed_hosts = services.settings.allowed_hosts
-        self._hosts = HostGuard(self._allowed_hosts)
+    def configure(self, settings: Settings) -> None:
+        self._settings, self._hosts = settings, HostGuard(settings.allowed_hosts)
+
+    @property
+    def needs_token(self) -> bool:
+        return bool(self._settings.admin_token)
 
     async def require(self, request: Request) -> None:
         if refusal := self.refusal(request):
@@ -47,7 +49,7 @@ class Access:
 
     def refusal(self, request: Request) -> HTTPException | None:
         """With a token any Host will do, since a rebound page does not have it."""
-        settings = self._services.settings
+        settings = self._settings
         if settings.admin_token:
             given = request.headers.get("authorization", "").encode("latin-1")
             if hmac.compare_digest(given, f"Bearer {settings.admin_token.get_secret_value()}".encode()):
@@ -62,8 +64,6 @@ class Access:
         return None if self._admits_host(request) else HTTPException(403, _BAD_HOST)
 
     def _admits_host(self, request: Request) -> bool:
-        if (allowed := self._services.settings.allowed_hosts) != self._allowed_hosts:
-            self._allowed_hosts, self._hosts = allowed, HostGuard(allowed)
         return self._hosts.admits(request.headers.get("host", ""))
 
 

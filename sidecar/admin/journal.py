@@ -6,27 +6,29 @@ from collections import Counter, deque
 
 from policies.bounded import Recent
 from policies.job import Job, Outcome, SplitReason
+from policies.scheduler import Scheduler
 from sidecar.admin.explaining import Started, Story
 from sidecar.admin.ring import Ring
 from sidecar.admin.rows import finished_row
 from sidecar.admin.sums import Series, Sums, Tenants
 from sidecar.admin.timeline import Timeline
 from sidecar.admin.views import Changes, FinishedRequest, ForecastPoint
-from sidecar.proxy.record import Record
-from sidecar.proxy.services import Services
+from sidecar.proxy.authentication import Authenticator
+from sidecar.proxy.records import Records
+from sidecar.record import Record
 
 _HOUR_S = 3600
 
 
 class Journal:
-    def __init__(self, services: Services) -> None:
-        self._scheduler, self._records = services.dispatcher.scheduler, services.records
+    def __init__(self, scheduler: Scheduler, records: Records, authenticator: Authenticator) -> None:
+        self._scheduler, self._records = scheduler, records
         self._loop = asyncio.get_running_loop()
         self._epoch_s = time.time() - self._loop.time()  # so that setting the clock bends no span
         self.started_at_s = self._sent_at_s = self.at_s()
         self.totals = Sums()
         self.timeline = Timeline(self._scheduler.pool.endpoints)
-        self.tenants = Tenants(lambda name: services.authenticator.lists(name))
+        self.tenants = Tenants(authenticator.lists)
         self.splits: Recent[str, Counter[SplitReason]] = Recent()
         self.starts: deque[Started] = deque(maxlen=5000)
         self.settled: Recent[str, tuple[FinishedRequest, Story]] = Recent(3000)  # by key
@@ -42,7 +44,7 @@ class Journal:
     def running_count(self) -> int:
         return self._scheduler.running_count
 
-    def observer(self, moved: Job | None, started: list[Job]) -> None:
+    def after_event(self, moved: Job | None, started: list[Job]) -> None:
         at_s = self.at_s()
         if moved:
             self.timeline.moved(moved, at_s)

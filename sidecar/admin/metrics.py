@@ -10,9 +10,14 @@ from prometheus_client.samples import Sample
 
 from policies.estimates import autoscaling
 from policies.job import ServiceClass, SplitReason
-from sidecar.proxy.record import Record
-from sidecar.proxy.retry import Fault
-from sidecar.proxy.services import Services
+from policies.scheduler import Scheduler
+from sidecar.config import Settings
+from sidecar.fleet.fleet import Fleet
+from sidecar.forecasting.forecaster import Forecaster
+from sidecar.proxy.authentication import Authenticator
+from sidecar.proxy.bodies import BodyBudget
+from sidecar.record import Fault, Record
+from sidecar.telemetry.monitor import Monitor
 from sidecar.text import printable
 
 _BUCKETS_S = (0.005, 0.025, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600)
@@ -22,14 +27,14 @@ _MAX_INVENTED_TENANTS = 100
 class _TenantLabels:
     """Clients can invent names, so only configured tenants and the first others seen get their own series."""
 
-    def __init__(self, services: Services) -> None:
-        self._services = services
+    def __init__(self, authenticator: Authenticator) -> None:
+        self._authenticator = authenticator
         self._labels: dict[str, str] = {}
         self._invented = 0
 
     def __call__(self, tenant: str) -> str:
         if tenant not in self._labels:
-            if not self._services.authenticator.lists(tenant):
+            if not self._authenticator.lists(tenant):
                 if self._invented == _MAX_INVENTED_TENANTS:
                     return "(other)"
                 self._invented += 1
@@ -58,9 +63,18 @@ class WithoutTenants(Collector):
 
 
 class Metrics(Collector):
-    def __init__(self, services: Services) -> None:
-        self._services = services
-        self._tenant = _TenantLabels(services)
+    def __init__(
+        self,
+        scheduler: Scheduler,
+        fleet: Fleet,
+        monitor: Monitor,
+        authenticator: Authenticator,
+        budget: BodyBudget,
+        forecaster: Forecaster,
+    ) -> None:
+        self._scheduler, self._fleet, self._monitor = scheduler, fleet, monitor
+        self._budget, self._forecaster = budget, forecaster
+        self._tenant = _TenantLabels(authenticator)
         self.registry = registry = CollectorRegistry()
         registry.register(self)
         ProcessCollector(namespace="headway", registry=registry)
@@ -102,6 +116,9 @@ class Metrics(Collector):
             for service_class in ServiceClass:
                 series(service_class)
 
+    def configure(self, settings: Settings) -> None:
+        self._target_wait_s = settings.queue.target_wait_s
+
     def observe(self, record: Record) -> None:
         tenant, service_class = self._tenant(record.tenant), record.service_class
         self._requests(tenant, service_class, record.outcome).inc()
@@ -128,18 +145,17 @@ class Metrics(Collector):
             self._first_token(service_class).observe(record.first_token_s)
 
     def collect(self) -> Iterator[Metric]:
-        services = self._services
-        scheduler = services.dispatcher.scheduler
+        scheduler = self._scheduler
         yield GaugeMetricFamily("headway_waiting_requests", "Requests in the queue.", scheduler.waiting_count)
         yield GaugeMetricFamily(
             "headway_max_waiting_requests", "The queue's limit.", scheduler.policy.config.max_requests
         )
         yield from self._demand()
         yield GaugeMetricFamily(
-            "headway_held_body_bytes", "Request bodies in memory.", services.budget.held_bytes
+            "headway_held_body_bytes", "Request bodies in memory.", self._budget.held_bytes
         )
         yield CounterMetricFamily(
-            "headway_predictor_failures", "Forecasts that failed.", services.forecaster.failures
+            "headway_predictor_failures", "Forecasts that failed.", self._forecaster.failures
         )
         up = GaugeMetricFamily("headway_backend_up", "1 if the backend is healthy.", labels=["backend"])
         running = GaugeMetricFamily(
@@ -153,21 +169,18 @@ class Metrics(Collector):
         kv_used = GaugeMetricFamily(
             "headway_backend_kv_used_ratio", "Of its KV cache, if it reports that.", labels=["backend"]
         )
-        for name, backend in services.fleet.backends.items():
-            if (track := services.monitor.tracks.get(name)) and "kv_used" in track.means:
+        for name, backend in self._fleet.backends.items():
+            if (track := self._monitor.tracks.get(name)) and "kv_used" in track.means:
                 kv_used.add_metric([name], track.means["kv_used"])
             up.add_metric([name], backend.problem is None)
             running.add_metric([name], scheduler.pool.endpoints[name].running_count)
-            slots.add_metric([name], services.fleet.slots(backend))
+            slots.add_metric([name], self._fleet.slots(backend))
         yield from (up, running, slots, kv_used)
 
     def _demand(self) -> Iterator[Metric]:
-        services = self._services
-        backends = services.fleet.backends.items()
+        backends = self._fleet.backends.items()
         engines = {name: autoscaling.EndpointLoad(each.capacity(), each.load) for name, each in backends}
-        found = autoscaling.measure(
-            services.dispatcher.scheduler, engines, services.settings.queue.target_wait_s
-        )
+        found = autoscaling.measure(self._scheduler, engines, self._target_wait_s)
         yield GaugeMetricFamily(
             "headway_queued_work_seconds", "Forecast seconds of one backend's time that wait.", found.queued_s
         )

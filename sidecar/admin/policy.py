@@ -10,37 +10,37 @@ from sidecar.admin.description import problems
 from sidecar.admin.views import PolicyView
 from sidecar.config import ConfigError, Settings
 from sidecar.config.plugins import make_policy
-from sidecar.proxy.services import Services
+from sidecar.dispatcher import Dispatcher
 
 log = logging.getLogger("headway")
 
 
 class PolicySwitch:
-    def __init__(self, services: Services) -> None:
-        self._services = services
-        self._name = services.settings.policy
+    def __init__(self, dispatcher: Dispatcher, settings: Settings) -> None:
+        self._dispatcher, self._settings, self._name = dispatcher, settings, settings.policy
 
     def view(self) -> PolicyView:
-        configured = self._services.settings.policy
+        configured = self._settings.policy
         offered = list(dict.fromkeys([*POLICIES, configured]))
         return {"name": self._name, "configured": configured, "offered": offered}
 
     def switch(self, name: str) -> None:
         if name != (previous := self._name):
-            self._adopt(name, self._services.settings)
+            self._adopt(name, self._settings)
             fields = {"policy": name, "previous": previous}
             log.info(f"the policy is now {name}, by the admin API", extra={"fields": fields})
 
-    def reload(self, settings: Settings) -> None:
-        """Call before the services take the new settings. A switch outlives a reload of anything else."""
-        old = self._services.settings
+    def configure(self, settings: Settings) -> None:
+        """Raises ConfigError, and then nothing has changed. A switch outlives a reload of anything else."""
+        old = self._settings
         if settings.policy != old.policy:
             self._adopt(settings.policy, settings)
         elif settings.scheduler_config() != old.scheduler_config():
             self._adopt(self._name, settings)
+        self._settings = settings
 
     def _adopt(self, name: str, settings: Settings) -> None:
-        self._services.dispatcher.set_policy(make_policy(name, settings.scheduler_config()))
+        self._dispatcher.set_policy(make_policy(name, settings.scheduler_config()))
         self._name = name
 
 

@@ -12,8 +12,8 @@ from sidecar.admin.explaining import Story, why_placed, why_waited, why_waiting_
 from sidecar.admin.journal import Journal
 from sidecar.admin.rows import live_row, named
 from sidecar.admin.views import Done, Explanation
-from sidecar.proxy.services import Services
-from sidecar.proxy.tracking import InFlight
+from sidecar.dispatcher import Dispatcher
+from sidecar.proxy.tracking import InFlight, Tracker
 
 log = logging.getLogger("headway")
 
@@ -22,9 +22,9 @@ _UNKNOWN = "no request in flight, or lately finished, has this key or id"
 _AMBIGUOUS = "several requests have this id; use a key"
 
 
-def request_routes(services: Services, journal: Journal) -> APIRouter:
+def request_routes(dispatcher: Dispatcher, tracker: Tracker, journal: Journal) -> APIRouter:
     router = APIRouter(prefix="/api/v1/requests", tags=["requests"])
-    in_flight, scheduler = services.tracker.in_flight, services.dispatcher.scheduler
+    in_flight, scheduler = tracker.in_flight, dispatcher.scheduler
 
     def key_of(name: str) -> str:
         if name in in_flight or name in journal.settled:
@@ -107,7 +107,7 @@ def request_routes(services: Services, journal: Journal) -> APIRouter:
         if job.phase is not Phase.WAITING:
             raise HTTPException(409, f"this request is {job.phase}; only a waiting one can be promoted")
         limited = WaitReason.TENANT_LIMIT in scheduler.wait_reasons_now(job)
-        services.dispatcher.promote(job)
+        dispatcher.promote(job)
         but = ", but it must wait until its tenant is under its limit of running requests" if limited else ""
         return _done("promoted", job, f"Promoted{but}.")
 

@@ -5,7 +5,7 @@ from typing import Literal
 
 from policies.job import Job, Outcome, Phase
 from sidecar.admin.views import FinishedRequest, LiveRequest, Named
-from sidecar.proxy.record import Record, milliseconds
+from sidecar.record import Record, milliseconds
 
 REFUSALS = frozenset(
     {Outcome.QUEUE_FULL, Outcome.RATE_LIMITED, Outcome.WAITED_TOO_LONG, Outcome.DEADLINE_MISSED}

@@ -7,7 +7,7 @@ from itertools import islice
 from policies.job import Job
 from policies.scheduler import Scheduler
 from predictor.learning.accuracy import Accuracy
-from sidecar.admin.backends import backend_view
+from sidecar.admin.backends import BackendViews
 from sidecar.admin.journal import Journal
 from sidecar.admin.policy import PolicySwitch
 from sidecar.admin.predictor import predictor_view
@@ -15,7 +15,7 @@ from sidecar.admin.rows import live_row
 from sidecar.admin.sums import BUCKET_S
 from sidecar.admin.views import History, LiveRequest, Snapshot
 from sidecar.forecasting.learning.learner import Learner
-from sidecar.proxy.services import Services
+from sidecar.proxy.drain import Drain
 
 _MAX_WAITING, _MAX_RUNNING = 200, 300
 _ROWS_AT_ONCE, _REST_S = 5, 0.004
@@ -24,10 +24,24 @@ _ACCURACY_FRESH_S, _QUICK_ANSWERS = 10.0, 200  # scoring a full window takes mil
 
 class Snapshots:
     def __init__(
-        self, instance: str, services: Services, journal: Journal, policy: PolicySwitch, learner: Learner
+        self,
+        instance: str,
+        scheduler: Scheduler,
+        journal: Journal,
+        backends: BackendViews,
+        policy: PolicySwitch,
+        learner: Learner,
+        drain: Drain,
+        *,
+        clustered: bool,
     ) -> None:
-        self._instance, self._services, self._journal = instance, services, journal
-        self._policy, self._learner = policy, learner
+        self._instance, self._scheduler, self._journal, self._backends = (
+            instance,
+            scheduler,
+            journal,
+            backends,
+        )
+        self._policy, self._learner, self._drain, self._clustered = policy, learner, drain, clustered
         self._accuracy, self._scored_s = Accuracy(), -math.inf
 
     def history(self) -> History:
@@ -40,13 +54,9 @@ class Snapshots:
 
     async def take(self) -> Snapshot:
         """Its changes are those since the last one, up to the moment that it returns."""
-        waiting = await first_in_line(self._services.dispatcher.scheduler, _MAX_WAITING)
-        services, journal, totals = self._services, self._journal, self._journal.totals
-        scheduler, now_s, at_s = (
-            services.dispatcher.scheduler,
-            asyncio.get_running_loop().time(),
-            journal.at_s(),
-        )
+        scheduler, journal, totals = self._scheduler, self._journal, self._journal.totals
+        waiting = await first_in_line(scheduler, _MAX_WAITING)
+        now_s, at_s = asyncio.get_running_loop().time(), journal.at_s()
         running = list(islice(scheduler.pool.running(), _MAX_RUNNING))
         if now_s > self._scored_s + _ACCURACY_FRESH_S or self._accuracy.answers < _QUICK_ANSWERS:
             self._accuracy, self._scored_s = self._learner.accuracy.summary(), now_s
@@ -54,8 +64,8 @@ class Snapshots:
             **journal.take_changes(),
             "instance": self._instance,
             "at_s": at_s,
-            "draining": services.draining,
-            "clustered": services.settings.redis is not None,
+            "draining": self._drain.begun,
+            "clustered": self._clustered,
             "policy": self._policy.view(),
             "counts": {
                 "waiting": scheduler.waiting_count,
@@ -71,7 +81,7 @@ class Snapshots:
             "open_spans": journal.timeline.open_spans(),
             "tenant_window_s": journal.tenants.window_s,
             "tenants": journal.tenants.rows(scheduler, [*running, *waiting], at_s),
-            "backends": [backend_view(services, journal, each) for each in services.fleet.backends.values()],
+            "backends": self._backends.all(),
             "predictor": predictor_view(self._learner, self._accuracy),
         }
 

@@ -8,7 +8,7 @@ from policies.job import Job, Outcome
 from policies.scheduler import Scheduler
 from sidecar.admin.rows import REFUSALS, shown
 from sidecar.admin.views import Bucket, TenantView
-from sidecar.proxy.record import Record, milliseconds
+from sidecar.record import Record, milliseconds
 
 BUCKET_S, _BUCKETS = 10, 360
 _SLICE_S, _SLICES = 60, 5

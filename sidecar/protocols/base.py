@@ -53,6 +53,7 @@ class Ending(Enum):
 class Codec(ABC):
     name: str
     limit_fields: tuple[str, ...]
+    max_unload_bytes = 0  # a larger body is surely not one that `only_unloads`
     answers_in_text = True  # so that a reply's size says how many tokens it holds
     envelope_frames = 0  # frames of a whole stream that carry no token
 
@@ -65,8 +66,8 @@ class Codec(ABC):
         answers = min(choices * _count_prompts(body.get("prompt")), _MAX_ANSWERS) if self.generates else 0
         return Work(prompt, estimate_prompt_tokens(body, prompt), answers)
 
-    def passes_at_once(self, body: Json) -> bool:
-        """True for a body that asks for no work, on a route that usually does."""
+    def only_unloads(self, body: Json) -> bool:
+        """True for a body that asks for no work, but to have a model unloaded."""
         return False
 
     def streams(self, body: Json) -> bool:

@@ -20,6 +20,7 @@ class Ollama(Codec):
     name = "ollama"
     limit_fields = ("num_predict",)
     envelope_frames = 1
+    max_unload_bytes = 256
 
     def read(self, body: Json) -> Work:
         work = super().read(body)
@@ -32,7 +33,7 @@ class Ollama(Codec):
             work.runner_options = orjson.dumps(chosen).decode() if chosen else ""
         return work
 
-    def passes_at_once(self, body: Json) -> bool:
+    def only_unloads(self, body: Json) -> bool:
         """An unload: no prompt, and a `keep_alive` of zero."""
         if body.get("prompt") or body.get("messages") or body.get("input"):
             return False

@@ -75,7 +75,7 @@ _PREFLIGHT = Caller("", Quota(), ServiceClass.STANDARD, "", admin=False)
 
 
 class Authenticator:
-    def __init__(self, settings: Settings) -> None:
+    def configure(self, settings: Settings) -> None:
         self._keys = {
             key.digest(): (each.name, key.delegate) for each in settings.tenants for key in each.keys
         }

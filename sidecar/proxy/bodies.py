@@ -4,6 +4,7 @@ import asyncio
 import time
 
 from policies.admission.shares import Holders, Shares
+from sidecar.config import Settings
 from sidecar.http.encoding import decompress
 from sidecar.http.exchange import Exchange
 from sidecar.http.messages import HttpError, RequestHead
@@ -28,9 +29,9 @@ class BodyBudget:
         self.decompressing = asyncio.Semaphore(_MAX_UNPACKED_AT_ONCE)
         self.summarising = asyncio.Semaphore(_MAX_UNPACKED_AT_ONCE)
 
-    def set_limits(self, max_body_bytes: int, max_total_bytes: int) -> None:
-        self.max_body_bytes = min(max_body_bytes, max_total_bytes)
-        self.max_total_bytes = max_total_bytes
+    def configure(self, settings: Settings) -> None:
+        self.max_total_bytes = settings.queue.max_bytes
+        self.max_body_bytes = min(settings.limits.max_body_bytes, self.max_total_bytes)
 
     def check_size(self, body_bytes: int) -> None:
         if body_bytes > self.max_body_bytes:
@@ -71,15 +72,15 @@ class Body:
         "_held_bytes",
         "_holders",
         "_plain_bytes",
+        "from_worker",
         "is_form",
         "raw",
-        "summary",
     )
 
     def __init__(self, budget: BodyBudget) -> None:
         self.raw = b""  # what the backend gets: the client's own bytes, unless isolation has edited them
         self.is_form = False
-        self.summary: ParsedBody | None = None  # of a heavy one, which is never parsed here
+        self.from_worker: ParsedBody | None = None  # of a heavy one, which is never parsed here
         self._budget = budget
         self._encoding = b""
         self._exchange: Exchange | None = None
@@ -119,7 +120,7 @@ class Body:
         budget, form_type = self._budget, head.text(b"content-type") if self.is_form else ""
         reading = Reading(head.text(b"content-encoding"), form_type, budget.max_body_bytes, isolation)
         async with budget.summarising:
-            self.summary = summary = await summarise(self.raw, reading)
+            self.from_worker = summary = await summarise(self.raw, reading)
             budget.check_size(summary.plain_bytes)
             if isolation and summary.cleaned:
                 await self._replace(head, summary.cleaned)

@@ -2,20 +2,28 @@
 
 import contextlib
 import re
-import secrets
 from collections.abc import Awaitable
 
 import orjson
 
+from sidecar.config import Settings
+from sidecar.fleet.fleet import Fleet
 from sidecar.fleet.membership import INSTANCE_PATH
 from sidecar.http.exchange import Exchange
+from sidecar.http.hosts import HostGuard
 from sidecar.http.messages import HttpError
 from sidecar.protocols import Purpose, Route, route_of
+from sidecar.proxy.authentication import Authenticator
+from sidecar.proxy.bodies import BodyBudget
+from sidecar.proxy.cors import Cors
+from sidecar.proxy.drain import Drain
 from sidecar.proxy.errors import send_error
-from sidecar.proxy.request import QueuedRequest
-from sidecar.proxy.services import Services
+from sidecar.proxy.holders import holders_of
+from sidecar.proxy.runner import Runner
+from sidecar.proxy.tracking import Tracker
 from sidecar.proxy.unqueued import routing
 from sidecar.proxy.unqueued.call import Call
+from sidecar.telemetry.monitor import Monitor
 from sidecar.telemetry.snapshot import GPUS_PATH
 
 _REQUESTS_PATH = "/headway/requests/"
@@ -26,28 +34,55 @@ _HASH, _PERCENT = b"#%"
 
 
 class Handler:
-    def __init__(self, services: Services) -> None:
-        self.instance_id = secrets.token_hex(8)
-        self._services = services
+    def __init__(
+        self,
+        instance_id: str,
+        runner: Runner,
+        fleet: Fleet,
+        authenticator: Authenticator,
+        budget: BodyBudget,
+        cors: Cors,
+        tracker: Tracker,
+        monitor: Monitor,
+        drain: Drain,
+    ) -> None:
+        self._instance_id, self._runner, self._fleet, self._authenticator = (
+            instance_id,
+            runner,
+            fleet,
+            authenticator,
+        )
+        self._budget, self._cors, self._tracker, self._monitor, self._drain = (
+            budget,
+            cors,
+            tracker,
+            monitor,
+            drain,
+        )
+
+    def configure(self, settings: Settings) -> None:
+        self._host_guard = (
+            HostGuard(settings.allowed_hosts) if settings.guards_hosts(settings.listen) else None
+        )
 
     def serve(self, exchange: Exchange) -> Awaitable[None]:
         return self._serve_a_page(exchange) if b"origin" in exchange.head.fields else self._serve(exchange)
 
     def refuse(self, exchange: Exchange, error: HttpError) -> None:
-        send_error(exchange, error, self._services.cors.headers(exchange.head))
+        send_error(exchange, error, self._cors.headers(exchange.head))
 
     async def _serve_a_page(self, exchange: Exchange) -> None:
         try:
             await self._serve(exchange)
         except HttpError:
-            await self._services.cors.refresh(exchange.head)
+            await self._cors.refresh(exchange.head)
             raise
 
     def _serve(self, exchange: Exchange) -> Awaitable[None]:
-        services, head = self._services, exchange.head
-        if services.draining:  # so that its client connects to another replica before this one closes
+        head = exchange.head
+        if self._drain.begun:  # so that its client connects to another replica before this one closes
             exchange.keep_alive = False
-        if services.host_guard and not services.host_guard.admits(head.text(b"host")):
+        if self._host_guard and not self._host_guard.admits(head.text(b"host")):
             raise HttpError(403, "this Host is not allowed; add it to allowed_hosts")
         if head.path.startswith("/headway/"):
             return self._answer(exchange)
@@ -57,9 +92,10 @@ class Handler:
             raise HttpError(426, "WebSocket is not served, since it would bypass the queue; use HTTP")
         route = route_of(head.method, head.path)
         if route.purpose is Purpose.WORK:
-            return QueuedRequest(services, exchange, route).run()
-        caller = services.authenticator.admit(head, exchange.peer, route)
-        return self._pass_through(Call(services, exchange, caller), route)
+            return self._runner.run(exchange, route)
+        caller = self._authenticator.admit(head, exchange.peer, route)
+        holders = holders_of(self._authenticator, caller, exchange.peer)
+        return self._pass_through(Call(exchange, caller, holders, self._fleet, self._budget), route)
 
     async def _pass_through(self, call: Call, route: Route) -> None:
         try:
@@ -68,10 +104,10 @@ class Handler:
         finally:
             call.release()
         if call.head.is_preflight and call.response:
-            self._services.cors.note(call.head, call.response)
+            self._cors.note(call.head, call.response)
         if route.purpose is Purpose.MANAGEMENT:
             for backend in call.reached:
-                self._services.fleet.check_soon(backend)
+                self._fleet.check_soon(backend)
 
     async def _answer(self, exchange: Exchange) -> None:
         answer = orjson.dumps(self._own_answer(exchange))
@@ -80,14 +116,14 @@ class Handler:
     def _own_answer(self, exchange: Exchange) -> dict[str, object]:
         head = exchange.head
         if head.path == INSTANCE_PATH:
-            return {"id": self.instance_id}
+            return {"id": self._instance_id}
         is_route = head.path == GPUS_PATH or head.path.startswith(_REQUESTS_PATH)
         if head.method not in (b"GET", b"HEAD") or not is_route:
             raise HttpError(404, "no such route")
-        owner = self._services.authenticator.identify(head, exchange.peer).owner
+        owner = self._authenticator.identify(head, exchange.peer).owner
         if head.path == GPUS_PATH:
-            return self._services.monitor.published()
-        found = self._services.tracker.look_up(owner, head.path.removeprefix(_REQUESTS_PATH))
+            return self._monitor.published()
+        found = self._tracker.look_up(owner, head.path.removeprefix(_REQUESTS_PATH))
         if found is None:
             raise HttpError(404, "you have no waiting or running request with this id")
         return found

@@ -81,7 +81,7 @@ class Isolation(NamedTuple):
             raise HttpError(400, f"the body has more than {MAX_FIELDS} fields")
         if "mm_hashes" in section(fields, "features"):
             raise HttpError(403, "naming cached media by its hash needs the key of an admin tenant")
-        if codec_of(self.path).passes_at_once(fields):
+        if codec_of(self.path).only_unloads(fields):
             raise HttpError(403, "unloading a model needs the key of an admin tenant")
 
     def _forbidden(self, fields: Json) -> list[str]:

@@ -43,7 +43,7 @@ class Outgoing:
         self._head, self._body = head, body
         self._salt = salt if parsed else None
         self._known_clean = bool(parsed) and not has_reserved(parsed) and not (salt and SALT_FIELD in parsed)
-        self._asks_no_transfer = bool(parsed) and not has_transfer(parsed) and not body.summary
+        self._asks_no_transfer = bool(parsed) and not has_transfer(parsed) and not body.from_worker
 
     def to(self, backend: Backend, priority: int | None, resumed: Json | None) -> tuple[Headers, bytes]:
         """`resumed` stands in for the client's body. Raises HttpError."""
@@ -56,8 +56,8 @@ class Outgoing:
         plain: bytes | None = None
         if resumed is not None:
             plain = orjson.dumps(with_only(ours, resumed) if guarded else resumed)
-        elif self._body.summary:  # too large to parse here, so its priority goes by header alone
-            plain = self._checked(self._body.summary) if guarded else None
+        elif self._body.from_worker:  # too large to parse here, so its priority goes by header alone
+            plain = self._checked(self._body.from_worker) if guarded else None
             if SALT_FIELD in ours:  # of two fields with one name, engines take the last
                 plain = _appended(plain or self._body.raw, {SALT_FIELD: ours[SALT_FIELD]})
         elif ours or (guarded and not self._known_clean):

@@ -7,16 +7,17 @@ import asyncio
 import logging
 from collections.abc import Callable
 
-from sidecar.proxy.record import Record
+from sidecar.record import Record
 
 log = logging.getLogger("headway")
 
-_DELAY_S, _MAX_UNREAD = 0.02, 64
+_MAX_UNREAD = 64
 
 
 class Records:
-    def __init__(self, readers: list[Callable[[Record], None]]) -> None:
-        self._readers = readers
+    def __init__(self, delay_s: float = 0.02) -> None:
+        self.readers: list[Callable[[Record], None]] = []
+        self.delay_s = delay_s
         self._unread: list[Record] = []
         self._timer: asyncio.TimerHandle | None = None
         self._has_failed = False
@@ -24,7 +25,7 @@ class Records:
     def add(self, record: Record) -> None:
         self._unread.append(record)
         if self._timer is None:
-            self._timer = asyncio.get_running_loop().call_later(_DELAY_S, self.flush)
+            self._timer = asyncio.get_running_loop().call_later(self.delay_s, self.flush)
         elif len(self._unread) >= _MAX_UNREAD:
             self.flush()
 
@@ -33,7 +34,7 @@ class Records:
         if self._timer:
             self._timer.cancel()
         records, self._unread, self._timer = self._unread, [], None
-        for read in self._readers:
+        for read in self.readers:
             for record in records:
                 try:
                     read(record)

@@ -3,11 +3,11 @@
 import asyncio
 import contextlib
 import functools
+from collections.abc import Container
 
 import httpx
 
 from policies.job import Job
-from sidecar.config import Settings
 from sidecar.engines.base import Engine
 from sidecar.engines.resume_check import why_not_resumable
 from sidecar.fleet.backend import Backend
@@ -18,7 +18,7 @@ from sidecar.protocols.continuation import Continuation
 from sidecar.protocols.reading import token_limit
 from sidecar.protocols.unpausable import Unpausable, unpausable_reasons
 from sidecar.proxy.bodies import Body
-from sidecar.proxy.response import Reply
+from sidecar.proxy.response import Response
 
 PATIENCE_S = 3.0  # for the check and a place to cut; and again for counting tokens
 
@@ -28,19 +28,19 @@ class CannotResume(UpstreamError):
 
 
 class Resumer:
-    def __init__(self, job: Job, reply: Reply, body: Body) -> None:
-        self.unpausable: Unpausable | None = Unpausable.API  # in the request itself
-        self._job, self._reply, self._body = job, reply, body
+    def __init__(self, job: Job, response: Response, body: Body) -> None:
+        self.unpausable: Unpausable | None = Unpausable.API
+        self._job, self._response, self._body = job, response, body
         self._path = ""
         self._continuation: Continuation | None = None
         self._token_limit: int | None = None
         self._may_cut_thinking = self._has_tools = False
         self._original_tokens: int | None = None
+        self._began_on: Backend | None = None
         self._cut_on: Backend | None = None  # which checked and counted the text so far
 
-    def consider(self, head: RequestHead, codec: Codec, body: Json, settings: Settings) -> None:
+    def consider(self, head: RequestHead, codec: Codec, body: Json, tolerated: Container[Unpausable]) -> None:
         """Decides what the request itself allows."""
-        tolerated = getattr(settings.classes, self._job.service_class).pause_despite
         self._path, continuation = head.path, codec.continuation(head.path)
         if head.text(b"x-headway-preempt").lower() == "off":
             self.unpausable = Unpausable.OPTED_OUT
@@ -48,23 +48,35 @@ class Resumer:
             self.unpausable = Unpausable.API
         elif not codec.streams(body):
             self.unpausable = Unpausable.NOT_STREAMED
-        elif self._body.summary:
+        elif self._body.from_worker:
             self.unpausable = Unpausable.CONTEXT
         else:
             self.unpausable = next((each for each in unpausable_reasons(body) if each not in tolerated), None)
         if self.unpausable is None:
             self._continuation, self._token_limit = continuation, token_limit(body, codec.limit_fields)
-            self._may_cut_thinking, self._has_tools = (
-                Unpausable.THINKING in tolerated,
-                bool(body.get("tools")),
-            )
+            self._may_cut_thinking = Unpausable.THINKING in tolerated
+            self._has_tools = bool(body.get("tools"))
 
     def begin_on(self, backend: Backend) -> None:
-        self._reply.continuation = self._continuation if backend.engine.resumes else None
+        self._began_on = backend
+        self._response.continuation = self._continuation if backend.engine.resumes else None
+
+    def why_never_paused(self) -> Unpausable | None:
+        """As far as is known. None if it was paused, or could have been."""
+        if self._job.pauses:
+            return None
+        if self.unpausable or self._began_on is None:
+            return self.unpausable or Unpausable.UNCHECKED
+        if (continuation := self._response.continuation) is None:
+            return Unpausable.API
+        engine = (self._cut_on or self._began_on).engine
+        if continuation.thinks() and not self.cuts_thinking(engine):
+            return Unpausable.THINKING
+        return self.verdict(engine)
 
     def is_over(self) -> bool:
         """The client has all of the answer, or all that its limit allows."""
-        if (continuation := self._reply.continuation) is None:
+        if (continuation := self._response.continuation) is None:
             return False
         continuation.catch_up()
         at_limit = self._token_limit is not None and continuation.tokens >= self._token_limit
@@ -72,7 +84,7 @@ class Resumer:
 
     def could_go_on(self, source: Backend, target: Backend) -> bool:
         """As far as can be told without asking `target`."""
-        if (continuation := self._reply.continuation) is None:
+        if (continuation := self._response.continuation) is None:
             return False
         continuation.catch_up()
         engine, cut_point = target.engine, continuation.back_at_cut_point()
@@ -93,10 +105,8 @@ class Resumer:
     async def check(self, engine: Engine, continuation: Continuation) -> Unpausable | None:
         """Raises httpx.HTTPError."""
         unpausable = await why_not_resumable(engine, self._path, self._request, continuation)
-        if (
-            unpausable is Unpausable.TEMPLATE and continuation.thinking
-        ):  # it may do for answers that have none
-            return Unpausable.THINKING
+        if unpausable is Unpausable.TEMPLATE and continuation.thinking:
+            return Unpausable.THINKING  # the template may do for answers that have none
         if unpausable in (None, Unpausable.TEMPLATE):
             engine.remember_template((self._job.model, self._has_tools), unpausable)
         return unpausable
@@ -117,7 +127,7 @@ class Resumer:
 
     async def body_for(self, backend: Backend) -> Json | None:
         """None if the client's own body will do. Raises CannotResume if the answer might start again."""
-        continuation, engine = self._reply.continuation, backend.engine
+        continuation, engine = self._response.continuation, backend.engine
         assert continuation
         cut_point, moved = continuation.back_at_cut_point(), backend is not self._cut_on
         if not (cut_point.text or cut_point.thinking):

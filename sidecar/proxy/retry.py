@@ -1,23 +1,47 @@
-"""Whether a request whose attempt has failed may move to another backend."""
+"""The one place that decides what follows an attempt which did not finish."""
 
+import asyncio
 import math
-from collections.abc import Callable
-from enum import StrEnum, auto
+from collections.abc import Set
+from enum import Enum, auto
+from http import HTTPStatus
 
 from policies.endpoints.pool import Pool
-from policies.job import Job
-from sidecar.config.backends import RetrySettings
+from sidecar.config import Settings
 from sidecar.fleet.backend import Backend
+from sidecar.fleet.fleet import Fleet
+from sidecar.http.upstream import Unreachable, UpstreamError, UpstreamTimeout
+from sidecar.proxy.request import Request
+from sidecar.proxy.resuming import CannotResume
+from sidecar.record import Fault
 
 _RECENT_S = 10.0
 _MIN_RETRIES = 10
+# Ollama and vLLM answer 500 when the process that holds the model has died.
+_WORTH_RETRYING = frozenset({429, 500, 502, 503, 504, 529})
 
 
-class Fault(StrEnum):
-    UNREACHABLE = auto()  # the request was never sent
-    REJECTED = auto()  # the backend answered with an error that another might not
-    BROKEN = auto()
-    TIMEOUT = auto()
+class Step(Enum):
+    RESEND = auto()  # in the same slot, without the KV transfer that failed
+    MOVE = auto()  # queue again for another backend: a retry, or once committed a failover
+    YIELD = auto()  # queue again, as the scheduler asked: a pause, or before the commit a restart
+    FINISH = auto()  # the client has the whole answer, and lacks only its ending
+    FAIL = auto()
+
+
+class Interrupted(Exception):
+    """We ended an attempt, for another request's sake."""
+
+
+class Rejected(UpstreamError):
+    """The backend's own error, kept from the client because the request is to run again."""
+
+    def __init__(self, problem: str, moves_to: Set[str]) -> None:
+        super().__init__(problem)
+        self.moves_to = moves_to
+
+
+_FAULTS = {Unreachable: Fault.UNREACHABLE, Rejected: Fault.REJECTED, UpstreamTimeout: Fault.TIMEOUT}
 
 
 class RetryBudget:
@@ -50,33 +74,102 @@ class RetryBudget:
         self._requests, self._retries, self._counted_s = self._requests * kept, self._retries * kept, now_s
 
 
-class RetryState:
-    """One request's changes of backend."""
+class RetryPolicy:
+    def __init__(self, fleet: Fleet, pool: Pool, budget: RetryBudget) -> None:
+        self._fleet, self._pool, self._budget = fleet, pool, budget
+        self._loop = asyncio.get_running_loop()
 
-    def __init__(self, job: Job, budget: RetryBudget, backends: dict[str, Backend], pool: Pool) -> None:
-        self.retries: list[Fault] = []  # before the answer began
-        self.failovers = 0  # after
-        self._job, self._budget, self._backends, self._pool = job, budget, backends, pool
-        self._endpoints = pool.endpoints
+    def configure(self, settings: Settings) -> None:
+        self._settings = settings.retries
 
-    def options(
-        self, current: Backend, settings: RetrySettings, suits: Callable[[Backend], bool]
-    ) -> set[str]:
+    def decide(
+        self, request: Request, backend: Backend, error: Interrupted | UpstreamError, *, receives_kv: bool
+    ) -> Step:
+        if isinstance(error, Interrupted):
+            return Step.YIELD
+        committed, sent = request.lifecycle.is_committed, not isinstance(error, Unreachable | CannotResume)
+        moves_to = error.moves_to if isinstance(error, Rejected) else frozenset()
+        # The plain request shows whose fault a failed transfer was, unless the decoder itself seems down.
+        if receives_kv and sent and not committed:
+            moves_to = frozenset() if isinstance(error, Rejected) else self._another_decoder(request, backend)
+            if not moves_to:
+                return Step.RESEND
+        if request.doubted_transfer in request.suspects:  # the decoder fails without a transfer too
+            request.suspects.remove(request.doubted_transfer)
+        request.doubted_transfer = None
+        # A lone backend's own stream passes as it is, even if it breaks at the very end.
+        may_mend = bool(request.job.pauses or request.failovers) or len(self._fleet.backends) > 1
+        is_over = committed and may_mend and request.resumer.is_over()
+        if not (is_over or moves_to):
+            moves_to = self._spend_a_move(request, backend, sent=sent)
+        if not isinstance(error, Rejected | CannotResume):
+            self._fleet.report_failure(backend, error)
+        if is_over or not moves_to:
+            return Step.FINISH if is_over else Step.FAIL
+        self._note_move(request, error, moves_to)
+        return Step.MOVE
+
+    def after_status(self, request: Request, backend: Backend, status: int) -> Set[str]:
+        """Where a request may move that its backend answered with an error. If nowhere, the client gets that.
+
+        Engines answer 500 to some bad requests, so it counts against one only if another does better.
+        """
+        if (
+            status == HTTPStatus.INTERNAL_SERVER_ERROR
+            and self._settings.max_retries
+            and self._settings.budget
+        ):
+            request.suspects.append(backend)
+        else:
+            self._fleet.report_status(backend, status)
+        if status in _WORTH_RETRYING and (moves_to := self._spend_a_move(request, backend, sent=True)):
+            return moves_to
+        request.suspects.clear()
+        return frozenset()
+
+    def could_move(self, request: Request, backend: Backend) -> bool:
+        return bool(self._options(request, backend, sent=True))
+
+    def blame_suspects(self, request: Request) -> None:
+        """Another backend has done what they could not."""
+        while request.suspects:
+            self._fleet.report_status(request.suspects.pop(), HTTPStatus.INTERNAL_SERVER_ERROR)
+
+    def _note_move(self, request: Request, error: UpstreamError, moves_to: Set[str]) -> None:
+        request.job.only_on = frozenset(moves_to)
+        if not request.lifecycle.is_committed:
+            request.retries.append(_FAULTS.get(type(error), Fault.BROKEN))
+            return
+        assert request.response.continuation
+        request.failovers, now_s = request.failovers + 1, self._loop.time()
+        request.response.continuation.cut(now_s - (request.lifecycle.decoding_since_s or now_s))
+
+    def _another_decoder(self, request: Request, decoder: Backend) -> Set[str]:
+        others = (self._fleet.backends[name] for name in self._options(request, decoder, sent=True))
+        has_one = any(not each.only_prefills and not each.problem for each in others)
+        return self._spend_a_move(request, decoder, sent=True) if has_one else frozenset()
+
+    def _spend_a_move(self, request: Request, backend: Backend, *, sent: bool) -> Set[str]:
+        """A request that never reached its backend has added no load, so it moves for free."""
+        if (options := self._options(request, backend, sent=sent)) and sent:
+            in_flight = self._pool.endpoints[backend.name].running_count
+            if not self._budget.spend(self._settings.budget, backend.name, in_flight, self._loop.time()):
+                return frozenset()
+        return options
+
+    def _options(self, request: Request, current: Backend, *, sent: bool) -> Set[str]:
         """Where it could go next. Empty unless one of them is fit to take it now."""
-        job = self._job
-        if len(self._backends) == 1 or len(self.retries) + self.failovers >= settings.max_retries:
-            return set()
-        others = (
-            self._backends[endpoint.name]
+        job, backends = request.job, self._fleet.backends
+        if len(backends) == 1 or len(request.retries) + request.failovers >= self._settings.max_retries:
+            return frozenset()
+        others = [
+            endpoint
             for endpoint in self._pool.having(job)
-            if endpoint.name != current.name
-        )
-        names = {
-            each.name for each in others if (job.only_on is None or each.name in job.only_on) and suits(each)
-        }
-        return names if any(self._backends[name].can_answer for name in names) else set()
-
-    def afford(self, current: Backend, settings: RetrySettings, now_s: float) -> bool:
-        return self._budget.spend(
-            settings.budget, current.name, self._endpoints[current.name].running_count, now_s
-        )
+            if endpoint.name != current.name and (job.only_on is None or endpoint.name in job.only_on)
+        ]
+        if request.lifecycle.is_committed:
+            others = [each for each in others if request.resumer.could_go_on(current, backends[each.name])]
+        elif sent and not request.is_repeatable:
+            return frozenset()
+        names = {each.name for each in others}
+        return names if any(backends[name].can_answer for name in names) else frozenset()

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from policies.job import Job, Phase
 from policies.scheduler import Scheduler
-from sidecar.proxy.record import milliseconds
+from sidecar.record import milliseconds
 
 _MAX_SHARE_OF_TIME = 0.05  # ranking a long queue is slow, and any number of callers may poll
 _SHORT_QUEUE = 200

@@ -129,4 +129,4 @@ class Stage:
 
     @property
     def engine(self):
-        return self.proxy.headway.services.fleet.backends["backend-1"].engine
+        return self.proxy.headway.fleet.backends["backend-1"].engine

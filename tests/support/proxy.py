@@ -48,14 +48,14 @@ class Proxy:
         self.headway = headway
         self._records = records
         self.http = http
-        self.scheduler = headway.services.dispatcher.scheduler
-        self.fleet = headway.services.fleet
+        self.scheduler = headway.dispatcher.scheduler
+        self.fleet = headway.fleet
         self._tasks = []
         self._writers = []
 
     @property
     def records(self):
-        self.headway.services.records.flush()
+        self.headway.records.flush()
         return self._records
 
     def post(self, body=None, path=CHAT, **options):
@@ -116,7 +116,7 @@ async def running_proxy(*backends, **settings):
     records = []
     async with Headway(settings_for(*backends, **settings), records.append) as headway:
         # Start-up gives a backend only a moment to be detected, and a busy machine can need longer.
-        fleet = headway.services.fleet.backends.values()
+        fleet = headway.fleet.backends.values()
         await eventually(lambda: all(each.problem != NOT_REACHED for each in fleet))
         limits = httpx.Limits(max_connections=None)
         async with httpx.AsyncClient(base_url=headway.url, timeout=20, limits=limits, verify=False) as http:
@@ -139,5 +139,5 @@ async def assert_serves_another(proxy, backend):
         pass
     call.reply({"for": "neighbour"})
     assert (await pending).json() == {"for": "neighbour"}
-    services = proxy.headway.services
-    await eventually(lambda: not (services.budget.held_bytes or services.tracker.in_flight))
+    headway = proxy.headway
+    await eventually(lambda: not (headway.budget.held_bytes or headway.tracker.in_flight))

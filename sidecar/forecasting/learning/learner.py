@@ -21,7 +21,7 @@ from sidecar.forecasting.learning.child import RetrainingFailed, retrain_in_chil
 from sidecar.forecasting.learning.lineage import Counts, Generation
 from sidecar.forecasting.learning.store import Snapshot
 from sidecar.forecasting.learning.store_thread import StoreThread
-from sidecar.proxy.record import Record
+from sidecar.record import Record
 
 log = logging.getLogger("headway")
 

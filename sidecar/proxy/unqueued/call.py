@@ -4,17 +4,17 @@ import asyncio
 import contextlib
 from collections.abc import Iterator, Sequence
 
+from policies.admission.shares import Holders
 from sidecar.fleet.backend import Backend
+from sidecar.fleet.fleet import Fleet
 from sidecar.http.exchange import Exchange
 from sidecar.http.messages import Headers, HttpError, ResponseHead
 from sidecar.http.upstream import Unreachable, UpstreamError
 from sidecar.protocols import Json
 from sidecar.proxy.authentication import Caller
-from sidecar.proxy.bodies import Body
-from sidecar.proxy.holders import holders_of
+from sidecar.proxy.bodies import Body, BodyBudget
 from sidecar.proxy.isolation import Isolation
 from sidecar.proxy.passthrough import pass_through, upstream_headers
-from sidecar.proxy.services import Services
 from sidecar.proxy.unqueued.answer import Answer
 
 _OF_THE_BODY = frozenset({b"content-length", b"etag", b"last-modified"})
@@ -23,21 +23,22 @@ _NOT_ASKED = frozenset({b"accept-encoding", b"if-none-match", b"if-modified-sinc
 
 
 class Call:
-    def __init__(self, services: Services, exchange: Exchange, caller: Caller) -> None:
+    def __init__(
+        self, exchange: Exchange, caller: Caller, holders: Holders, fleet: Fleet, budget: BodyBudget
+    ) -> None:
         self.exchange = exchange
         self.caller = caller
         self.head = exchange.head
-        self.fleet = services.fleet
+        self.fleet = fleet
         self.reached: list[Backend] = []
         self.response: ResponseHead | None = None  # the one that was relayed
-        self._authenticator = services.authenticator
-        self._body = Body(services.budget)
+        self._holders = holders
+        self._body = Body(budget)
         self._raw: bytes | None = None  # until it is read, the body is streamed
 
     async def read(self, isolation: Isolation | None = None) -> Json:
         """Holds the body, within the limits on one that queues."""
-        holders = holders_of(self._authenticator, self.caller, self.exchange.peer)
-        parsed = await self._body.read(self.exchange, holders, isolation)
+        parsed = await self._body.read(self.exchange, self._holders, isolation)
         self._raw = self._body.raw
         return parsed
 

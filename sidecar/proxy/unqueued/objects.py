@@ -17,7 +17,7 @@ _SEARCH_S = 5.0
 _CANNOT_SAY = frozenset({429, 500, 502, 503, 504})
 
 
-async def home_of(call: Call, body: Json) -> Backend | None:
+async def holder_of(call: Call, body: Json) -> Backend | None:
     """None if the request names no object that a backend is known to hold. Raises HttpError."""
     affinity = [await _locate(call, each) for each in references(call.head.method, call.head.path, body)]
     return next(filter(None, affinity), None)

@@ -12,7 +12,7 @@ from sidecar.proxy.unqueued import harmless, listings, lora
 from sidecar.proxy.unqueued.answer import Answer
 from sidecar.proxy.unqueued.broadcast import broadcast
 from sidecar.proxy.unqueued.call import Call
-from sidecar.proxy.unqueued.objects import home_of
+from sidecar.proxy.unqueued.objects import holder_of
 
 _BLOBS, _MODELS = "/api/blobs/", "/v1/models/"
 _UPLOADS = "(uploads)"  # one home for all blobs, since a model is created from several
@@ -34,7 +34,7 @@ async def answer(call: Call, route: Route) -> None:
     names_a_model = route.takes_json or (path in _NAMES_A_MODEL and method in (b"POST", b"DELETE"))
     reads_body = names_a_model and (several or call.caller.keyed)
     body = await call.read(call.caller.isolation(path, route)) if reads_body else {}
-    if home := await home_of(call, body):
+    if home := await holder_of(call, body):
         return await call.relay([home])
     if restricted and path in (harmless.PROPS_PATH, *listings.PATHS):
         harmless.disarm_query(call.head)

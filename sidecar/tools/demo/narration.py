@@ -8,7 +8,7 @@ from rich.console import Console
 from rich.text import Text
 
 from policies.job import Outcome, SplitReason
-from sidecar.proxy.record import Record
+from sidecar.record import Record
 from sidecar.text import printable
 
 _QUIET_S = 8.0  # between two lines of one kind

@@ -6,7 +6,7 @@ import pytest
 from policies.job import Job, Outcome, ServiceClass
 from policies.queue_key import DEFAULT_QUEUE
 from policies.simulation.workload import exactly
-from sidecar.admin.benefit import Benefit, BenefitView
+from sidecar.admin.benefit import BenefitView
 from tests.support.proxy import chat
 
 
@@ -30,7 +30,7 @@ async def settle(proxy, backend):
 
 @pytest.fixture
 def benefit(proxy):
-    return Benefit(proxy.headway.services)
+    return proxy.headway.dashboard.benefit
 
 
 def saved(groups):
@@ -77,7 +77,7 @@ async def test_first_come_is_not_charged_for_a_resume(proxy, benefit, settle):
 
 
 async def test_models_do_not_wait_for_each_other_on_ollama(start, serve, settle):
-    benefit = Benefit((await start(await serve("ollama"))).headway.services)
+    benefit = (await start(await serve("ollama"))).headway.dashboard.benefit
     settle(benefit, -20, -20, -10, model="a")
     settle(benefit, -19, -10, -5, model="a:latest")
     settle(benefit, -18, -18, -17, model="b")
@@ -86,7 +86,7 @@ async def test_models_do_not_wait_for_each_other_on_ollama(start, serve, settle)
 
 
 async def test_a_tenants_own_limit_is_no_gain_for_the_others(start, settle):
-    benefit = Benefit((await start(slots=4, tenants=[{"name": "etl", "max_running": 1}])).headway.services)
+    benefit = (await start(slots=4, tenants=[{"name": "etl", "max_running": 1}])).headway.dashboard.benefit
     settle(benefit, -20, -20, -10, tenant="etl")
     settle(benefit, -19, -10, -5, tenant="etl")
     settle(benefit, -18, -18, -17, tenant="chat")
@@ -96,7 +96,7 @@ async def test_a_tenants_own_limit_is_no_gain_for_the_others(start, settle):
 @pytest.mark.parametrize("policy", ["fair", "fifo"])
 async def test_one_that_still_waits_counts_at_its_forecast(start, backend, policy):
     proxy = await start(policy=policy)
-    proxy.headway.services.on_record.append((benefit := Benefit(proxy.headway.services)).observe)
+    benefit = proxy.headway.dashboard.benefit
     proxy.post(chat("4000"), headers={"X-Headway-Tenant": "first"})
     await backend.next_call()
     await proxy.enqueue(chat("900"), headers={"X-Headway-Tenant": "long"})
@@ -126,7 +126,7 @@ async def test_a_view_is_shared_and_made_a_little_at_a_time(proxy, benefit, sett
     for number in range(500):
         settle(benefit, -number - 1, -number - 1, -number)
         job = Job(id=str(number), arrival_s=now_s, length=exactly(100))
-        proxy.headway.services.dispatcher.submit(job, lambda _: None)
+        proxy.headway.dispatcher.submit(job, lambda _: None)
     assert sum(1 for _ in benefit._estimate(now_s)) > 5 * 1000
 
     first, second = await asyncio.gather(benefit.view(), benefit.view())

@@ -61,7 +61,7 @@ async def test_waiting_tenants_make_no_calls_while_nothing_changes(busy, redis, 
     names = ["debtor", *ODD_NAMES, *(f"tenant {number}" for number in range(20))]
     answers = [await one.enqueue(chat("5"), headers=tenant(name)) for name in names]
     links, rules = [each.headway.cluster.link for each in (one, other)], one.scheduler.policy.config
-    set_policy = one.headway.services.dispatcher.set_policy
+    set_policy = one.headway.dispatcher.set_policy
     with redis.client() as client:
         for upset in (
             lambda: client.delete(*client.keys("*:spent:*"), *client.keys("*:level:*")),  # as if expired

@@ -7,14 +7,14 @@ from tests.support.proxy import chat, eventually
 
 
 def slots(proxy):
-    return proxy.headway.services.fleet.backends["backend-1"].engine.known_slots()
+    return proxy.headway.fleet.backends["backend-1"].engine.known_slots()
 
 
 @pytest.mark.parametrize(("kind", "expected"), [("ollama", 1), ("llama.cpp", 3), ("openai", 256)])
 async def test_detection(start, kind, expected):
     async with ScriptedBackend(kind) as backend:
         proxy = await start(backend, slots="auto")
-        assert proxy.headway.services.fleet.backends["backend-1"].engine.kind == kind
+        assert proxy.headway.fleet.backends["backend-1"].engine.kind == kind
         assert slots(proxy) == expected
 
 
@@ -75,5 +75,5 @@ async def test_a_server_error_during_detection_decides_nothing(start):
         backend.probe_status = 500
         proxy = await start(backend, slots="auto")
         backend.probe_status = 200
-        await eventually(lambda: proxy.headway.services.fleet.ready)
-        assert proxy.headway.services.fleet.backends["backend-1"].engine.kind == "ollama"
+        await eventually(lambda: proxy.headway.fleet.ready)
+        assert proxy.headway.fleet.backends["backend-1"].engine.kind == "ollama"

@@ -68,4 +68,4 @@ def test_any_json_can_be_read(body):
         work = codec_of(path).read(body)
         assert work.prompt_tokens >= 0
         assert all(isinstance(text, str) for _, text in work.prompt.turns)
-        assert codec_of(path).passes_at_once(body) in (True, False)
+        assert codec_of(path).only_unloads(body) in (True, False)

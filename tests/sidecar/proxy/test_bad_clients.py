@@ -54,7 +54,7 @@ async def test_a_steady_upload_may_outlast_the_read_timeout(start, backend, path
 async def test_a_slow_upload_gives_up_its_room_in_a_full_queue(start, backend, monkeypatch):
     proxy = await start(queue={"max_bytes": 1000})
     reader, _ = await proxy.connect(post() + b"Content-Length: 1000\r\n\r\n" + b"a" * 990)
-    await eventually(lambda: proxy.headway.services.budget.held_bytes == 990)
+    await eventually(lambda: proxy.headway.budget.held_bytes == 990)
     assert (await proxy.post()).status_code == 429
     monkeypatch.setattr(bodies, "_SLOW_UPLOAD_S", 0)
     await assert_serves_another(proxy, backend)
@@ -145,7 +145,7 @@ async def test_absurd_numbers_and_nesting_wait_their_turn_and_pass_as_they_are(
     running, contents = await backend.next_call(), list(absurd_bodies())
     headers = {"X-Headway-Deadline-Ms": "1e308"}
     waiting = [proxy.post(path=path, content=each, headers=headers) for each in contents]
-    await eventually(lambda: len(proxy.headway.services.tracker.in_flight) > len(contents))
+    await eventually(lambda: len(proxy.headway.tracker.in_flight) > len(contents))
     assert (await proxy.admin("/api/v1/queue")).status_code == 200
     assert all(math.isfinite(wait_s) for _, _, wait_s in proxy.scheduler.waiting(0.0))
     received = []

@@ -4,10 +4,10 @@ import asyncio
 import gc
 
 from sidecar.http.write_coalescer import WriteCoalescer
-from sidecar.proxy.attempts import Attempts
+from sidecar.proxy.attempt import Attempt
 from sidecar.proxy.bodies import Body
 from sidecar.proxy.records import Records
-from sidecar.proxy.request import QueuedRequest
+from sidecar.proxy.request import Request
 from tests.support.proxy import chat, eventually, wire
 
 
@@ -24,15 +24,16 @@ async def test_a_turns_first_write_is_made_at_once_and_the_rest_before_what_foll
 
 async def test_records_arrive_unasked_and_in_order_though_one_reader_fails(caplog):
     read = []
-    records = Records([lambda record: 1 / record, read.append])
+    records = Records()
+    records.readers += [lambda record: 1 / record, read.append]
     for number in (1, 0, 0, 2):
         records.add(number)
     assert await eventually(lambda: read) == [1, 0, 0, 2]
     assert caplog.text.count("could not be counted") == 1
 
 
-async def test_a_scrape_counts_the_request_that_has_just_ended(proxy, backend, monkeypatch):
-    monkeypatch.setattr("sidecar.proxy.records._DELAY_S", 60)
+async def test_a_scrape_counts_the_request_that_has_just_ended(proxy, backend):
+    proxy.headway.records.delay_s = 60
     response = proxy.post()
     (await backend.next_call()).reply()
     await response
@@ -48,7 +49,7 @@ async def test_a_request_that_comes_with_its_clients_leaving_has_one_record(prox
 
 async def test_a_finished_request_is_freed_without_the_collector(proxy, backend):
     def parts():
-        return sum(isinstance(each, QueuedRequest | Attempts | Body) for each in gc.get_objects())
+        return sum(isinstance(each, Request | Attempt | Body) for each in gc.get_objects())
 
     gc.collect()
     gc.disable()

@@ -76,7 +76,7 @@ async def test_wherever_it_breaks_the_client_sees_one_whole_answer(pair):
     await pair.open(policy="fifo", retries={"budget": 1})
     ends = list(itertools.accumulate(map(len, pair.frames())))
     for point in sorted([*ends, *(end - 5 for end in ends)]):
-        for backend in pair.proxy.headway.services.fleet.backends.values():
+        for backend in pair.proxy.headway.fleet.backends.values():
             backend.outlier_detector.answered(asyncio.get_running_loop().time())  # or it would be ejected
         events, record = await pair.run(point)
         assert_whole(pair, events, record)

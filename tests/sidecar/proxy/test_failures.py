@@ -38,7 +38,7 @@ async def test_down_then_back(proxy, backend, path, kind, frame, message):
     pending = proxy.post(path=path)
     (await backend.next_call()).reply()
     assert (await pending).status_code == 200
-    await eventually(lambda: proxy.headway.services.fleet.ready)
+    await eventually(lambda: proxy.headway.fleet.ready)
 
 
 @each_codec
@@ -94,7 +94,7 @@ async def test_a_hung_backend_gets_504_and_is_unready_until_it_answers(start, ba
 
     proxy.post()
     (await backend.next_call()).reply()
-    await eventually(lambda: proxy.headway.services.fleet.ready)
+    await eventually(lambda: proxy.headway.fleet.ready)
 
 
 async def test_garbage_gets_502(proxy, backend):
@@ -180,7 +180,7 @@ async def test_an_abandoned_waiter_never_runs(proxy, backend):
 
 async def test_a_thousand_random_cancellations_leave_nothing_behind(start, backend):
     rng, proxy = random.Random(1), await start(slots=12)
-    services, port = proxy.headway.services, httpx.URL(proxy.headway.url).port
+    headway, port = proxy.headway, httpx.URL(proxy.headway.url).port
 
     async def answer(call):
         await asyncio.sleep(rng.uniform(0, 0.004))
@@ -214,7 +214,7 @@ async def test_a_thousand_random_cancellations_leave_nothing_behind(start, backe
     await eventually(lambda: len(backend.writers) <= probe_connections and len(asyncio.all_tasks()) <= tasks)
 
     assert (proxy.scheduler.waiting_count, list(proxy.scheduler.pool.running())) == (0, [])
-    assert services.budget.held_bytes == 0
+    assert headway.budget.held_bytes == 0
     assert len({record.id for record in proxy.records}) == len(proxy.records)
     left = {
         (r.backend is not None, r.output_tokens > 0) for r in proxy.records if r.outcome is Outcome.CANCELLED

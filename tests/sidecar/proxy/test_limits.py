@@ -62,7 +62,7 @@ async def test_large_body_gets_413_before_it_ends(start, unfinished):
     proxy = await start(limits={"max_body_bytes": 1000})
     status, body = status_and_body(await proxy.raw(POST.replace(CHAT.encode(), b"/v1/messages") + unfinished))
     assert (status, body["error"]["type"]) == (413, "request_too_large")
-    assert proxy.headway.services.budget.held_bytes == 0
+    assert proxy.headway.budget.held_bytes == 0
 
 
 async def test_a_client_that_sends_it_all_first_still_reads_the_413(start):

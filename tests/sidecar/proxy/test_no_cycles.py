@@ -122,7 +122,7 @@ async def test_a_stream(start, backend, left_in_cycles, ending):
     elif ending == "client leaves":
         writer.close()
     elif ending == "operator":
-        assert [each.cancel() for each in proxy.headway.services.tracker.in_flight.values()] == [True]
+        assert [each.cancel() for each in proxy.headway.tracker.in_flight.values()] == [True]
     assert await left_in_cycles(proxy) == []
 
 

@@ -164,7 +164,7 @@ async def test_a_child_that_fails_gives_503(proxy, backend, child_runs, monkeypa
 
 
 async def test_a_client_that_leaves_meanwhile_leaves_nothing_behind(proxy, backend, child_runs):
-    child, budget = child_runs(HANGS), proxy.headway.services.budget
+    child, budget = child_runs(HANGS), proxy.headway.budget
     _, writer = await proxy.connect(wire(chat("a" * parse_worker.MAX_LIGHT_BYTES)))
     await eventually(lambda: budget.summarising._value == 1)
     writer.close()

@@ -48,7 +48,7 @@ async def test_a_reload_that_lowers_the_body_limit_spares_a_paused_request(stage
     await stage.begin(*WORDS, zipped=True)
     stage.ask()
     call = await stage.urgent_call()
-    stage.proxy.headway.services.budget.set_limits(10, 10)
+    stage.proxy.headway.budget.max_body_bytes = stage.proxy.headway.budget.max_total_bytes = 10
     call.reply({}, 400)
     await stage.next_leg(" end")
     assert text_in((await stage.end())[0]) == TEXT + " end"
@@ -138,7 +138,7 @@ async def test_a_render_that_fails_is_not_held_against_the_template(stage):
 async def test_doctor_tells_a_refusal_from_a_closed_template(stage, render_status, turn_end, found):
     await stage.open()
     stage.render_status, stage.turn_end = render_status, turn_end
-    (finding,) = await examine_pausing(stage.proxy.headway.services.fleet.backends["backend-1"], {})
+    (finding,) = await examine_pausing(stage.proxy.headway.fleet.backends["backend-1"], {})
     assert found in finding.found
 
 
@@ -159,7 +159,7 @@ async def test_a_backend_that_goes_away_during_a_pause_never_starts_the_answer_a
     await stage.begin(*WORDS)
     stage.ask()
     call = await stage.urgent_call()
-    backend = stage.proxy.headway.services.fleet.backends["backend-1"]
+    backend = stage.proxy.headway.fleet.backends["backend-1"]
     backend.failed("is unreachable")
     if comes_back == "as another engine":
         stage.backend.probes = {}

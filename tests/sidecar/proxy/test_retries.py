@@ -186,7 +186,7 @@ async def test_the_scheduler_hears_of_the_first_token_once_and_not_early(
     proxy, backend, path, preamble, token
 ):
     heard = []
-    proxy.headway.services.dispatcher.first_token = heard.append
+    proxy.headway.dispatcher.first_token = heard.append
     reader, _ = await proxy.connect(wire(chat(stream=True), path))
     call = await backend.next_call()
     call.start()

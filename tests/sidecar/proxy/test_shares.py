@@ -35,12 +35,12 @@ class Clients:
 
     async def send(self, key=None, name=None, address="127.0.0.1", body=PADDED):
         """Returns once the request runs, waits or is refused."""
-        services = self.proxy.headway.services
-        before = set(services.tracker.in_flight)
+        headway = self.proxy.headway
+        before = set(headway.tracker.in_flight)
         reply = asyncio.ensure_future(
             (await self.connect(wire(body, headers=headers(key, name)), address)).read()
         )
-        await eventually(lambda: reply.done() or services.tracker.in_flight.keys() - before)
+        await eventually(lambda: reply.done() or headway.tracker.in_flight.keys() - before)
         await asyncio.sleep(0.01)  # for whoever made way
         return reply
 
@@ -110,7 +110,7 @@ async def test_unfinished_uploads_give_up_their_room_at_once(clients, backend, p
     backends = [{"url": backend.url}] * 2  # with one, an unqueued body would be streamed
     callers = await clients(tenants=TENANTS, queue={"max_bytes": 10_000}, backends=backends)
     budget, upload = (
-        callers.proxy.headway.services.budget,
+        callers.proxy.headway.budget,
         wire(chat("x" * 3200), path, headers("flooder"))[:-1],
     )
     uploads = []

@@ -89,7 +89,7 @@ async def test_a_call_goes_to_those_that_can_answer_it(mixed, method, path, body
     assert (await proxy.http.request(method, path, json=body)).json() == {"status": "success"}
     assert [len(each) for each in calls] == reached
     assert all(call.json == body for each in calls for call in each if body)
-    assert proxy.headway.services.budget.held_bytes == 0
+    assert proxy.headway.budget.held_bytes == 0
 
 
 async def test_a_path_that_looks_like_a_bad_host_is_the_backends_to_refuse(mixed):

@@ -18,7 +18,7 @@ THERMAL = pynvml.nvmlClocksEventReasonSwThermalSlowdown
 
 
 def track(proxy, name="backend-1"):
-    return proxy.headway.services.monitor.tracks[name]
+    return proxy.headway.monitor.tracks[name]
 
 
 def told(proxy, name="backend-1"):
@@ -186,7 +186,7 @@ async def test_telemetry_follows_a_reload_and_is_summarised_off_the_loop_when_la
     assert told(proxy, "a").speed_share == 1
     assert track(proxy, "b").snapshot.problem == "there is no reading of GPU 3"
     proxy.headway.reconfigure(settings_for(backends=backends[1:], gpu="auto"))
-    await eventually(lambda: list(proxy.headway.services.monitor.tracks) == ["b"])
+    await eventually(lambda: list(proxy.headway.monitor.tracks) == ["b"])
     assert {key[1] for key in await gpu_metrics(proxy)} == {"b"}
 
 
@@ -205,7 +205,7 @@ async def test_a_kernel_that_hangs_on_a_gpu_stalls_neither_the_loop_nor_conditio
     throttle(nvml.gpus[0])
     proxy, released = await start(gpu="auto"), threading.Event()
     await eventually(lambda: told(proxy).speed_share < 1)
-    kernels = proxy.headway.services.forecaster.kernels
+    kernels = proxy.headway.forecaster.kernels
     kernels.gpu_name, kernels.summarise = "hung", lambda _: released.wait(20)
     try:
         await eventually(lambda: told(proxy) == Condition())

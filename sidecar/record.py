@@ -1,11 +1,18 @@
 """What a request leaves behind when it settles. Logs, metrics and learning read this, and nothing else."""
 
 from dataclasses import dataclass
+from enum import StrEnum, auto
 
 from policies.job import Job, Outcome, Reason, ServiceClass, SplitReason
 from sidecar.forecasting.forecaster import Estimate
 from sidecar.protocols.unpausable import Unpausable
-from sidecar.proxy.retry import Fault
+
+
+class Fault(StrEnum):
+    UNREACHABLE = auto()  # the request was never sent
+    REJECTED = auto()  # the backend answered with an error that another might not
+    BROKEN = auto()
+    TIMEOUT = auto()
 
 
 @dataclass(slots=True, kw_only=True)

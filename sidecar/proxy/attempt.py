@@ -1,0 +1,169 @@
+"""One sending of a request to one backend. Its response reaches the client in whole frames, metered."""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable, Set
+from http import HTTPStatus
+
+from policies.job import Outcome
+from sidecar.fleet.affinity import Affinity
+from sidecar.fleet.backend import Backend
+from sidecar.http.encoding import Decoder
+from sidecar.http.messages import Headers, HttpError, ResponseHead
+from sidecar.http.upstream import UpstreamError
+from sidecar.protocols import Codec, Ending
+from sidecar.protocols.meter import MAX_FRAME_BYTES, FrameTooLarge, Framing, Meter, SideMeter, framing_of
+from sidecar.protocols.objects import Reference
+from sidecar.proxy.lifecycle import State
+from sidecar.proxy.passthrough import Pipe
+from sidecar.proxy.request import Request
+from sidecar.proxy.retry import Interrupted, Rejected, RetryPolicy
+
+_MAX_REFUSAL_BYTES = 2048
+_MAX_PREAMBLE_BYTES = 2**20
+
+
+class Attempt(Pipe):
+    """The `on_` methods run inside the HTTP parser. An UpstreamError that they raise ends the attempt."""
+
+    def __init__(
+        self,
+        request: Request,
+        backend: Backend,
+        retry: RetryPolicy,
+        affinity: Affinity,
+        on_first_token: Callable[["Attempt"], None],
+    ) -> None:
+        super().__init__(request.exchange)
+        self.request, self.backend = request, backend
+        self.receives_kv = False  # another backend has read the prompt, and the transfer may yet fail
+        self._retry, self._affinity, self._on_first_token = retry, affinity, on_first_token
+        self._lifecycle, self._response = request.lifecycle, request.response
+        self._resumes = request.lifecycle.state is State.RESUMING
+        self._flowing = False  # nothing is to be done with whole frames but count them and pass them on
+        self._preamble = b""  # frames that prove nothing of a transfer, held back with the head
+        self._refusal: bytearray | None = None  # the body of a backend's error that came after our 200
+        self._frames_came: asyncio.Future[None] | None = None
+
+    async def send(self, headers: Headers, body: bytes | AsyncIterator[bytes]) -> Outcome:
+        """Raises Interrupted or UpstreamError."""
+        head = self.exchange.head
+        await self.backend.client.request(head.method, head.target, headers, body, self)
+        self.backend.answered()
+        return self._finish()
+
+    def interrupt(self) -> bool:
+        """Makes `send` raise Interrupted. False if it has already ended."""
+        return self.connection is not None and self.connection.interrupt(Interrupted())
+
+    async def next_frames(self) -> None:
+        self._frames_came, self._flowing = asyncio.get_running_loop().create_future(), False
+        await self._frames_came
+
+    def on_head(self, head: ResponseHead) -> None:
+        """The head is held back for as long as another attempt could still give the answer."""
+        self._head, self._meter = head, _meter_for(head, self.request.route.codec)
+        if head.status >= HTTPStatus.BAD_REQUEST or (self.receives_kv and head.status != HTTPStatus.OK):
+            self._ask_to_move(head.status, f"answered {head.status}")
+        may_move = head.status == HTTPStatus.OK and not self._resumes
+        if not (self.receives_kv or (may_move and self._retry.could_move(self.request, self.backend))):
+            self._commit()
+
+    def on_body(self, data: bytes) -> None:
+        if (meter := self._meter).streams:
+            if self._flowing and meter.passes(data):
+                self.exchange.write(data)
+                continuation = self._response.continuation
+                return continuation.delivered(data) if continuation else None
+            try:
+                return self._on_frames(meter.cut(data))
+            except FrameTooLarge:
+                raise UpstreamError(f"sent a frame larger than {MAX_FRAME_BYTES} bytes") from None
+        self._commit()
+        if self._refusal is not None:
+            self._refusal += data[: _MAX_REFUSAL_BYTES - len(self._refusal)]
+            return None
+        self.exchange.write(meter.feed(data))
+        return self._note_stored_id()
+
+    def _on_frames(self, frames: bytes) -> None:
+        frames, error = self._meter.split_at_error(frames)
+        if frames:
+            self._deliver(frames)
+        if error:
+            self._response.withheld_error = error
+            self._ask_to_move(HTTPStatus.INTERNAL_SERVER_ERROR, "ended its stream with an error")
+            self._deliver(error)
+
+    def _ask_to_move(self, status: int, problem: str) -> None:
+        """Returns if the client is to have the backend's error."""
+        moves_to: Set[str] = frozenset()
+        if self.receives_kv or (moves_to := self._retry.after_status(self.request, self.backend, status)):
+            raise Rejected(problem, moves_to)
+
+    def _commit(self) -> None:
+        if self._lifecycle.state is not State.ANSWERING and not self._response.commit(
+            self._head, self._meter
+        ):
+            self._refusal = bytearray()
+
+    def _deliver(self, frames: bytes) -> None:
+        lifecycle, response = self._lifecycle, self._response
+        # vLLM opens its stream before it reports that a KV transfer has failed.
+        if self.receives_kv and lifecycle.state is State.STARTING:
+            if not self._meter.shows_output(frames) and len(self._preamble) < _MAX_PREAMBLE_BYTES:
+                self._preamble += frames
+                return
+            frames, self._preamble = self._preamble + frames, b""
+        self._commit()
+        continuation = response.continuation
+        if self._resumes and continuation and not (frames := continuation.mend(frames)):
+            return
+        response.withheld_error = b""
+        self.exchange.write(response.meter.count(frames))
+        if lifecycle.decoding_since_s is None:
+            self._note_stored_id()
+            if response.meter.shows_output(frames):
+                lifecycle.decoding_since_s = asyncio.get_running_loop().time()
+                lifecycle.first_token_s = lifecycle.first_token_s or lifecycle.decoding_since_s
+                self._on_first_token(self)
+        if continuation:
+            continuation.delivered(frames)
+            if self._frames_came and not self._frames_came.done():
+                self._frames_came.set_result(None)
+        self._flowing = lifecycle.decoding_since_s is not None and not self._resumes
+
+    def _note_stored_id(self) -> None:
+        """At once, since the client may ask for it before its answer has ended."""
+        request, response = self.request, self._response
+        if request.stored_as and response.is_an_answer:
+            collection, owner_mark = request.stored_as
+            if reply_id := request.route.codec.reply_id(response.meter.sample()):
+                request.stored_as = None
+                self._affinity.remember(Reference(reply_id, collection).key, self.backend.name, owner_mark)
+
+    def _finish(self) -> Outcome:
+        """The backend's response has ended in good order. Raises UpstreamError if its answer had not."""
+        meter, response, status = self._meter, self._response, self._head.status
+        rest = self._preamble + meter.flush()
+        if self._resumes and response.continuation:
+            rest = response.continuation.mend(rest)
+        ending = (response.meter if self._resumes and meter.streams else meter).ending(rest)
+        # After a resume, an answer that just stops may be our doing, and must not pass for a short one.
+        if ending is Ending.MISSING or (ending is Ending.UNMARKED and self._resumes):
+            raise UpstreamError("ended its stream before the answer was finished")
+        self._commit()
+        if self._refusal is not None:
+            message = f"the backend answered {status}: {self._refusal.decode(errors='replace')}"
+            response.fail(HttpError(status, message), [])
+            return Outcome.BACKEND_ERROR
+        response.end(rest)
+        return Outcome.BACKEND_ERROR if ending is Ending.ERROR or status >= 400 else Outcome.COMPLETED
+
+
+def _meter_for(head: ResponseHead, codec: Codec) -> Meter:
+    fields = head.fields
+    framing = framing_of(fields.get(b"content-type", b"")) if head.status == 200 else Framing.NONE
+    coding = fields.get(b"content-encoding", b"")
+    if coding or (framing is not Framing.NONE and b"content-length" in fields):
+        return SideMeter(codec, framing, Decoder(coding))
+    return Meter(codec, framing)

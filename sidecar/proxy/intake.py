@@ -1,0 +1,187 @@
+"""Takes a request in: who sent it, what it asks for, and the job that the scheduler is to order."""
+
+import asyncio
+import functools
+from collections.abc import Callable
+
+from policies.admission.quotas import holders_with_class
+from policies.decisions import Decision
+from policies.estimates.length import default_length
+from policies.job import Job, Phase, ServiceClass
+from sidecar.config import Settings
+from sidecar.dispatcher import Dispatcher
+from sidecar.engines.ollama import CLOUD_QUEUE
+from sidecar.fleet.fleet import Fleet
+from sidecar.forecasting.batcher import ForecastBatcher
+from sidecar.forecasting.forecaster import Estimate
+from sidecar.http.exchange import Exchange
+from sidecar.protocols import Json, Route, Work
+from sidecar.protocols.blocks import BLOCK_TOKENS, prompt_blocks
+from sidecar.protocols.objects import made_in, references
+from sidecar.protocols.splitting import may_split
+from sidecar.protocols.unpausable import Unpausable
+from sidecar.proxy.authentication import Authenticator, Caller, request_id
+from sidecar.proxy.bodies import Body, BodyBudget
+from sidecar.proxy.classifier import Classifier, allowed_s
+from sidecar.proxy.errors import Refused
+from sidecar.proxy.holders import holders_of
+from sidecar.proxy.isolation import cache_salt
+from sidecar.proxy.lifecycle import Event
+from sidecar.proxy.outgoing import Outgoing
+from sidecar.proxy.request import Request
+from sidecar.proxy.retry import RetryBudget
+from sidecar.proxy.tracking import Tracker
+from sidecar.proxy.unqueued.call import Call
+from sidecar.proxy.unqueued.objects import holder_of
+
+
+class Intake:
+    def __init__(
+        self,
+        dispatcher: Dispatcher,
+        fleet: Fleet,
+        authenticator: Authenticator,
+        budget: BodyBudget,
+        retry_budget: RetryBudget,
+        batcher: ForecastBatcher,
+        tracker: Tracker,
+    ) -> None:
+        self._dispatcher, self._fleet, self._authenticator = dispatcher, fleet, authenticator
+        self._budget, self._retry_budget, self._batcher, self._tracker = (
+            budget,
+            retry_budget,
+            batcher,
+            tracker,
+        )
+        self._loop = asyncio.get_running_loop()
+
+    def configure(self, settings: Settings) -> None:
+        self._classifier = Classifier(settings.rules, keyed=self._authenticator.keyed)
+        self._classes, self._ping_interval_s = settings.classes, settings.queue.ping_interval_s
+        self._engine_sorts = any(each.priority != "none" for each in settings.backends)  # so it needs sizes
+
+    def begin(self, exchange: Exchange, route: Route) -> Request:
+        job = Job(
+            id=request_id(exchange.head), key=self._tracker.new_key(), arrival_s=self._loop.time(), tenant=""
+        )
+        request = Request(exchange, route, job, Body(self._budget), self._batcher)
+        exchange.on_shed = request.shed
+        return request
+
+    async def submit(self, request: Request, on_decision: Callable[[Decision], None]) -> bool:
+        """False if it only unloads a model, and so does not queue. Raises HttpError.
+
+        The parsed body is a second copy of the prompt, so it does not outlive this call.
+        """
+        exchange, job, codec, head = request.exchange, request.job, request.route.codec, request.exchange.head
+        caller = self._authenticator.admit(head, exchange.peer, request.route)
+        known_class = self._check_head(request, caller)
+        body = await request.body.read(
+            exchange, holders_with_class(job), caller.isolation(head.path, request.route)
+        )
+        work = codec.read(body)
+        if codec.only_unloads(body):
+            request.unloads = work.prompt.model
+            return False
+        if references(head.method, head.path, body):
+            holder = await holder_of(Call(exchange, caller, job.holders, self._fleet, self._budget), body)
+            job.only_on = frozenset({holder.name}) if holder else None
+        if collection := made_in(head.path, body):
+            request.stored_as = collection, caller.owner_mark if caller.keyed else ""
+        if caller.unnamed_delegate:
+            caller, known_class = self._authenticator.named_by_body(caller, body), None
+        self._describe(request, caller, known_class, work, body)
+        await self._enqueue(request, work, on_decision)
+        # A browser needs the backend's own CORS headers, which a ping would leave no room for.
+        if self._ping_interval_s and codec.answers_in_sse(body) and b"origin" not in head.fields:
+            request.response.ping_every(self._ping_interval_s)
+        return True
+
+    def _check_head(self, request: Request, caller: Caller) -> ServiceClass | None:
+        """Refuses a request before its body is sent, and gives its class, if the headers settle either."""
+        exchange, job = request.exchange, request.job
+        job.tenant, job.quota, job.body_bytes = caller.tenant, caller.quota, exchange.head.content_length or 0
+        job.holders = holders_of(self._authenticator, caller, exchange.peer)
+        if (budget_s := allowed_s(exchange.head)) is not None:
+            job.deadline_s = job.arrival_s + budget_s
+        known_class = self._classifier.classify(exchange, caller, None)
+        job.service_class = known_class or caller.service_class
+        self._fleet.require_a_backend()
+        may_unload = 0 < job.body_bytes <= request.route.codec.max_unload_bytes
+        if known_class and not (exchange.body_complete or caller.unnamed_delegate or may_unload):
+            self._budget.check_size(job.body_bytes)
+            if refusal := self._dispatcher.scheduler.refusal(job, job.arrival_s):
+                raise Refused(refusal)
+        return known_class
+
+    def _describe(
+        self, request: Request, caller: Caller, known_class: ServiceClass | None, work: Work, body: Json
+    ) -> None:
+        exchange, job, codec = request.exchange, request.job, request.route.codec
+        if request.body.from_worker:
+            work.prompt_tokens = request.body.from_worker.prompt_tokens
+        job.arrival_s = self._loop.time()  # a slow upload earns no place in the queue
+        job.tenant, job.quota, request.owner = caller.tenant, caller.quota, caller.owner
+        job.service_class = (
+            known_class or self._classifier.classify(exchange, caller, work) or caller.service_class
+        )
+        if caller.delegate:  # the body may have named its person
+            job.holders = holders_of(self._authenticator, caller, exchange.peer)
+        request.body.count_against(holders_with_class(job))
+        job.model, job.streams = work.prompt.model, codec.streams(body)
+        job.session = self._authenticator.session(exchange.head, job.tenant, work)
+        job.prompt_tokens, job.answers, job.body_bytes = (
+            work.prompt_tokens,
+            work.answers,
+            len(request.body.raw),
+        )
+        job.length = default_length(work.prompt.token_limit)
+        salt = cache_salt(caller.cache_scope, body) if caller.keyed else None
+        self._describe_for_routing(request, work, body, salt)
+        request.outgoing = Outgoing(exchange.head, request.body, body, salt)
+        request.is_repeatable = codec.is_repeatable(body)
+        preempts = self._dispatcher.scheduler.preempts
+        if preempts or len(self._fleet.backends) > 1:
+            tolerated = getattr(self._classes, job.service_class).pause_despite
+            request.resumer.consider(exchange.head, codec, body, tolerated)
+        if not preempts:
+            request.resumer.unpausable = Unpausable.OFF
+
+    def _describe_for_routing(self, request: Request, work: Work, body: Json, salt: str | None) -> None:
+        fleet, job, pool = self._fleet, request.job, self._dispatcher.scheduler.pool
+        path = request.exchange.head.path
+        job.queue_key, job.adapter = fleet.queue_key(work), fleet.adapter(work)
+        needs_ollama = request.route.codec.name == "ollama" or job.queue_key == CLOUD_QUEUE
+        if needs_ollama and job.only_on is None and len(fleet.backends) > 1:
+            job.only_on = fleet.ollamas_for(job)
+        if len(pool.endpoints) > 1 or any(endpoint.batch for endpoint in pool.endpoints.values()):
+            salted = salt and any(each.engine.takes_cache_salt(path) for each in fleet.backends.values())
+            job.blocks = prompt_blocks(body, job.adapter or job.model, salt if salted else None)
+            job.block_tokens = min(BLOCK_TOKENS, job.prompt_tokens / max(len(job.blocks), 1))
+        if pool.has_prefill_pool and job.only_on is None:
+            job.may_split = not request.body.from_worker and may_split(path, body)
+
+    async def _enqueue(self, request: Request, work: Work, on_decision: Callable[[Decision], None]) -> None:
+        """One whose size decides nothing starts first, and is forecast while the backend works."""
+        dispatcher, job = self._dispatcher, request.job
+        request.decision = self._loop.create_future()
+        request.lifecycle.advance(Event.SUBMIT)
+        self._retry_budget.note_request(job.arrival_s)
+        if not (work.answers and work.prompt.turns and dispatcher.scheduler.policy.uses_size):
+            dispatcher.submit(job, on_decision)
+        elif not self._engine_sorts and dispatcher.start_at_once(job, on_decision):
+            self._batcher.later(work.prompt, job.tenant, functools.partial(self._expect, request))
+        else:
+            self._expect(request, await self._batcher.estimate(work.prompt, job.tenant))
+            dispatcher.submit(job, on_decision)
+        self._tracker.add(request.owner, job, request.cancel)
+        if job.phase is Phase.WAITING:
+            self._fleet.contended(job.queue_key)
+            request.exchange.expect_a_wait()
+
+    def _expect(self, request: Request, estimate: Estimate | None) -> None:
+        job, request.estimate = request.job, estimate
+        if estimate:
+            job.length, job.predicted_tokens = estimate.length, round(estimate.length.median)
+            if job.phase is Phase.RUNNING:
+                self._dispatcher.scheduler.resize(job)

@@ -1,0 +1,182 @@
+"""Drives a request that queues: read it, then acquire a slot, run an attempt and act on its result."""
+
+import asyncio
+import functools
+import logging
+from collections.abc import AsyncIterator
+
+from policies.decisions import Decision, Refuse, Stop
+from policies.job import Outcome, Phase
+from sidecar.dispatcher import Dispatcher
+from sidecar.fleet.backend import Backend
+from sidecar.fleet.fleet import Fleet
+from sidecar.http.exchange import Exchange
+from sidecar.http.messages import HttpError
+from sidecar.http.upstream import UpstreamError
+from sidecar.protocols import Route
+from sidecar.proxy.attempt import Attempt
+from sidecar.proxy.drain import Drain
+from sidecar.proxy.errors import Refused, outcome_of
+from sidecar.proxy.intake import Intake
+from sidecar.proxy.passthrough import pass_through
+from sidecar.proxy.pausing import Pauser
+from sidecar.proxy.prefill import Prefiller
+from sidecar.proxy.priority import engine_priority
+from sidecar.proxy.request import Request
+from sidecar.proxy.retry import Interrupted, RetryPolicy, Step
+from sidecar.proxy.settlement import Settlement
+
+log = logging.getLogger("headway")
+
+
+class Runner:
+    def __init__(
+        self,
+        dispatcher: Dispatcher,
+        fleet: Fleet,
+        intake: Intake,
+        prefiller: Prefiller,
+        retry: RetryPolicy,
+        settlement: Settlement,
+        drain: Drain,
+    ) -> None:
+        self._dispatcher, self._fleet, self._intake, self._prefiller = dispatcher, fleet, intake, prefiller
+        self._retry, self._settlement, self._drain = retry, settlement, drain
+        self._loop = asyncio.get_running_loop()
+
+    async def run(self, exchange: Exchange, route: Route) -> None:
+        """However it ends, it settles exactly once. A client that leaves cancels this coroutine."""
+        request, outcome, error = self._intake.begin(exchange, route), Outcome.CANCELLED, None
+        try:
+            outcome, error = await self._run_to_an_end(request)
+            if error:
+                await self._settlement.prepare_refusal(request)
+        except asyncio.CancelledError:
+            outcome = request.response.outcome_on_leaving()
+            if self._drain.cut_off:
+                outcome, error = Outcome.SHUT_DOWN, HttpError(503, "the proxy is shutting down", 1)
+            raise
+        finally:
+            self._settlement.settle(request, outcome, error)
+
+    async def _run_to_an_end(self, request: Request) -> tuple[Outcome, HttpError | None]:
+        request.job.progress = pauser = Pauser(request, self._dispatcher, self._fleet)
+        try:
+            if await self._intake.submit(request, functools.partial(_on_decision, request, pauser)):
+                return await self._answer(request, pauser), None
+            return await self._unload(request), None
+        except asyncio.CancelledError:
+            if request.ending and not self._drain.cut_off and request.task and not request.task.uncancel():
+                return request.ending
+            raise
+        except HttpError as refusal:
+            return outcome_of(refusal), refusal.bare()
+        except UpstreamError as failure:
+            backend = request.lifecycle.backend
+            assert backend
+            failure.__traceback__ = None  # one of its frames holds it
+            return Outcome.BACKEND_FAILED, HttpError(failure.status, f"{backend.name} {failure}")
+        except Exception:
+            log.exception("a request failed inside the proxy")
+            return Outcome.INTERNAL_ERROR, HttpError(500, "internal error; the log has the cause")
+        finally:
+            pauser.abandon_stop()
+            request.task = None
+
+    async def _answer(self, request: Request, pauser: Pauser) -> Outcome:
+        """Raises Refused, or the UpstreamError of the last attempt."""
+        backend = await self._acquire_slot(request)
+        while True:
+            pauser.attempt = attempt = Attempt(
+                request, backend, self._retry, self._fleet.affinity, self._on_first_token
+            )
+            try:
+                return await self._run(attempt)
+            except (Interrupted, UpstreamError) as error:
+                step = self._retry.decide(request, backend, error, receives_kv=attempt.receives_kv)
+                if step is Step.RESEND:
+                    self._prefiller.not_transferred(request, backend, error)
+                    continue
+                pauser.abandon_stop()
+                if step is Step.FAIL:
+                    raise
+            if step is Step.FINISH:
+                return request.response.close()
+            await self._requeue(request, pauser, step)
+            backend = await self._acquire_slot(request)
+
+    async def _acquire_slot(self, request: Request) -> Backend:
+        if isinstance(decision := await request.decision, Refuse):
+            raise Refused(decision)
+        backend = self._fleet.dispatched_to(request.job.assignments[0])
+        request.lifecycle.start(backend, self._loop.time())
+        request.split_reason = request.split_reason or request.job.split_for
+        if not request.lifecycle.is_committed:
+            request.resumer.begin_on(backend)
+        return backend
+
+    async def _run(self, attempt: Attempt) -> Outcome:
+        request, backend, resumed = attempt.request, attempt.backend, None
+        if request.lifecycle.is_committed:
+            resumed = await request.resumer.body_for(backend)
+            if request.resumer.is_over():  # by this backend's count
+                return request.response.close()
+        handoff = await self._prefiller.run(request) if len(request.job.assignments) > 1 else None
+        priority = engine_priority(request.job, backend, self._dispatcher.scheduler)
+        if handoff:
+            headers, body = request.outgoing.to_decode(backend, priority, handoff)
+            attempt.receives_kv = True
+            outcome = await attempt.send(headers, _only_once(body))
+            if attempt.receives_kv:
+                self._prefiller.transferred(request)
+        else:
+            outcome = await attempt.send(*request.outgoing.to(backend, priority, resumed))
+        if outcome is Outcome.COMPLETED:
+            self._retry.blame_suspects(request)
+        return outcome
+
+    async def _requeue(self, request: Request, pauser: Pauser, step: Step) -> None:
+        """Gives the slot back. The request keeps its place."""
+        served = await pauser.account_for_cut() if step is Step.YIELD else None
+        request.decision = self._loop.create_future()
+        if served:  # first, since the scheduler prices a pause by this attempt's tokens
+            self._dispatcher.stopped(request.job, served)
+        request.lifecycle.requeue()
+        request.response.keep_pinging()
+        if not served:
+            self._dispatcher.requeue(request.job)
+
+    async def _unload(self, request: Request) -> Outcome:
+        """It needs no slot, so it goes straight to a backend that has its model in memory."""
+        lifecycle = request.lifecycle
+        lifecycle.backend = backend = self._fleet.backend_for(request.unloads)
+        lifecycle.started_s = request.job.arrival_s
+        await pass_through(request.exchange, backend, request.body.raw)
+        self._fleet.check_soon(backend)
+        return Outcome.COMPLETED
+
+    def _on_first_token(self, attempt: Attempt) -> None:
+        # The scheduler's answer may start or stop other requests, which must not happen inside a parser.
+        if attempt.receives_kv:
+            attempt.receives_kv = False
+            self._loop.call_soon(self._prefiller.transferred, attempt.request)
+        if attempt.request.job.streams:
+            self._loop.call_soon(self._report_first_token, attempt.request, attempt.request.decision)
+
+    def _report_first_token(self, request: Request, started_by: asyncio.Future[Decision]) -> None:
+        if started_by is request.decision and request.job.phase is Phase.RUNNING:
+            self._dispatcher.first_token(request.job)
+            if not request.failovers:  # else this backend has yet to pass the place of the error
+                self._retry.blame_suspects(request)
+
+
+def _on_decision(request: Request, pauser: Pauser, decision: Decision) -> None:
+    if isinstance(decision, Stop):
+        pauser.stop(decision)
+    elif not request.decision.done():  # else the client has just left, and the request is about to settle
+        request.decision.set_result(decision)
+
+
+async def _only_once(body: bytes) -> AsyncIterator[bytes]:
+    """The client sends bytes again if a kept-alive connection closes on them, but never a stream."""
+    yield body

@@ -1,0 +1,90 @@
+"""The one place where a request ends: it frees what the request held, and emits its record."""
+
+import asyncio
+
+from policies.job import Outcome
+from sidecar.dispatcher import Dispatcher
+from sidecar.fleet.fleet import Fleet
+from sidecar.http.messages import HttpError
+from sidecar.proxy.cors import Cors
+from sidecar.proxy.lifecycle import Event
+from sidecar.proxy.records import Records
+from sidecar.proxy.request import Request
+from sidecar.proxy.tracking import Tracker
+from sidecar.proxy.usage import NO_CHARGE, Charge, charge_for, met_targets
+from sidecar.record import Record
+
+
+class Settlement:
+    def __init__(
+        self, dispatcher: Dispatcher, fleet: Fleet, tracker: Tracker, records: Records, cors: Cors
+    ) -> None:
+        self._dispatcher, self._fleet, self._tracker = dispatcher, fleet, tracker
+        self._records, self._cors = records, cors
+        self._loop = asyncio.get_running_loop()
+
+    async def prepare_refusal(self, request: Request) -> None:
+        """`settle` cannot wait, since it also runs for a task that has been cancelled."""
+        if request.exchange.status is None:
+            await self._cors.refresh(request.exchange.head)
+
+    def settle(self, request: Request, outcome: Outcome, error: HttpError | None) -> None:
+        job, charge = request.job, NO_CHARGE
+        try:
+            request.response.stop_pinging()
+            if error:
+                request.response.fail(error, self._cors.headers(request.exchange.head))
+            charge = charge_for(request, outcome, self._loop.time())
+        finally:
+            request.lifecycle.advance(Event.SETTLE)
+            request.body.release()
+            self._tracker.remove(request.owner, job)
+            self._dispatcher.finish(job, charge.served)
+        self._records.add(record := self._record(request, outcome, error, charge))
+        if record.backend and outcome is Outcome.COMPLETED:
+            self._fleet.answered(record.backend, job.model)
+        job.progress = request.exchange.on_shed = None  # a cycle would keep the body until a collection
+
+    def _record(self, request: Request, outcome: Outcome, error: HttpError | None, charge: Charge) -> Record:
+        job, lifecycle, now_s = request.job, request.lifecycle, self._loop.time()
+        total_s = now_s - job.arrival_s
+        first_token_s = None if lifecycle.first_token_s is None else lifecycle.first_token_s - job.arrival_s
+        targets = self._dispatcher.scheduler.policy.config.classes[job.service_class]
+        tokens_each = charge.served.output_tokens / max(job.answers, 1)
+        return Record(
+            job=job,
+            ended_s=now_s,
+            id=job.id,
+            tenant=job.tenant,
+            service_class=job.service_class,
+            model=job.model,
+            dialect=request.route.codec.name,
+            outcome=outcome,
+            status=request.exchange.status,
+            error=error.message if error else None,
+            backend=lifecycle.backend.name if lifecycle.backend else None,
+            placed_for=job.placed_for,
+            split=request.split_reason,
+            prefill_backend=request.prefill_backend.name if request.prefill_backend else None,
+            prefill_s=request.prefill_s,
+            late=job.late,
+            queue_s=lifecycle.waited_s(job.arrival_s, now_s),
+            first_token_s=first_token_s,
+            total_s=total_s,
+            prompt_tokens=int(charge.served.prompt_tokens),
+            output_tokens=int(charge.served.output_tokens),
+            estimated=charge.estimated,
+            capped=charge.capped,
+            answers=job.answers,
+            predicted_tokens=job.predicted_tokens,
+            estimate=request.estimate,
+            backend_s=job.served_s,
+            pauses=job.pauses,
+            paused_s=job.paused_s,
+            restarted=job.restarted,
+            unpausable=request.resumer.why_never_paused(),
+            met_targets=outcome is Outcome.COMPLETED
+            and met_targets(targets, first_token_s, total_s, tokens_each),
+            retries=tuple(request.retries),
+            failovers=request.failovers,
+        )
