@@ -21,6 +21,9 @@ _ERROR_TYPES = {
 
 class Anthropic(Codec):
     name = "anthropic"
+    generating_paths = "/v1/messages /v/messages"
+    cheap_paths = "/v1/messages/count_tokens /v/messages/count_tokens /v1/messages/render"
+    other_paths = re.compile("/v1/messages")
     limit_fields = ("max_tokens",)
     envelope_frames = 5
 

@@ -1,4 +1,4 @@
-"""What every dialect does: read a request, meter a reply, frame an error."""
+"""What every API does: read a request, meter a reply, frame an error."""
 
 import re
 from abc import ABC, abstractmethod
@@ -47,15 +47,27 @@ class Ending(Enum):
     COMPLETE = auto()
     ERROR = auto()  # the backend has told the client itself
     MISSING = auto()  # it just stops
-    UNMARKED = auto()  # it just stops, which in this dialect is no sign of a fault
+    UNMARKED = auto()  # it just stops, which in this API is no sign of a fault
 
 
 class Codec(ABC):
+    """One API. To add one, subclass this in a file of its own, and list it in `registry`."""
+
     name: str
+    # Its POST routes, separated by spaces. Every tenant may use them. A subclass inherits none.
+    generating_paths = ""
+    pooling_paths = ""  # they read a prompt and write no text, as embedding and reranking do
+    form_paths = ""  # they may take a multipart form in place of JSON
+    cheap_paths = ""  # they count tokens, render or steer, and so do not queue
+    other_paths: re.Pattern[str] | None = None  # by how they begin; for the format of our errors
     limit_fields: tuple[str, ...]
     max_unload_bytes = 0  # a larger body is surely not one that `only_unloads`
     answers_in_text = True  # so that a reply's size says how many tokens it holds
     envelope_frames = 0  # frames of a whole stream that carry no token
+
+    def __init_subclass__(cls) -> None:
+        for name in ("generating_paths", "pooling_paths", "form_paths", "cheap_paths", "other_paths"):
+            setattr(cls, name, vars(cls).get(name, getattr(Codec, name)))
 
     def __init__(self, *, generates: bool = True) -> None:
         self.generates = generates

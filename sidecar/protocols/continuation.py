@@ -1,21 +1,25 @@
-"""Joins the legs of a paused or broken answer into one stream. Each API that can be resumed has a subclass.
+"""Joins the parts of a paused or broken answer into one stream. Each API that can be resumed has a subclass.
 
-A splice sees every frame that the client is given. It packs them away, and decodes them only when asked or
+It sees every frame that the client is given. It packs them away, and decodes them only when asked or
 when thousands have piled up, so a stream that is never paused costs almost nothing.
 """
 
 import copy
+import json
 import re
 import zlib
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import Self
 
-from sidecar.protocols.reading import Json, positive_count
+import orjson
+
+from sidecar.protocols.reading import Json, as_json, json_object, positive_count
 from sidecar.protocols.unpausable import Unpausable
 
 _PACK_BYTES, _MAX_PACKS = 2**15, 16  # decoding them all holds the loop for some 10 ms
 _MAX_KEPT_CHARS = 2**19  # a server that shifts its context can go on for ever
+_SAFE_DEPTH = 250  # orjson reads deeper nesting than it writes
 _FIRST_FRAMES_BYTES = 2048
 _THINKING = re.compile(rb'"(?:thinking|reasoning|reasoning_content)": ?"[^"]')
 
@@ -39,11 +43,11 @@ class Continuation(ABC):
         self.final = False  # there will be no more cut points
         self.finished = False  # the client has been told why the answer ended
         self.unpausable: Unpausable | None = None  # why not, unless the answer is simply over
-        self.earlier_tokens = 0  # sent before the current leg
+        self.earlier_tokens = 0  # sent before the current attempt
         self.earlier_decode_s = 0.0
         self._frames_at_cut = 0
         self._blank_frames = 0  # at the end, holding only whitespace
-        self._repeat = ""  # whitespace that the client has, and that this leg is likely to write again
+        self._repeat = ""  # whitespace that the client has, and that this attempt is likely to write again
         self._packs: list[bytes] = []  # undecoded too, and a twentieth of the size
         self._undecoded = bytearray()
 
@@ -71,14 +75,14 @@ class Continuation(ABC):
                 return
             event = self._decode(frame)
             piece = None if event is None else self._piece(event)
-            self.unpausable = self._barrier_at(piece)
+            self.unpausable = self._unpausable_after(piece)
             if piece:
                 self._add(piece)
             self.final = piece is None or piece.ends or piece.fails or self.unpausable is not None
 
     @property
     def tokens(self) -> int:
-        """Sent so far. Those of the current leg are counted by frames, and a frame may hold several."""
+        """Sent so far. Those of the current attempt are counted by frames, and a frame may hold several."""
         return self.earlier_tokens + self.frames - self._frames_at_cut
 
     def thinks(self) -> bool:
@@ -93,7 +97,7 @@ class Continuation(ABC):
         return not self.final and last not in ("", "\ufffd") and not last.isspace()
 
     def cut(self, decode_s: float) -> None:
-        """Ends a leg. The next goes on from the last cut point, so whitespace after that is written again."""
+        """Ends an attempt. The next goes on from the last cut point, and writes later whitespace again."""
         self.catch_up()
         self.earlier_tokens = max(self.tokens - self._blank_frames, 0)
         self._frames_at_cut = self.frames - self._blank_frames
@@ -102,7 +106,7 @@ class Continuation(ABC):
         self._repeat = latest[len(latest.rstrip()) :]
 
     def back_at_cut_point(self) -> Self:
-        """A copy without the trailing whitespace: what the next leg goes on from."""
+        """A copy without the trailing whitespace: what the next attempt goes on from."""
         cut_point = copy.copy(self)
         cut_point.text = self.text.rstrip()
         cut_point.thinking = self.thinking if cut_point.text else self.thinking.rstrip()
@@ -119,7 +123,7 @@ class Continuation(ABC):
         return self._with_limit_lowered(body | {"messages": [*messages, turn]})
 
     def mend(self, frames: bytes) -> bytes:
-        """Makes a resumed leg's whole frames read as the first leg's."""
+        """Makes a resumed attempt's whole frames read as the first attempt's."""
         mended = []
         for frame in self._split(frames):
             event = self._decode(frame)
@@ -149,7 +153,7 @@ class Continuation(ABC):
             rest, self._repeat = rest.lstrip(" "), ""
         delta[field] = rest
 
-    def _barrier_at(self, piece: Piece | None) -> Unpausable | None:
+    def _unpausable_after(self, piece: Piece | None) -> Unpausable | None:
         if piece is None:  # we no longer know what the client holds
             return Unpausable.API
         if piece.calls_tool:
@@ -164,7 +168,7 @@ class Continuation(ABC):
         return values | {field: max(limit - self.earlier_tokens, 1) for field, limit in limits.items()}
 
     def _move_tokens(self, counts: Json, prompt_field: str, output_field: str) -> None:
-        """The last leg counts the text already sent as prompt."""
+        """The last attempt counts the text already sent as prompt."""
         if isinstance(counts.get(prompt_field), int) and isinstance(counts.get(output_field), int):
             counts[prompt_field] = max(counts[prompt_field] - self.earlier_tokens, 0)
             counts[output_field] += self.earlier_tokens
@@ -203,3 +207,16 @@ class Continuation(ABC):
 def text_of(values: Json, key: str) -> str:
     value = values.get(key)
     return value if isinstance(value, str) else ""
+
+
+def decode_event(data: bytes) -> Json | None:
+    """None unless it is an object that can be encoded again."""
+    event = json_object(data)
+    return event if len(data) < 2 * _SAFE_DEPTH or as_json(event) else None
+
+
+def encode_event(event: Json) -> bytes:
+    try:
+        return orjson.dumps(event)
+    except TypeError:  # a count that outgrew 64 bits when the earlier attempts' were added
+        return json.dumps(event, separators=(",", ":")).encode()

@@ -12,6 +12,8 @@ _FINISHED = re.compile(rb'"stop": ?true')
 
 class LlamaCpp(OpenAI):
     name = "llama.cpp"
+    generating_paths = "/completion /completions /infill"
+    pooling_paths = "/embedding /embeddings /rerank /reranking"
     limit_fields = ("n_predict", "max_tokens")
     envelope_frames = 1
 

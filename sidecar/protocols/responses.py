@@ -15,6 +15,8 @@ _ERROR = re.compile(rb'"type": ?"(?:response\.failed|error)"|^data: ?\{ ?"error"
 
 class Responses(OpenAI):
     name = "responses"
+    generating_paths = "/v1/responses /responses /v/responses"
+    cheap_paths = "/v1/responses/input_tokens /responses/input_tokens /v1/responses/render"
     limit_fields = ("max_output_tokens",)
     envelope_frames = 8
 

@@ -1,16 +1,15 @@
-"""Which dialect a request speaks, whether it queues, and whether an ordinary tenant may send it."""
+"""Which API a request speaks, whether it queues, and whether an ordinary tenant may send it."""
 
+import itertools
 import posixpath
 import re
+from collections.abc import Iterator
 from enum import Enum, auto
 from typing import NamedTuple
 
-from sidecar.protocols.anthropic import Anthropic
 from sidecar.protocols.base import Codec
-from sidecar.protocols.llamacpp import LlamaCpp
-from sidecar.protocols.ollama import Ollama
-from sidecar.protocols.openai import OpenAI, Unknown
-from sidecar.protocols.responses import Responses
+from sidecar.protocols.registry import CODECS
+from sidecar.protocols.unknown import Unknown
 
 STEERING_PATH = "/v1/chat/completions/control"
 
@@ -28,43 +27,13 @@ class Route(NamedTuple):
     takes_json: bool = False
 
 
-_OLLAMA, _ANTHROPIC, _UNKNOWN = Ollama(), Anthropic(), Unknown()
+# What every tenant may use, besides the routes that the codecs declare.
 
-# What every tenant may use.
-
-_INFERENCE: dict[Codec, str] = {
-    OpenAI(): "/v1/chat/completions /chat/completions /v/chat/completions /v1/completions /v/completions",
-    OpenAI(generates=False): """
-        /v1/embeddings /v/embeddings /v1/rerank /v/rerank /v1/reranking /v/reranking /v1/score /score
-        /v2/embed /v2/rerank /v1/classify /classify /pooling /encode
-    """,
-    Responses(): "/v1/responses /responses /v/responses",
-    _ANTHROPIC: "/v1/messages /v/messages",
-    _OLLAMA: "/api/chat /api/generate",
-    Ollama(generates=False): "/api/embed /api/embeddings",
-    LlamaCpp(): "/completion /completions /infill",
-    LlamaCpp(generates=False): "/embedding /embeddings /rerank /reranking",
-    _UNKNOWN: """
-        /generate /inference/v1/generate /invocations /generative_scoring /v1/decisions /v1/systemone
-        /v1/chat/completions/batch /cohere/v2/chat /v1/responses/compact /v1/moderations
-        /v1/images/generations /sdapi/v1/txt2img /sdapi/v1/img2img
-    """,
-}
-_INFERENCE_BY_FORM = """
-    /v1/audio/transcriptions /audio/transcriptions /v1/audio/translations /v1/audio/speech /audio/speech /tts
-    /v1/images/edits
-"""
-_CHEAP_POSTS = f"""
-    /api/show /tokenize /detokenize /v1/tokenize /v1/detokenize /apply-template
-    /v1/messages/count_tokens /v/messages/count_tokens /v1/responses/input_tokens /responses/input_tokens
-    /v1/chat/completions/input_tokens /chat/completions/input_tokens {STEERING_PATH}
-    /v1/chat/completions/render /v1/chat/completions/derender /v1/completions/render /v1/completions/derender
-    /v1/messages/render /v1/responses/render /cohere/v2/chat/render /parse_function_call /separate_reasoning
-"""
 _READS = """
     / /health /v1/health /ping /ready /readyz /version /props /models /v1/models /v1/audio/voices
     /api/version /api/status /api/tags /api/ps /api/experimental/model-recommendations
 """
+_ALSO_BY_PUT = frozenset({"/generate", "/encode", "/classify", "/v1/rerank"})  # as SGLang allows
 _ONE_MODEL = re.compile(r"/v1/models/.+")
 _ONE_RESPONSE = re.compile(
     r"(?:GET|HEAD|DELETE) /v1/responses/[^/]+(?:/input_items)?|POST /v1/responses/[^/]+/cancel"
@@ -99,31 +68,39 @@ _ENGINE_CONTROLS = tuple(
     for name in names.split()
 )
 _STILL_ENCODED = re.compile(r"%u?[0-9a-fA-F]{2}|[\\;]")
-_OLLAMA_PATH = re.compile(r"/api/(?!v\d)")  # other servers put OpenAI's API under /api/v1
-_CODECS = {path: codec for codec, paths in _INFERENCE.items() for path in paths.split()}
+_UNKNOWN = Unknown()
+_BY_PREFIX = [(each.other_paths, each()) for each in CODECS if each.other_paths]
+
+
+def _codec_by_prefix(path: str) -> Codec:
+    return next((codec for prefix, codec in _BY_PREFIX if prefix.match(path)), _UNKNOWN)
+
+
+def _tenant_routes() -> Iterator[tuple[tuple[bytes, str], Route]]:
+    for path, method in itertools.product(_READS.split(), (b"GET", b"HEAD", b"OPTIONS")):
+        yield (method, path), Route(_codec_by_prefix(path), Purpose.METADATA, for_tenants=True)
+    for kind in CODECS:
+        for paths, route in (
+            (kind.generating_paths, Route(kind(), Purpose.WORK, for_tenants=True, takes_json=True)),
+            (
+                kind.pooling_paths,
+                Route(kind(generates=False), Purpose.WORK, for_tenants=True, takes_json=True),
+            ),
+            (kind.form_paths, Route(kind(), Purpose.WORK, for_tenants=True)),
+            (kind.cheap_paths, Route(kind(), Purpose.METADATA, for_tenants=True, takes_json=True)),
+        ):
+            for path in paths.split():
+                yield (b"POST", path), route
+                yield (b"OPTIONS", path), Route(route.codec, Purpose.METADATA, for_tenants=True)
+                if path in _ALSO_BY_PUT:
+                    yield (b"PUT", path), route
+
+
+_TENANT_ROUTES = dict(_tenant_routes())
 
 
 def codec_of(path: str) -> Codec:
-    if codec := _CODECS.get(path):
-        return codec
-    if _OLLAMA_PATH.match(path):
-        return _OLLAMA
-    return _ANTHROPIC if path.startswith("/v1/messages") else _UNKNOWN
-
-
-_TENANT_ROUTES = {
-    (method, path): Route(codec_of(path), purpose, for_tenants=True, takes_json=takes_json)
-    for methods, paths, purpose, takes_json in (
-        (b"POST", " ".join(_CODECS), Purpose.WORK, True),
-        (b"PUT", "/generate /encode /classify /v1/rerank", Purpose.WORK, True),  # as SGLang allows
-        (b"POST", _INFERENCE_BY_FORM, Purpose.WORK, False),
-        (b"POST", _CHEAP_POSTS, Purpose.METADATA, True),
-        (b"GET HEAD OPTIONS", _READS, Purpose.METADATA, False),
-        (b"OPTIONS", " ".join(_CODECS), Purpose.METADATA, False),
-    )
-    for method in methods.split()
-    for path in paths.split()
-}
+    return route.codec if (route := _TENANT_ROUTES.get((b"POST", path))) else _codec_by_prefix(path)
 
 
 def route_of(method: bytes, path: str) -> Route:

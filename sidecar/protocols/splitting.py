@@ -10,7 +10,7 @@ _UNSAFE_FIELDS = (
     # They need the prompt's own logits, which a KV cache does not hold.
     *("prompt_logprobs", "prompt_logprob_token_ids", "echo"),
     "use_beam_search",  # many engine requests, and one set of blocks
-    "truncate_prompt_tokens",  # the cut can depend on the token limit, which differs between the legs
+    "truncate_prompt_tokens",  # the cut can depend on the token limit, which differs between the attempts
     *("prompt_embeds", "ec_transfer_params"),
     *("previous_response_id", "previous_input_messages", "conversation", "background"),
 )
@@ -21,7 +21,7 @@ _ASK_FOR_BLOCKS = {"do_remote_decode": True, "do_remote_prefill": False} | dict.
 
 
 def may_split(path: str, body: Json) -> bool:
-    """True if it is one sequence, and both legs are sure to make the same tokens of it."""
+    """True if it is one sequence, and both attempts are sure to make the same tokens of it."""
     if path not in _PROMPT_FIELDS or not (prompt := body.get(_PROMPT_FIELDS[path])):
         return False
     if any(body.get(field) not in (None, 1) for field in ("n", "best_of")):
@@ -48,7 +48,7 @@ def prefill_request(path: str, body: Json) -> Json:
 
 
 def _is_text(message: object) -> bool:
-    """Each leg would fetch and encode media for itself, and might not get the same."""
+    """Each attempt would fetch and encode media for itself, and might not get the same."""
     if not isinstance(message, dict):
         return False
     content = message.get("content")

@@ -1,4 +1,4 @@
-"""Tells a client, in its own dialect, why it gets no answer."""
+"""Tells a client, in its own API, why it gets no answer."""
 
 import orjson
 

@@ -24,12 +24,12 @@ from sidecar.proxy.passthrough import upstream_headers
 
 _RESERVED_HEADERS = frozenset({b"x-vllm-priority", b"x-override-priority"})
 _RESERVED_AND_CODING_HEADERS = _RESERVED_HEADERS | CODING_HEADERS
-_DECODE_LEG_DROPS = _RESERVED_AND_CODING_HEADERS | {b"x-request-id"}
-_PREFILL_LEG_DROPS = _DECODE_LEG_DROPS | {b"accept-encoding"}
+_DECODE_DROPS = _RESERVED_AND_CODING_HEADERS | {b"x-request-id"}
+_PREFILL_DROPS = _DECODE_DROPS | {b"accept-encoding"}
 
 
 class Handoff(NamedTuple):
-    """What a prefill leg leaves for the decode leg. Good for one sending: stale blocks give wrong answers."""
+    """What a prefill leaves for the decoder. Good for one sending: stale blocks give wrong answers."""
 
     request_id: bytes
     params: Json
@@ -72,12 +72,12 @@ class Outgoing:
         fields = read_leniently(self._body.plain())
         assert isinstance(fields, dict)
         content = compact(prefill_request(self._head.path, with_only(self._ours(backend, priority), fields)))
-        headers = self._headers(backend, priority, content, _PREFILL_LEG_DROPS)
+        headers = self._headers(backend, priority, content, _PREFILL_DROPS)
         return [*headers, (b"X-Request-Id", request_id)], content
 
     def to_decode(self, backend: Backend, priority: int | None, handoff: Handoff) -> tuple[Headers, bytes]:
         content = self._with(self._ours(backend, priority) | {TRANSFER_FIELD: handoff.params})
-        headers = self._headers(backend, priority, content, _DECODE_LEG_DROPS)
+        headers = self._headers(backend, priority, content, _DECODE_DROPS)
         return [*headers, (b"X-Request-Id", handoff.request_id)], content
 
     def _ours(self, backend: Backend, priority: int | None) -> Json:

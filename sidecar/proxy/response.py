@@ -9,7 +9,7 @@ from sidecar.http.messages import Headers, HttpError, ResponseHead
 from sidecar.protocols import Codec, Ending
 from sidecar.protocols.continuation import Continuation
 from sidecar.protocols.meter import Framing, Meter
-from sidecar.protocols.openai import Unknown
+from sidecar.protocols.unknown import Unknown
 from sidecar.proxy.errors import send_error, signed
 from sidecar.proxy.lifecycle import Event, Lifecycle, State
 from sidecar.record import milliseconds

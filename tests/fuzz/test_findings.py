@@ -8,8 +8,8 @@ import pytest
 from sidecar.engines.resume_check import why_not_resumable
 from sidecar.engines.sglang import SGLang
 from sidecar.engines.vllm import Vllm
-from sidecar.protocols.ollama_continuation import OllamaContinuation
-from sidecar.protocols.openai_continuation import OpenAIContinuation
+from sidecar.protocols.ollama import OllamaContinuation
+from sidecar.protocols.openai import OpenAIContinuation
 from sidecar.protocols.unpausable import Unpausable
 from tests.fuzz.targets import frames, http_requests, http_responses
 from tests.support.proxy import CHAT, chat

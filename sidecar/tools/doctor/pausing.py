@@ -11,7 +11,7 @@ from sidecar.engines.ollama import Ollama
 from sidecar.engines.resume_check import CONTEXT_MARGIN_TOKENS, why_not_resumable
 from sidecar.fleet.backend import Backend
 from sidecar.protocols import Json
-from sidecar.protocols.openai_continuation import OpenAIContinuation
+from sidecar.protocols.openai import OpenAIContinuation
 from sidecar.protocols.unpausable import Unpausable
 from sidecar.tools.doctor.finding import Finding, Level
 from sidecar.tools.doctor.proxy import get_local

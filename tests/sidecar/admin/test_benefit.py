@@ -6,8 +6,13 @@ import pytest
 from policies.job import Job, Outcome, ServiceClass
 from policies.queue_key import DEFAULT_QUEUE
 from policies.simulation.workload import exactly
-from sidecar.admin.benefit import BenefitView
+from sidecar.admin.benefit import Benefit, BenefitView
 from tests.support.proxy import chat
+
+
+def unfed(proxy):
+    """One that counts only the records that the test gives it."""
+    return Benefit(proxy.scheduler, proxy.fleet, proxy.headway.records, proxy.headway.authenticator)
 
 
 @pytest.fixture
@@ -30,7 +35,7 @@ async def settle(proxy, backend):
 
 @pytest.fixture
 def benefit(proxy):
-    return proxy.headway.dashboard.benefit
+    return unfed(proxy)
 
 
 def saved(groups):
@@ -77,7 +82,7 @@ async def test_first_come_is_not_charged_for_a_resume(proxy, benefit, settle):
 
 
 async def test_models_do_not_wait_for_each_other_on_ollama(start, serve, settle):
-    benefit = (await start(await serve("ollama"))).headway.dashboard.benefit
+    benefit = unfed(await start(await serve("ollama")))
     settle(benefit, -20, -20, -10, model="a")
     settle(benefit, -19, -10, -5, model="a:latest")
     settle(benefit, -18, -18, -17, model="b")
@@ -86,7 +91,7 @@ async def test_models_do_not_wait_for_each_other_on_ollama(start, serve, settle)
 
 
 async def test_a_tenants_own_limit_is_no_gain_for_the_others(start, settle):
-    benefit = (await start(slots=4, tenants=[{"name": "etl", "max_running": 1}])).headway.dashboard.benefit
+    benefit = unfed(await start(slots=4, tenants=[{"name": "etl", "max_running": 1}]))
     settle(benefit, -20, -20, -10, tenant="etl")
     settle(benefit, -19, -10, -5, tenant="etl")
     settle(benefit, -18, -18, -17, tenant="chat")
@@ -96,7 +101,7 @@ async def test_a_tenants_own_limit_is_no_gain_for_the_others(start, settle):
 @pytest.mark.parametrize("policy", ["fair", "fifo"])
 async def test_one_that_still_waits_counts_at_its_forecast(start, backend, policy):
     proxy = await start(policy=policy)
-    benefit = proxy.headway.dashboard.benefit
+    proxy.headway.records.readers.append((benefit := unfed(proxy)).observe)
     proxy.post(chat("4000"), headers={"X-Headway-Tenant": "first"})
     await backend.next_call()
     await proxy.enqueue(chat("900"), headers={"X-Headway-Tenant": "long"})

@@ -9,7 +9,7 @@ from policies.queue_key import QueueKey
 from sidecar.engines.base import Unhealthy
 from sidecar.engines.registry import engine_of_kind, queue_key_among
 from sidecar.engines.resume_check import why_not_resumable
-from sidecar.protocols.openai_continuation import OpenAIContinuation
+from sidecar.protocols.openai import OpenAIContinuation
 from sidecar.protocols.unpausable import Unpausable
 from tests.sidecar.fleet.canned import CAPTURES, captured_vllm, client_for, engine_for, listing, work_for
 

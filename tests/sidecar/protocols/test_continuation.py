@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from sidecar.protocols.ollama_continuation import OllamaContinuation
+from sidecar.protocols.ollama import OllamaContinuation
 
 
 def frame(**message):

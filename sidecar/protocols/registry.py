@@ -1,0 +1,11 @@
+"""The APIs that Headway speaks."""
+
+from sidecar.protocols.anthropic import Anthropic
+from sidecar.protocols.base import Codec
+from sidecar.protocols.llamacpp import LlamaCpp
+from sidecar.protocols.ollama import Ollama
+from sidecar.protocols.openai import OpenAI
+from sidecar.protocols.responses import Responses
+from sidecar.protocols.unknown import Unknown
+
+CODECS: tuple[type[Codec], ...] = (OpenAI, Responses, Anthropic, Ollama, LlamaCpp, Unknown)
