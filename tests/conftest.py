@@ -1,7 +1,9 @@
+import functools
 import gc
 import os
 import tempfile
 
+import fastapi.routing
 import pytest
 
 from testbed import servers
@@ -52,3 +54,13 @@ def short_collections():
     """Walking all that the tests import, and every app in FastAPI's caches, stalls a proxy for seconds."""
     gc.collect()
     gc.freeze()
+
+
+@pytest.fixture(autouse=True, scope="session")
+def shared_response_schemas():
+    """Every proxy's admin app has the same ones, and building them is most of the time it takes to start."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(
+            fastapi.routing, "create_model_field", functools.cache(fastapi.routing.create_model_field)
+        )
+        yield

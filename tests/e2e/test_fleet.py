@@ -11,8 +11,8 @@ import pytest
 
 from testbed.pausing import ESSAY
 from testbed.servers import Headway, LlamaServer
+from tests.support.engine import events_in
 from tests.support.proxy import CHAT, eventually
-from tests.support.resumable import events_in
 
 LIMIT = 24
 

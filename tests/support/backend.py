@@ -1,4 +1,8 @@
-"""A backend that a test scripts by hand, byte for byte."""
+"""The server under every fake engine in the tests.
+
+The demo's simulated server only ever behaves well. This one sends whatever bytes a test gives it, and reads
+requests with a parser that shares no code with the proxy.
+"""
 
 import asyncio
 import contextlib
@@ -134,7 +138,6 @@ class ScriptedBackend:
 
 
 async def _read_request(reader):
-    """Parsed by h11, which is strict and shares no code with the proxy."""
     parser, head, body = h11.Connection(h11.SERVER, max_incomplete_event_size=2**20), None, bytearray()
     while not isinstance(event := parser.next_event(), h11.EndOfMessage):
         if event is h11.NEED_DATA:

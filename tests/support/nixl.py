@@ -1,14 +1,12 @@
-"""Strict stand-ins for vLLM with NixlConnector. They also refuse what the real one gets silently wrong."""
+"""vLLM's NixlConnector protocol, checked strictly: it also refuses what vLLM gets silently wrong."""
 
-import asyncio
 import json
-import re
 import time
 import uuid
-import zlib
 from dataclasses import dataclass
 
 from tests.support.backend import ScriptedBackend
+from tests.support.engine import FakeEngine
 
 WORDS = ["One", " two", " three", " four", " five", " six"]
 ANSWER = "".join(WORDS)
@@ -25,8 +23,6 @@ LIMITS = {
     "/v1/completions": ("max_tokens",),
     "/v1/responses": ("max_output_tokens",),
 }
-ERROR_FRAME = b'data: {"error": {"message": "Internal server error", "code": 500}}\n\n'
-_VOCABULARY = {}
 
 
 class Refusal(Exception):
@@ -52,7 +48,7 @@ class Fabric:
 
     def lend(self, prompt, request_id):
         if not request_id or any(each.request_id == request_id for each in self.leases.values()):
-            self.breach("a prefill leg needs a request id of its own")
+            self.breach("a prefill needs a request id of its own")
         params = ASK_FOR_BLOCKS | {
             "do_remote_decode": False,
             "do_remote_prefill": True,
@@ -83,11 +79,12 @@ class Fabric:
 
 
 class NixlServer(ScriptedBackend):
-    """Does either leg, or a plain request. Each of `faults` takes over one call that was found in order."""
+    """Does a prefill, a decode or a plain request. Each of `faults` takes over one call that is in order."""
 
     def __init__(self, fabric):
         super().__init__("vllm")
         self.fabric, self.handler = fabric, self._handle
+        self._engine = FakeEngine("vllm", WORDS)
         self.key = None
         self.faults = []
         self.seen = []  # (leg, call)
@@ -99,7 +96,7 @@ class NixlServer(ScriptedBackend):
 
     async def _handle(self, call):
         if call.target in ("/tokenize", "/detokenize"):
-            return call.reply(_tokenized(call.json))
+            return await self._engine(call)
         body = call.json
         params = body.get("kv_transfer_params") or {}
         leg = "prefill" if params.get("do_remote_decode") else "decode" if params else "plain"
@@ -109,7 +106,8 @@ class NixlServer(ScriptedBackend):
         self.running += 1
         try:
             self._check(call, body, leg)
-            await (self.faults.pop(0) if self.faults else self.answer)(call)
+            self._engine.reset(self.faults.pop(0) if self.faults else self.answer)
+            await self._engine(call)
         except Refusal as refusal:
             call.reply({"error": {"message": str(refusal), "code": 400}}, 400)
         finally:
@@ -128,55 +126,15 @@ class NixlServer(ScriptedBackend):
         if leg == "prefill" and (
             body["kv_transfer_params"] != ASK_FOR_BLOCKS or body.get("stream") or _limit(call) != 1
         ):
-            self.fabric.breach("a prefill leg asks for blocks and one token, unstreamed")
+            self.fabric.breach("a prefill asks for blocks and one token, unstreamed")
 
     async def answer(self, call):
         body = call.json
         if (body.get("kv_transfer_params") or {}).get("do_remote_decode"):
             params = self.fabric.lend(_prompt(body), call.header("x-request-id"))
             call.reply({"choices": [{"message": {"content": "Discarded"}}], "kv_transfer_params": params})
-        elif body.get("stream"):
-            call.start()
-            call.send(b"".join(frames(call)))
-            call.end()
         else:
-            call.reply({"choices": [{"message": {"content": ANSWER}, "finish_reason": "stop"}]})
-
-
-def frames(call):
-    """The first only names the role. They go on from an open assistant turn."""
-    body = call.json
-    said = len(body["messages"][-1]["content"].split()) if body.get("continue_final_message") else 0
-    deltas = [{"role": "assistant", "content": ""}, *({"content": word} for word in WORDS[said:])]
-    choices = [*({"delta": delta} for delta in deltas), {"delta": {}, "finish_reason": "stop"}]
-    lines = [*(json.dumps({"id": "c", "choices": [choice]}) for choice in choices), "[DONE]"]
-    return [f"data: {line}\n\n".encode() for line in lines]
-
-
-def replies(body=None, status=200):
-    async def fault(call):
-        call.reply(body, status)
-
-    return fault
-
-
-def streams(count, then):
-    """Sends that many frames, or not even a head for None; then `dies`, `hangs`, `errs` or `ends`."""
-
-    async def fault(call):
-        if count is not None:
-            call.start()
-            for frame in frames(call)[:count]:
-                call.send(frame)
-                await asyncio.sleep(0.002)
-        if then == "errs":
-            call.send(ERROR_FRAME + b"data: [DONE]\n\n")
-        if then == "hangs":
-            await call.hung_up.wait()
-        else:
-            (call.die if then == "dies" else call.end)()
-
-    return fault
+            await self._engine.answer(call)
 
 
 def _prompt(body):
@@ -186,15 +144,3 @@ def _prompt(body):
 
 def _limit(call):
     return next(filter(None, map(call.json.get, LIMITS.get(call.target, ()))), 4096)
-
-
-def _tokenized(body):
-    """A token for each word."""
-    if "tokens" in body:
-        return {"prompt": "".join(_VOCABULARY[token] for token in body["tokens"])}
-    turns = [f"<{each['role']}>{each['content']}" for each in body.get("messages", ())]
-    text = body.get("prompt") or "".join(turns + ["<assistant>"] * body.get("add_generation_prompt", True))
-    words = re.findall(r"<\w+>|\s*[^\s<]+", text)
-    tokens = [zlib.crc32(word.encode()) for word in words]
-    _VOCABULARY.update(zip(tokens, words, strict=True))
-    return {"tokens": tokens, "count": len(tokens), "max_model_len": 4096}

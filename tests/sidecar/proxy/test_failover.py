@@ -6,16 +6,26 @@ import itertools
 import pytest
 
 from policies.job import Outcome
-from tests.support.backend import NDJSON, SSE, ScriptedBackend
+from tests.support.backend import ScriptedBackend
+from tests.support.engine import (
+    ANSWER,
+    ASK,
+    PROMPT_TOKENS,
+    RESUME_FAULTS,
+    TOKENS,
+    FakeEngine,
+    cuts,
+    events_in,
+    text_in,
+)
 from tests.support.proxy import CHAT, chat, eventually
-from tests.support.resumable import ANSWER, ASK, PROMPT_TOKENS, TOKENS, ResumableEngine, events_in, text_in
 
 
-class Pair(ResumableEngine):
-    """Two backends. Whichever gets the first leg sends `stall_at` bytes of it, and then has the fault."""
+class Pair(FakeEngine):
+    """Two backends. Whichever is asked first sends the answer up to a point, and then has the fault."""
 
-    def __init__(self, path, backends, start):
-        super().__init__(path)
+    def __init__(self, kind, path, backends, start):
+        super().__init__(kind, only=ASK)
         self.path, self.backends, self._start = path, backends, start
         self.error = b'{"error":"runner died"}\n' if self.native else b'data: {"error":"runner died"}\n\n'
 
@@ -26,8 +36,9 @@ class Pair(ResumableEngine):
         return len(b"".join(self.frames()[: tokens + (not self.native)]))
 
     async def run(self, point, fault="dies", resume=None, headers=None, **fields):
-        self.reset(point, resume)
-        self.fault = fault
+        then = {"says so": "ends", "stops": "ends", None: "hangs"}.get(fault, fault)
+        first = cuts(point, then, tail=self.error if fault == "says so" else b"")
+        self.reset(first, RESUME_FAULTS.get(resume, self.answer))
         self.proxy.records.clear()
         self.content = (
             await self.proxy.post(chat(ASK, stream=True, **fields), self.path, headers=headers)
@@ -37,23 +48,12 @@ class Pair(ResumableEngine):
     def limit(self, tokens):
         return {"options": {"num_predict": tokens}} if self.native else {"max_tokens": tokens}
 
-    async def _first_leg(self, call):
-        if self.fault is None:
-            return await super()._first_leg(call)
-        call.start(NDJSON if self.native else SSE)
-        call.send(b"".join(self.frames())[: self.stall_at] + (self.error if self.fault == "says so" else b""))
-        if self.fault == "dies":
-            call.die()
-        elif self.fault != "hangs":
-            call.end()
-        return None
-
 
 @pytest.fixture(params=[("ollama", "/api/chat"), ("llama.cpp", CHAT)], ids=lambda param: param[0])
 async def pair(request, start):
     kind, path = request.param
     async with ScriptedBackend(kind) as one, ScriptedBackend(kind) as other:
-        engine = Pair(path, (one, other), start)
+        engine = Pair(kind, path, (one, other), start)
         for backend in (one, other):
             backend.probes["/props"] = {"total_slots": 1, "default_generation_settings": {"n_ctx": 4096}}
             backend.probes["/api/ps"] = {"models": [{"name": "m:latest"}]}

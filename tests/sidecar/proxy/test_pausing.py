@@ -6,8 +6,18 @@ import pytest
 
 from policies.job import Outcome
 from tests.support.backend import ScriptedBackend
+from tests.support.engine import (
+    ANSWER,
+    ASK,
+    PROMPT_TOKENS,
+    RESUME_FAULTS,
+    TOKENS,
+    FakeEngine,
+    events_in,
+    stalls,
+    text_in,
+)
 from tests.support.proxy import CHAT, chat, eventually
-from tests.support.resumable import ANSWER, ASK, PROMPT_TOKENS, TOKENS, ResumableEngine, events_in, text_in
 
 BATCH, INTERACTIVE = {"X-Headway-Class": "batch"}, {"X-Headway-Class": "interactive"}
 
@@ -19,17 +29,18 @@ class Rig:
     async def contend(self, stall_at=None, resume=None, headers=BATCH, **fields):
         """Starts a long answer, and an urgent request once it has stalled."""
         engine, proxy = self.engine, self.proxy
-        engine.reset(stall_at or len(b"".join(engine.frames()[:3])), resume)
+        stall = stalls(stall_at or len(b"".join(engine.frames()[:3])), go_on := asyncio.Event())
+        engine.reset(stall, RESUME_FAULTS.get(resume, engine.answer))
         proxy.records.clear()
         long = proxy.post(
             chat(ASK, stream=True, **fields), self.path, headers=headers | {"X-Request-Id": "long"}
         )
-        await engine.stalled.wait()
+        await eventually(lambda: engine.legs)
         await asyncio.sleep(0.005)
         urgent = proxy.post(chat("1", stream=False), self.path, headers=INTERACTIVE)
         await eventually(lambda: proxy.scheduler.waiting_count or not engine.urgent.empty())
         await asyncio.sleep(0.02)
-        engine.go_on.set()
+        go_on.set()
         return long, urgent, await asyncio.wait_for(engine.urgent.get(), 10)
 
     async def long_record(self):
@@ -50,7 +61,7 @@ async def rig_with(request, start):
     kind, path = request.param
     async with ScriptedBackend(kind) as backend:
         backend.probes["/props"] = {"total_slots": 1, "default_generation_settings": {"n_ctx": 4096}}
-        backend.handler = engine = ResumableEngine(path)
+        backend.handler = engine = FakeEngine(kind, only=ASK)
 
         async def build(**settings):
             return Rig(await start(backend, **settings), engine, path)

@@ -8,9 +8,9 @@ from policies.job import Outcome
 from sidecar.proxy import resuming
 from sidecar.tools.doctor.pausing import examine_pausing
 from tests.support.backend import ScriptedBackend
+from tests.support.engine import PROMPT_TOKENS, text_in
 from tests.support.pausing_stage import Stage
 from tests.support.proxy import eventually
-from tests.support.resumable import PROMPT_TOKENS, text_in
 
 CALL = {"tool_calls": [{"function": {"name": "look"}}]}
 WAIVED = {"batch": {"pause_despite": ["tools", "thinking"]}}
@@ -23,7 +23,7 @@ async def stage(request, start):
     async with ScriptedBackend(request.param) as backend:
         backend.probes["/props"] = {"total_slots": 1, "default_generation_settings": {"n_ctx": 4096}}
         backend.probes["/api/ps"] = {"models": [{"name": "m:latest"}]}
-        backend.handler = Stage(backend, request.param == "ollama", start)
+        backend.handler = Stage(backend, request.param, start)
         yield backend.handler
 
 

@@ -11,9 +11,9 @@ from pydantic import ValidationError
 from policies.job import Outcome, SplitReason
 from policies.simulation.batching_engine import BatchingSpec
 from sidecar.tools.demo.server import MODEL, SimulatedServer
-from tests.support.nixl import ANSWER, Fabric, NixlServer, replies, streams
+from tests.support.engine import events_in, replies, streams, text_in
+from tests.support.nixl import ANSWER, Fabric, NixlServer
 from tests.support.proxy import CHAT, chat, eventually, settings_for, wire
-from tests.support.resumable import events_in, text_in
 
 ALWAYS = {"mode": "always"}
 HANGS, DIES = streams(None, "hangs"), streams(None, "dies")

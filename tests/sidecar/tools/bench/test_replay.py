@@ -1,6 +1,4 @@
 import asyncio
-import json
-import re
 from contextlib import asynccontextmanager
 
 import pytest
@@ -13,6 +11,7 @@ from sidecar.tools.bench.workload import Request, bundled_bodies, plan
 from sidecar.tools.demo.answers import answer
 from sidecar.tools.demo.server import SimulatedServer
 from testbed.servers import LlamaServer, Ollama
+from tests.support.backend import ScriptedBackend
 
 FAST = EngineSpec(prefill_tokens_per_s=1e6, decode_tokens_per_s=1e5)
 HELLO = [Request(0, {"prompt": "Hello"})]
@@ -26,19 +25,17 @@ async def scripted(reply, hold_for=1):
     """Gives every request `reply`, once `hold_for` have come. Yields its URL and what it received."""
     received, all_in = [], asyncio.Event()
 
-    async def serve(reader, writer):
-        head = (await reader.readuntil(b"\r\n\r\n")).decode().lower()
-        body = await reader.readexactly(int(re.search(r"content-length: (\d+)", head)[1]))
-        received.append((head, json.loads(body)))
+    async def answer(call):
+        received.append(call)
         if len(received) == hold_for:
             all_in.set()
         await all_in.wait()
-        writer.write(reply)
-        writer.close()
+        call.raw(reply)
+        call.die()
 
-    async with await asyncio.start_server(serve, "127.0.0.1", 0, backlog=500) as server:
-        yield f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}", received
-        all_in.set()
+    async with ScriptedBackend() as backend:
+        backend.handler = answer
+        yield backend.url, received
 
 
 @pytest.mark.parametrize(("api", "suffix"), [("openai", ""), ("openai", "/v1/"), ("ollama", "/api/chat")])
@@ -64,7 +61,7 @@ async def test_a_burst_is_all_in_flight_at_once_and_arrives_in_order():
     workload = [Request(0, {"prompt": str(number)}) for number in range(150)]  # httpx's pool holds 100
     async with scripted(OK + TOKEN + FINISH, hold_for=150) as (url, received):
         rows = await replay(Endpoint(url, "m", timeout_s=60), workload)
-    assert [int(body["messages"][0]["content"]) for _, body in received] == list(range(150))
+    assert [int(call.json["messages"][0]["content"]) for call in received] == list(range(150))
     assert {row.error for row in rows} == {None}
 
 
@@ -80,7 +77,7 @@ async def test_without_usage_it_counts_chunks_and_a_role_is_no_token():
     async with scripted(OK + role + TOKEN * 3 + FINISH) as (url, received):
         (row,) = await replay(Endpoint(url, "m", headers={"x-headway-class": "batch"}), HELLO)
     assert (row.prompt_tokens, row.output_tokens, row.error) == (None, 3, None)
-    assert "x-headway-class: batch\r\n" in received[0][0]
+    assert received[0].header("x-headway-class") == "batch"
 
 
 @pytest.mark.parametrize(

@@ -11,8 +11,8 @@ import pytest
 
 from policies.simulation.slot_engine import EngineSpec
 from sidecar.tools.demo.server import MODEL, SimulatedServer
+from tests.support.engine import events_in, text_in
 from tests.support.proxy import eventually
-from tests.support.resumable import events_in, text_in
 
 FAST = EngineSpec(prefill_tokens_per_s=1e6, decode_tokens_per_s=1e5)
 QUESTION = "Explain how tides work."
