@@ -35,7 +35,7 @@ class BackendViews:
             "idle": self._scheduler.is_idle(backend.name),
             "slots": self._fleet.slots(backend),
             "running": endpoint.running_count,
-            "models": backend.models(),
+            "models": backend.engine.models(),
             "load": backend.load,
             "metrics_problem": backend.metrics_problem,
             "gpus": list(track.snapshot.readings) if track else [],

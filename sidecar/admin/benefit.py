@@ -15,7 +15,6 @@ from policies.ordering import Fifo
 from policies.queue_key import QueueKey
 from policies.scheduler import Scheduler
 from sidecar.admin.benefit_view import BenefitView, Entry, summarise
-from sidecar.engines.model_list import full_name
 from sidecar.fleet.fleet import Fleet
 from sidecar.proxy.authentication import Authenticator
 from sidecar.proxy.records import Records
@@ -159,13 +158,8 @@ class Benefit:
 
     def _queue_key(self, model: str) -> QueueKey:
         """As the fleet names it, but with a model's variants together."""
-        queue_key = ""
-        for backend in self._fleet.backends.values():
-            if backend.is_ollama:
-                queue_key = max(queue_key, full_name(model[:_MAX_NAME_CHARS]))
-            else:
-                queue_key = max(queue_key, backend.engine.model_list.queue_keys.get(model, ""))
-        return QueueKey(queue_key)
+        bases = (each.engine.base_model(model[:_MAX_NAME_CHARS]) for each in self._fleet.backends.values())
+        return QueueKey(max(bases, default=""))
 
     def _width(self, queue_key: QueueKey, prompt_tokens: float, output_tokens: float) -> int:
         slots = kv_tokens = 0

@@ -7,6 +7,7 @@ from pydantic import (
     AfterValidator,
     Field,
     NonNegativeInt,
+    WithJsonSchema,
     model_validator,
 )
 
@@ -17,15 +18,22 @@ from sidecar.config.fields import (
     Section,
     Slots,
 )
+from sidecar.engines.registry import kinds
 from sidecar.http.origin import Origin
 
-Kind = Literal["auto", "ollama", "llama.cpp", "llama-swap", "vllm", "sglang", "openai"]
 _DNS_LABEL = "[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?"
 
 
 def _backend_url(value: str) -> str:
     # Clients' base URLs end in /v1, and their requests bring it along.
     return Origin.parse(value).url.removesuffix("/v1")
+
+
+def _kind(value: str) -> str:
+    if value not in kinds():
+        *others, last = map(repr, kinds())
+        raise ValueError(f"must be {', '.join(others)} or {last}")
+    return value
 
 
 def _service(value: str) -> str:
@@ -39,7 +47,7 @@ class BackendSettings(Section):
     """Where the server is, over HTTP or HTTPS. A trailing `/v1` is dropped."""
     name: str | None = Field(default=None, pattern=r"^[A-Za-z0-9][A-Za-z0-9._-]{0,62}$")
     """Shown in headers, logs and metrics. By default `backend-1`, `backend-2` and so on."""
-    kind: Kind = "auto"
+    kind: Annotated[str, AfterValidator(_kind), WithJsonSchema({"enum": kinds(), "type": "string"})] = "auto"
     """The engine. `auto` asks the server."""
     role: Role = Role.BOTH
     """`prefill` reads prompts for the others, which take over its KV cache. For vLLM with NIXL."""

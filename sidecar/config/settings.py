@@ -28,6 +28,7 @@ from sidecar.config.fields import (
 from sidecar.config.redis_url import check_redis_url
 from sidecar.config.scheduling import ClassesSettings, DisaggregationSettings, PauseSettings, QueueSettings
 from sidecar.config.tenants import IdentitySettings, QuotaSettings, RuleSettings, TenantSettings
+from sidecar.engines.registry import engine_class
 from sidecar.http.origin import is_loopback, split_address
 
 FORMAT_VERSION = 1
@@ -143,7 +144,11 @@ class Settings(Section):
 
     def _check_roles(self) -> None:
         for i, each in enumerate(self.backends):
-            if each.role is not Role.BOTH and each.kind not in ("auto", "vllm"):
+            if (
+                each.role is not Role.BOTH
+                and each.kind != "auto"
+                and not engine_class(each.kind).transfers_kv
+            ):
                 problem = f"{each.role} needs vLLM's KV transfer, but kind is {each.kind}; remove the role"
                 raise Conflict(("backends", i, "role"), problem)
         if self.backends and all(each.role is Role.PREFILL for each in self.backends):

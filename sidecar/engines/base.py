@@ -1,14 +1,14 @@
 """What is particular to one kind of server. The base class is any server with an OpenAI API."""
 
 import time
-from collections.abc import Hashable
+from collections.abc import Callable, Coroutine, Hashable
 
 import httpx
 
 from policies.bounded import Recent
 from policies.endpoints.capacity import Capacity, Load, Sleep
-from policies.queue_key import QueueKey
-from sidecar.engines.model_list import ModelList, read_model_list
+from policies.queue_key import DEFAULT_QUEUE, QueueKey
+from sidecar.engines.model_list import ModelList, full_name, read_model_list
 from sidecar.protocols import Json, Work
 from sidecar.protocols.reading import as_json, json_object
 from sidecar.protocols.unpausable import Unpausable
@@ -19,28 +19,45 @@ _VERDICT_S = 300.0
 _POST_TIMEOUT_S = 300.0  # Ollama may first have to load the model
 
 
+SlotProbe = Callable[[QueueKey], Coroutine[None, None, bool]]
+
+
 class Unhealthy(Exception):
     """The message continues "the backend ..."."""
 
 
 class Engine:
-    kind = "openai"
+    """Other packages read these attributes and call these methods. None asks which engine it has."""
+
+    kind = "openai"  # its name in settings, logs and the admin API
+    newest_checked = ""  # the newest release that was run, or whose source was read; see docs/engines.md
+
+    # What it can do.
+    own_api: str | None = None  # the codec that only it understands, and whose requests therefore go to it
+    own_queue: QueueKey | None = None  # likewise, a model queue that only it can serve
     resumes = False  # it can render a prompt, and goes on from an open assistant turn
     resumes_thinking = False  # even from the middle of a thinking block
     counts_without_a_slot = False
     transfers_kv = False  # it can hand a prompt's KV cache over, and take one
     reserves_limit = False  # it refuses a request whose prompt and token limit exceed its context
     has_metrics = False  # `load` is worth calling
+    loads_adapters = False  # it can load LoRA adapters while it runs, at `adapter_path`
+    preempts_by_priority = False  # it stops a running request for one that is far enough ahead
     priority_header: bytes | None = None  # in lower case; it overrides the body's `priority`
     withheld_headers: frozenset[bytes] = frozenset()  # of a queued request, in lower case
-    metrics_advice = ""
+
+    # What the log and `headway doctor` tell its operator.
     priority_flag = ""  # turns its priority scheduling on
+    metrics_advice = ""
     template_advice = ""
     context_advice = ""
+    wake_advice = ""
+    install_advice = ""  # if it can be up with no model installed
 
     def __init__(self, http: httpx.AsyncClient, slots: int | None) -> None:
         self.http = http
         self.fixed_slots = slots
+        self.found_slots: dict[QueueKey, int] = {}  # by its `slot_probe`
         self.version = ""
         self.model_list = ModelList()
         self.priority_order: str | None = None  # the `priority` setting that suits it, if it says
@@ -71,6 +88,9 @@ class Engine:
         """The LoRA adapter that the request names, if this engine has it."""
         return work.prompt.model if work.prompt.model in self.model_list.adapters else None
 
+    def adapter_path(self, *, load: bool) -> str:
+        return "/v1/load_lora_adapter" if load else "/v1/unload_lora_adapter"
+
     def capacity(self) -> Capacity:
         return Capacity(
             self.fixed_slots or UNKNOWN_SLOTS,
@@ -87,17 +107,36 @@ class Engine:
         capacity = self.capacity()
         return max(capacity.slots_by_queue.values(), default=capacity.slots)
 
+    def slot_probe(self) -> SlotProbe | None:
+        """For an engine whose slots must be found by trial: asks a model for one token."""
+        return None
+
+    def models(self) -> list[str]:
+        """With its adapters."""
+        return sorted(self.model_list.queue_keys)
+
+    def has_model(self, name: str) -> bool:
+        return name in self.model_list.queue_keys
+
+    def has_loaded(self, name: str) -> bool:
+        return full_name(name) in self.loaded
+
+    def base_model(self, name: str) -> str:
+        """The model of the queue that this name leads to. Empty for a name that it does not know."""
+        return self.model_list.base_of(name)
+
     def models_in_memory(self) -> list[str]:
         """Those that can be asked without loading or waking anything; "" for a server's only model."""
         return [] if self.sleep else [""]
 
     def queue_key(self, work: Work) -> QueueKey:
         """One for each base model, or the default for an unlisted name. A fleet asks `queue_key_among`."""
-        return QueueKey(self.model_list.queue_keys.get(work.prompt.model, ""))
+        return self.model_list.queue_keys.get(work.prompt.model, DEFAULT_QUEUE)
 
     def forget(self) -> None:
         """The server went away, and may come back set up differently."""
         self._templates.clear()
+        self.found_slots.clear()
 
     def template_verdict(self, model: Hashable) -> Unpausable | None:
         """What the last check of a model's template found. A bad one may be mended, so that expires."""
@@ -108,6 +147,15 @@ class Engine:
 
     def remember_template(self, model: Hashable, unpausable: Unpausable | None) -> None:
         self._templates[model] = unpausable, time.monotonic()
+
+    def can_resume_from(self, source: "Engine", path: str) -> bool:
+        """Whether it can carry on an answer that `source` began. Ollama's routes do not mix."""
+        return self.resumes and (self.kind == source.kind or not path.startswith("/api/"))
+
+    def sample_chat(self, model: str) -> tuple[str, Json]:
+        """The path and body of a chat request for a model in memory, which would load nothing."""
+        body: Json = {"messages": [{"role": "user", "content": "Hello"}]}
+        return "/v1/chat/completions", body | ({"model": model} if model else {})
 
     def continuation(self, body: Json) -> Json:
         """A chat request that ends with the answer so far, with whatever makes this engine carry that on."""

@@ -17,9 +17,9 @@ from sidecar.protocols.reading import Json, positive_count, section
 
 class LlamaCpp(Engine):
     kind = "llama.cpp"
-    withheld_headers = frozenset(
-        {b"x-conversation-id"}
-    )  # with it, an answer runs on after its client has left
+    newest_checked = "b9222"
+    # With this header, an answer runs on after its client has left.
+    withheld_headers = frozenset({b"x-conversation-id"})
     resumes = resumes_thinking = counts_without_a_slot = True
     template_advice = "Start llama-server without --no-prefill-assistant, or give it another --chat-template."
     context_advice = "Raise --ctx-size."
@@ -28,10 +28,8 @@ class LlamaCpp(Engine):
         super().__init__(http, slots)
         self._size: Size | None = None  # it keeps this from us when it wants an API key
         self._router: Json = {}  # its /props, if it is one
-        self._sizes: dict[str, Size] = {}  # a router's, by model queue
-        self._reported: dict[
-            str, tuple[object, Size]
-        ] = {}  # by model queue, with the command line of that run
+        self._sizes: dict[str, Size] = {}  # a router's, by model
+        self._reported: dict[str, tuple[object, Size]] = {}  # with the command line of that run
 
     async def recognises(self) -> bool:
         return (await self.http.get("/health")).headers.get("server") == "llama.cpp" or (
@@ -71,17 +69,15 @@ class LlamaCpp(Engine):
     def models_in_memory(self) -> list[str]:
         if not self._router:
             return super().models_in_memory()
-        names = {queue_key: name for name, queue_key in reversed(self.model_list.queue_keys.items())}
-        return sorted(name for queue_key, name in names.items() if queue_key in self.loaded)
+        names = {key.model: name for name, key in reversed(self.model_list.queue_keys.items())}
+        return sorted(name for model, name in names.items() if model in self.loaded)
 
     async def render(self, path: str, body: Json) -> str | None:
         rendered = (await self._ask("/apply-template", body)).get("prompt")
         return rendered if isinstance(rendered, str) else None
 
     async def has_room_for(self, rendered: str, body: Json) -> bool:
-        size = self._size or self._sizes.get(
-            self.model_list.queue_keys.get(str(body.get("model")), ""), Size()
-        )
+        size = self._size or self._sizes.get(self.base_model(str(body.get("model"))), Size())
         return 0 < await self._count(rendered, body) < (size.context_tokens or 0)
 
     async def count_prompt(self, path: str, body: Json) -> int | None:
@@ -100,20 +96,20 @@ class LlamaCpp(Engine):
         """A sleeping model counts as not loaded, since waking it is a load."""
         sizes, loaded, reported = {}, {}, {}
         for entry in entries:
-            queue_key, status = self.model_list.queue_keys[entry["id"]], section(entry, "status")
+            model, status = self.base_model(entry["id"]), section(entry, "status")
             state, command = status.get("value"), status.get("args")
             stated = llama_server_size([*map(str, command)] if isinstance(command, list) else [])
             setup = status.get("preset") or command
-            if (known := self._reported.get(queue_key)) and known[0] == setup:
-                reported[queue_key] = known
+            if (known := self._reported.get(model)) and known[0] == setup:
+                reported[model] = known
             if state == "loaded":
-                loaded[queue_key] = entry
-                if (queue_key not in reported or queue_key not in self.loaded) and (
+                loaded[model] = entry
+                if (model not in reported or model not in self.loaded) and (
                     size := await self._size_of(entry)
                 ):
-                    reported[queue_key] = setup, size
+                    reported[model] = setup, size
             if state in ("loaded", "sleeping") or self._router.get("models_autoload") is not False:
-                sizes[queue_key] = reported[queue_key][1] if queue_key in reported else stated
+                sizes[model] = reported[model][1] if model in reported else stated
         self._sizes, self._reported = sizes, reported
         self.loaded = frozenset(self.model_list.by_spelling(loaded))
 

@@ -22,11 +22,12 @@ _LLAMA_SERVER = re.compile(r"llama-server|/llama\.cpp:")  # the program, or its 
 
 class LlamaSwap(Engine):
     kind = "llama-swap"
+    newest_checked = "v250"
     withheld_headers = frozenset({b"x-conversation-id"})  # as for the llama-servers behind it
 
     def __init__(self, http: httpx.AsyncClient, slots: int | None) -> None:
         super().__init__(http, slots)
-        self._sizes: dict[str, Size] = {}  # by model queue, as of the last time that each ran
+        self._sizes: dict[str, Size] = {}  # by model, as of the last time that each ran
 
     async def recognises(self) -> bool:
         return self.kind in read_model_list(await self.get("/v1/models")).owners
@@ -43,16 +44,14 @@ class LlamaSwap(Engine):
             return
         # A peer's model, a selector or a profile is no process of its own.
         local = (
-            model_list.queue_keys[str(each["id"])]
-            for each in named
-            if _about(each).get("type") in (None, "model")
+            self.base_model(str(each["id"])) for each in named if _about(each).get("type") in (None, "model")
         )
-        sizes, ready = {queue_key: self._sizes.get(queue_key, Size()) for queue_key in local}, {}
+        sizes, ready = {model: self._sizes.get(model, Size()) for model in local}, {}
         for process in (each for each in running if isinstance(each, dict)):
-            if (queue_key := model_list.queue_keys.get(str(process.get("model")), "")) in sizes:
-                sizes[queue_key] = _size(str(process.get("cmd", "")))
+            if (model := self.base_model(str(process.get("model")))) in sizes:
+                sizes[model] = _size(str(process.get("cmd", "")))
                 if process.get("state") == "ready":
-                    ready[queue_key] = process
+                    ready[model] = process
         self._sizes, self.loaded = sizes, frozenset(model_list.by_spelling(ready))
 
     def capacity(self) -> Capacity:

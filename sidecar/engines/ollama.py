@@ -7,27 +7,30 @@ import orjson
 
 from policies.endpoints.capacity import Capacity
 from policies.queue_key import QueueKey
-from sidecar.engines.base import UNKNOWN_SLOTS, Engine
-from sidecar.engines.model_list import full_name as full_name
+from sidecar.engines.base import UNKNOWN_SLOTS, Engine, SlotProbe
+from sidecar.engines.model_list import full_name
 from sidecar.protocols import Json, Work
 from sidecar.protocols.reading import positive_count, section
 
-CLOUD_QUEUE = QueueKey("(cloud)")
+_CLOUD_QUEUE = QueueKey("(cloud)")
 
 
 class Ollama(Engine):
     kind = "ollama"
+    newest_checked = "0.33.0"
+    own_api = "ollama"
+    own_queue = _CLOUD_QUEUE
     resumes = True  # but not inside thinking: its parser would take the rest of it for the answer
     template_advice = (
         "Create the model with a TEMPLATE that writes no end marker after a last assistant message; "
         "see docs/pausing.md."
     )
     context_advice = "Raise OLLAMA_CONTEXT_LENGTH, or num_ctx."
+    install_advice = "Run `ollama pull MODEL`."
 
     def __init__(self, http: httpx.AsyncClient, slots: int | None) -> None:
         super().__init__(http, slots)
-        self.found_slots: dict[QueueKey, int] = {}
-        self.installed: set[str] = set()
+        self._installed: set[str] = set()
         self._running: dict[str, Json] = {}
         self._remote: set[str] = set()
 
@@ -38,18 +41,18 @@ class Ollama(Engine):
     async def refresh(self) -> None:
         self.version = self.version or str((await self.get("/api/version")).get("version", ""))
         installed = await self._models("/api/tags")
-        self.installed = set(installed)
+        self._installed = set(installed)
         self._remote = {name for name, entry in installed.items() if entry.get("remote_host")}
         self._running = await self._models("/api/ps")
         self.loaded = frozenset(self._running)
 
     def capacity(self) -> Capacity:
-        slots_by_queue = {**({} if self.fixed_slots else self.found_slots), CLOUD_QUEUE: UNKNOWN_SLOTS}
+        slots_by_queue = {**({} if self.fixed_slots else self.found_slots), _CLOUD_QUEUE: UNKNOWN_SLOTS}
         return Capacity(
             self.fixed_slots or 1,
             per_model=True,
             slots_by_queue=slots_by_queue,
-            installed=frozenset(self.installed - self._remote),
+            installed=frozenset(self._installed - self._remote),
             context_tokens={
                 name: tokens
                 for name, entry in self._running.items()
@@ -57,13 +60,26 @@ class Ollama(Engine):
             },
         )
 
+    def models(self) -> list[str]:
+        return sorted(self._installed)
+
+    def has_model(self, name: str) -> bool:
+        return full_name(name) in self._installed
+
+    def base_model(self, name: str) -> str:
+        return full_name(name)
+
     def models_in_memory(self) -> list[str]:
         return sorted(self.loaded)
 
-    def loaded_options(self, model: str) -> Json:
-        """As far as Ollama tells, so that a request with them need not load the model again."""
+    def sample_chat(self, model: str) -> tuple[str, Json]:
+        """Another context size than the loaded one would load the model again."""
         context_tokens = positive_count(self._running[model].get("context_length"))
-        return {"num_ctx": context_tokens} if context_tokens else {}
+        options = {"num_ctx": context_tokens} if context_tokens else {}
+        return "/api/chat", super().sample_chat(model)[1] | {"options": options}
+
+    def slot_probe(self) -> SlotProbe | None:
+        return None if self.fixed_slots else self._generate_one_token
 
     def known_slots(self) -> int:
         return self.fixed_slots or max(self.found_slots.values(), default=1)
@@ -71,16 +87,15 @@ class Ollama(Engine):
     def queue_key(self, work: Work) -> QueueKey:
         name = full_name(work.prompt.model)
         if name in self._remote or name.endswith((":cloud", "-cloud")):
-            return CLOUD_QUEUE
+            return _CLOUD_QUEUE
         return QueueKey(name, work.runner_options)
 
     def forget(self) -> None:
         super().forget()
-        self.found_slots.clear()
         self.loaded = frozenset()
         self.version = ""
 
-    async def generate_one_token(self, queue_key: QueueKey) -> bool:
+    async def _generate_one_token(self, queue_key: QueueKey) -> bool:
         """Uses the model queue's own runner options, or Ollama would load the model again."""
         name, options = queue_key
         body = {"model": name, "prompt": "Hi", "raw": True, "stream": False}

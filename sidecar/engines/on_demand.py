@@ -19,7 +19,7 @@ class Size:
 
 
 def on_demand(capacity: Capacity, model_list: ModelList, sizes: Mapping[str, Size], fixed: bool) -> Capacity:
-    """`sizes` has the queue of each model that can be started. If `fixed`, all have `capacity.slots`."""
+    """`sizes` has each model that can be started. If `fixed`, all have `capacity.slots`."""
     spelt = model_list.by_spelling(sizes)
     contexts = {name: size.context_tokens for name, size in spelt.items() if size.context_tokens}
     return dataclasses.replace(

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 
-from policies.queue_key import QueueKey
+from policies.queue_key import DEFAULT_QUEUE, QueueKey
 from sidecar.engines.base import Unhealthy
 from sidecar.engines.metered import MeteredEngine, MetricNames, by_batch
 from sidecar.engines.metrics_parser import MetricsParser, total_of
@@ -17,6 +17,9 @@ _SETUP_TIMEOUT_S = 1.0
 
 class SGLang(MeteredEngine):
     kind = "sglang"
+    newest_checked = "1.0.1"
+    loads_adapters = True
+    preempts_by_priority = True
     priority_header = b"x-override-priority"
     names = MetricNames(
         running=("num_running_reqs",),
@@ -53,8 +56,11 @@ class SGLang(MeteredEngine):
         )
         return name if name in self.model_list.adapters else None
 
+    def adapter_path(self, *, load: bool) -> str:
+        return super().adapter_path(load=load).removeprefix("/v1")
+
     def queue_key(self, work: Work) -> QueueKey:
-        return QueueKey(self.model_list.queue_keys.get(self.adapter(work) or work.prompt.model, ""))
+        return self.model_list.queue_keys.get(self.adapter(work) or work.prompt.model, DEFAULT_QUEUE)
 
     def _read_page(self, page: bytes) -> None:
         self.kv_tokens = total_of(by_batch(_CACHES.samples(page), _KV_SIZE), "cache size") or self.kv_tokens

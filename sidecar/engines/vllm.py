@@ -39,6 +39,8 @@ _SLEEP_TIMEOUT_S = 1.0
 
 class Vllm(MeteredEngine):
     kind = "vllm"
+    newest_checked = "0.36.0"
+    loads_adapters = True
     resumes = counts_without_a_slot = transfers_kv = True
     priority_header = b"x-vllm-priority"
     names = MetricNames(
@@ -51,6 +53,7 @@ class Vllm(MeteredEngine):
     priority_flag = "--scheduling-policy priority"
     template_advice = "Give vLLM another --chat-template."
     context_advice = "Raise --max-model-len."
+    wake_advice = "Send it POST /wake_up."
 
     def __init__(self, http: httpx.AsyncClient, slots: int | None) -> None:
         super().__init__(http, slots)

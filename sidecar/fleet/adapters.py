@@ -14,7 +14,6 @@ from sidecar.protocols import Json
 
 log = logging.getLogger("headway")
 
-_PREFIXES = {"vllm": "/v1", "sglang": ""}
 _CALL_TIMEOUT_S, _RETRY_S = 120.0, 30.0
 
 
@@ -22,14 +21,6 @@ _CALL_TIMEOUT_S, _RETRY_S = 120.0, 30.0
 class Adapter:
     request: Json  # the body that loaded it
     bases: frozenset[str]
-
-
-def takes_adapters(backend: Backend) -> bool:
-    return backend.engine.kind in _PREFIXES
-
-
-def adapter_path(backend: Backend, *, load: bool) -> str:
-    return f"{_PREFIXES[backend.engine.kind]}/{'load' if load else 'unload'}_lora_adapter"
 
 
 class Adapters:
@@ -63,7 +54,7 @@ class Adapters:
         await asyncio.gather(*self._tasks.values(), return_exceptions=True)
 
     def _due(self, backend: Backend) -> list[str]:
-        if not (backend.is_up and takes_adapters(backend)) or backend.leaving:
+        if not (backend.is_up and backend.engine.loads_adapters) or backend.leaving:
             return []
         model_list, now_s = backend.engine.model_list, asyncio.get_running_loop().time()
         wrong = {name for name, each in self.wanted.items() if each.bases & model_list.bases}
@@ -94,7 +85,7 @@ async def _call(backend: Backend, name: str, adapter: Adapter | None) -> str | N
     """Loads the adapter, or with None unloads it. Returns what went wrong."""
     try:
         response = await backend.http.post(
-            adapter_path(backend, load=adapter is not None),
+            backend.engine.adapter_path(load=adapter is not None),
             json=adapter.request if adapter else {"lora_name": name},
             timeout=_CALL_TIMEOUT_S,
         )

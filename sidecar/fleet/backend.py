@@ -10,9 +10,7 @@ from policies.endpoints.capacity import Capacity, Load, Role, Sleep
 from sidecar.config import BackendSettings, ConfigError
 from sidecar.config.settings import TimeoutSettings
 from sidecar.engines.base import Unhealthy
-from sidecar.engines.model_list import full_name
-from sidecar.engines.ollama import Ollama
-from sidecar.engines.registry import detect, engine_of_kind
+from sidecar.engines.registry import detect, engine_class
 from sidecar.fleet.outlier_detection import OutlierDetector
 from sidecar.fleet.transport import AnswerTooLarge, BoundedTransport
 from sidecar.http.client import Client, describe_failure, is_for_lack_of_files
@@ -52,7 +50,7 @@ class Backend:
         if address:
             self.http.event_hooks = {"request": [self._send_to_address]}
         self._stalled_until_s = 0.0
-        self.engine = engine_of_kind(settings.kind, self.http, None)
+        self.engine = engine_class(settings.kind)(self.http, None)
         self.configure(settings, timeouts)
 
     @property
@@ -75,10 +73,6 @@ class Backend:
         return self.drained or self.leaving
 
     @property
-    def is_ollama(self) -> bool:
-        return isinstance(self.engine, Ollama)
-
-    @property
     def only_prefills(self) -> bool:
         return self.settings.role is Role.PREFILL
 
@@ -88,17 +82,6 @@ class Backend:
             return None
         result = "answers only when no other is well" if self.only_prefills else "reads every prompt itself"
         return f"has role {self.settings.role}, but is {self.engine.kind}, not vLLM, so it {result}"
-
-    def models(self) -> list[str]:
-        """With its adapters."""
-        engine = self.engine
-        return sorted(engine.installed if isinstance(engine, Ollama) else engine.model_list.queue_keys)
-
-    def has_model(self, model: str) -> bool:
-        return (full_name(model) if self.is_ollama else model) in self.models()
-
-    def has_loaded(self, model: str) -> bool:
-        return full_name(model) in self.engine.loaded
 
     def log_fields(self) -> dict[str, str]:
         fields = {"backend": self.name, "url": self.settings.url}
@@ -147,10 +130,7 @@ class Backend:
         try:
             try:
                 await self._probe()
-            except (
-                httpx.RemoteProtocolError,
-                httpx.ReadError,
-            ):  # it may only have dropped an idle connection
+            except (httpx.RemoteProtocolError, httpx.ReadError):  # perhaps only an idle connection
                 await self._probe()
         except (Unhealthy, AnswerTooLarge) as error:
             self.failed(str(error))

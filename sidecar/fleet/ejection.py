@@ -35,5 +35,5 @@ def _stand_ins(backend: Backend, backends: Collection[Backend]) -> list[Backend]
 
 
 def _may_share_a_model(one: Backend, other: Backend) -> bool:
-    ones, others = set(map(full_name, one.models())), set(map(full_name, other.models()))
+    ones, others = set(map(full_name, one.engine.models())), set(map(full_name, other.engine.models()))
     return not (ones and others and ones.isdisjoint(others))

@@ -62,11 +62,15 @@ class Fleet:
             ),
         )
 
-    def backend_for(self, model: str) -> Backend:
-        """For an Ollama request about this model that does not queue: best one that has it in memory."""
-        return min(
+    def backend_for(self, model: str, api: str) -> Backend:
+        """For a request about this model that does not queue: best one that has it in memory."""
+        return max(
             self.by_preference(),
-            key=lambda each: (not each.has_loaded(model), not each.is_ollama, not each.has_model(model)),
+            key=lambda each: (
+                each.engine.has_loaded(model),
+                each.engine.own_api == api,
+                each.engine.has_model(model),
+            ),
         )
 
     def queue_key(self, work: Work) -> QueueKey:
@@ -75,11 +79,17 @@ class Fleet:
     def adapter(self, work: Work) -> str | None:
         return next(filter(None, (each.engine.adapter(work) for each in self.backends.values())), None)
 
-    def ollamas_for(self, job: Job) -> frozenset[str] | None:
-        """For a request that no other engine understands. None if no other would be given it anyway."""
-        ollamas = frozenset(name for name, each in self.backends.items() if each.is_ollama)
+    def only_backends_for(self, job: Job, api: str) -> frozenset[str] | None:
+        """For a request that only one engine understands. None if no other would be given it anyway."""
+        able = frozenset(
+            name
+            for name, each in self.backends.items()
+            if each.engine.own_api == api or each.engine.own_queue == job.queue_key
+        )
+        if not able:
+            return None
         having = {endpoint.name for endpoint in self._pool.having(job)}
-        return None if having <= ollamas else (ollamas & having or ollamas or None)
+        return None if having <= able else (able & having or able)
 
     def slots(self, backend: Backend) -> int:
         """Known or learned; where models load on demand, those of the model with most."""

@@ -1,7 +1,7 @@
-"""Finds how many slots an Ollama model has, from how it behaves.
+"""Finds how many slots a model has, for an engine that does not say, such as Ollama.
 
 While a request waits and every known slot is taken, we ask for a single token. If it comes back while
-all those requests are still running, there is one more slot. This works for any dialect, streamed or
+all those requests are still running, there is one more slot. This works for any API, streamed or
 not, and never sends a real request out of order.
 """
 
@@ -14,7 +14,7 @@ import httpx
 from policies.job import Job, Phase
 from policies.queue_key import QueueKey
 from policies.scheduler import Scheduler
-from sidecar.engines.ollama import Ollama
+from sidecar.engines.base import Engine, SlotProbe
 
 _PATIENCE_S = 3.0
 # Streams that are moving show that no prefill is in the way, so a probe with a slot would be back sooner.
@@ -35,9 +35,17 @@ class _Finding(Enum):
 
 
 class SlotSearch:
-    def __init__(self, backend: str, engine: Ollama, scheduler: Scheduler, on_found: Callable[[], None]):
+    def __init__(
+        self,
+        backend: str,
+        engine: Engine,
+        probe: SlotProbe,
+        scheduler: Scheduler,
+        on_found: Callable[[], None],
+    ):
         self._backend = backend
         self.engine = engine
+        self._ask_for_a_token = probe
         self._scheduler = scheduler
         self._on_found = on_found
         self._tasks: dict[QueueKey, asyncio.Task[None]] = {}
@@ -123,7 +131,7 @@ class SlotSearch:
 
     async def _gets_a_slot(self, queue_key: QueueKey, holders: list[Job]) -> bool:
         loop = asyncio.get_running_loop()
-        began_s, probe = loop.time(), asyncio.create_task(self.engine.generate_one_token(queue_key))
+        began_s, probe = loop.time(), asyncio.create_task(self._ask_for_a_token(queue_key))
         before = [job.produced_tokens(began_s) for job in holders]
         try:
             while not (await asyncio.wait([probe], timeout=_POLL_S))[0]:

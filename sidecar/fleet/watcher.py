@@ -8,7 +8,6 @@ from policies.endpoints.capacity import Capacity, Sleep
 from policies.endpoints.endpoint import Endpoint
 from sidecar.dispatcher import Dispatcher
 from sidecar.engines.model_list import full_name
-from sidecar.engines.ollama import Ollama
 from sidecar.fleet.aliases import Aliases
 from sidecar.fleet.backend import Backend
 from sidecar.fleet.load_feed import LoadFeed
@@ -68,9 +67,8 @@ class Watcher:
     def answered(self, model: str) -> None:
         loading = self._endpoint.residency.loading
         if loading is not None and loading.model == full_name(model):
-            if not self._endpoint.residency.may_be_pushed_out(
-                self._endpoint.running
-            ):  # it would pass for an alias
+            # A model that was evicted straight after its answer would be mistaken for an alias.
+            if not self._endpoint.residency.may_be_pushed_out(self._endpoint.running):
                 self._answered = loading.model
             self.check_soon()
 
@@ -81,15 +79,18 @@ class Watcher:
             self._log_health()
 
     def follow_engine(self) -> None:
-        """Keeps a slot search for an Ollama whose slots are not given."""
+        """Keeps a slot search for an engine whose slots are neither given nor reported."""
         engine = self.backend.engine
-        if self.search and (self.search.engine is not engine or engine.fixed_slots):
+        probe = engine.slot_probe()
+        if self.search and (self.search.engine is not engine or probe is None):
             self.search.close()
             self.search = None
-        if not isinstance(engine, Ollama) or engine.fixed_slots:
+        if probe is None:
             return
         if self.search is None:
-            self.search = SlotSearch(self.backend.name, engine, self._dispatcher.scheduler, self._publish)
+            self.search = SlotSearch(
+                self.backend.name, engine, probe, self._dispatcher.scheduler, self._publish
+            )
         elif not engine.loaded and not self._endpoint.running:
             # It may have been restarted between two probes, with another number of slots.
             engine.forget()
@@ -126,7 +127,7 @@ class Watcher:
 
     def _judge(self) -> None:
         outlier_detector, now_s = self.backend.outlier_detector, asyncio.get_running_loop().time()
-        # A prefill leg is silent on both of its backends, and has a timeout of its own.
+        # A remote prefill is silent on both of its backends, and has a timeout of its own.
         running = (
             job for jobs in self._endpoint.running.values() for job in jobs if len(job.assignments) < 2
         )

@@ -10,7 +10,6 @@ from policies.estimates.length import default_length
 from policies.job import Job, Phase, ServiceClass
 from sidecar.config import Settings
 from sidecar.dispatcher import Dispatcher
-from sidecar.engines.ollama import CLOUD_QUEUE
 from sidecar.fleet.fleet import Fleet
 from sidecar.forecasting.batcher import ForecastBatcher
 from sidecar.forecasting.forecaster import Estimate
@@ -151,9 +150,8 @@ class Intake:
         fleet, job, pool = self._fleet, request.job, self._dispatcher.scheduler.pool
         path = request.exchange.head.path
         job.queue_key, job.adapter = fleet.queue_key(work), fleet.adapter(work)
-        needs_ollama = request.route.codec.name == "ollama" or job.queue_key == CLOUD_QUEUE
-        if needs_ollama and job.only_on is None and len(fleet.backends) > 1:
-            job.only_on = fleet.ollamas_for(job)
+        if job.only_on is None and len(fleet.backends) > 1:
+            job.only_on = fleet.only_backends_for(job, request.route.codec.name)
         if len(pool.endpoints) > 1 or any(endpoint.batch for endpoint in pool.endpoints.values()):
             salted = salt and any(each.engine.takes_cache_salt(path) for each in fleet.backends.values())
             job.blocks = prompt_blocks(body, job.adapter or job.model, salt if salted else None)

@@ -26,7 +26,7 @@ def engine_priority(job: Job, backend: Backend, scheduler: Scheduler) -> int | N
     if direction == "none":
         return None
     rank = CLASS_RANK[job.service_class]
-    if direction == "higher-first" or backend.engine.kind == "sglang":
+    if direction == "higher-first" or backend.engine.preempts_by_priority:
         lateness = rank * _CLASS_STEP_LEVELS + _level(job, scheduler.pool.endpoints[backend.name])
     else:
         lateness = (rank - 1) * _CLASS_STEP_S + _key_s(job, scheduler)

@@ -90,8 +90,7 @@ class Resumer:
         engine, cut_point = target.engine, continuation.back_at_cut_point()
         return (
             not continuation.final
-            and engine.resumes
-            and (engine.kind == source.engine.kind or not self._path.startswith("/api/"))
+            and engine.can_resume_from(source.engine, self._path)
             and (bool(cut_point.text) or not cut_point.thinking or self.cuts_thinking(engine))
             and self.verdict(engine) is not Unpausable.TEMPLATE
         )

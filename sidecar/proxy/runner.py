@@ -149,7 +149,7 @@ class Runner:
     async def _unload(self, request: Request) -> Outcome:
         """It needs no slot, so it goes straight to a backend that has its model in memory."""
         lifecycle = request.lifecycle
-        lifecycle.backend = backend = self._fleet.backend_for(request.unloads)
+        lifecycle.backend = backend = self._fleet.backend_for(request.unloads, request.route.codec.name)
         lifecycle.started_s = request.job.arrival_s
         await pass_through(request.exchange, backend, request.body.raw)
         self._fleet.check_soon(backend)

@@ -1,14 +1,12 @@
 """The manifests, through real helm, kustomize and a real API server. No kubelet runs their pods."""
 
-from typing import get_args
-
 import pytest
 import yaml
 
 from sidecar.app import _RELOADED
 from sidecar.config import Settings
-from sidecar.config.backends import Kind
 from sidecar.config.loading import load_settings
+from sidecar.engines import registry
 from testbed.servers.kubernetes import KubeApiServer
 from tests.k8s.rendering import K8S, containers_of, helm, only, pod_of, rendered, with_component
 
@@ -93,7 +91,7 @@ def test_a_bad_pool_is_refused_by_name(field, value):
 
 
 def test_a_pool_may_be_of_any_kind():
-    kinds = list(get_args(Kind))
+    kinds = registry.kinds()
     pools = [
         {"service": f"p{i}", "port": 80, "podLabels": {"a": "b"}, "kind": x} for i, x in enumerate(kinds)
     ]

@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Sequence
 
-from sidecar.fleet.adapters import Adapter, adapter_path, takes_adapters
+from sidecar.fleet.adapters import Adapter
 from sidecar.fleet.backend import Backend
 from sidecar.http.messages import HttpError
 from sidecar.protocols import Json
@@ -16,7 +16,7 @@ PATHS = LOAD_PATHS | {"/v1/unload_lora_adapter", "/unload_lora_adapter"}
 
 async def change_adapter(call: Call, backends: Sequence[Backend]) -> None:
     request = await call.read()
-    name, able = request.get("lora_name"), [each for each in backends if takes_adapters(each)]
+    name, able = request.get("lora_name"), [each for each in backends if each.engine.loads_adapters]
     if not (able and isinstance(name, str)):
         return await call.relay(able or backends)  # the backend's own error says most
     async with call.fleet.adapters.lock:
@@ -52,7 +52,7 @@ async def _unload(call: Call, name: str, request: Json, able: list[Backend]) -> 
 
 async def _ask(call: Call, backends: list[Backend], *, load: bool) -> list[Answer]:
     return await asyncio.gather(
-        *(call.ask(Answer(each), target=adapter_path(each, load=load).encode()) for each in backends)
+        *(call.ask(Answer(each), target=each.engine.adapter_path(load=load).encode()) for each in backends)
     )
 
 
@@ -65,7 +65,7 @@ def _of_base_model(name: str, request: Json, able: list[Backend]) -> list[Backen
     given = request.get("base_model")
     served = {base for each in able for base in each.engine.model_list.bases}
     wanted = given if isinstance(given, str) else name
-    bases = {queue_key for each in able if (queue_key := each.engine.model_list.queue_keys.get(wanted))}
+    bases = {base for each in able if (base := each.engine.base_model(wanted))}
     if not bases and len(served) <= 1 and (given is None or not served):
         return able
     if not bases:

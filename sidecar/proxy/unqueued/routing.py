@@ -26,8 +26,7 @@ async def answer(call: Call, route: Route) -> None:
     backends = call.fleet.by_preference()
     if method == b"POST" and path in lora.PATHS:
         return await lora.change_adapter(call, backends)
-    if route.codec.name == "ollama":
-        backends = _those(backends, lambda each: each.is_ollama)
+    backends = _those(backends, lambda each: each.engine.own_api == route.codec.name)
     if method == b"OPTIONS":
         return await call.relay(backends)
     several, restricted = len(backends) > 1, not call.caller.is_granted(call.head)
@@ -47,7 +46,7 @@ async def answer(call: Call, route: Route) -> None:
         return await _about_a_model(call, body, backends)
     in_query = parse_qs(call.head.target.partition(b"?")[2].decode(errors="replace")).get("model", [""])[0]
     if model := path.removeprefix(_MODELS) if path.startswith(_MODELS) else in_query:
-        backends = _those(backends, lambda each: each.has_model(model))
+        backends = _those(backends, lambda each: each.engine.has_model(model))
     if restricted and path == harmless.PROPS_PATH:
         return await harmless.show_props(call, backends)
     return await call.relay(backends)
@@ -66,7 +65,7 @@ async def _about_a_model(call: Call, body: Json, backends: list[Backend]) -> Non
         return await call.relay([home or _upload_home(call, backends)])
     names = (body.get(field) for field in _MODEL_FIELDS.get(path, ("model", "name")))
     model = next((name for name in names if name and isinstance(name, str)), "")
-    holders = [each for each in backends if each.has_model(model)]
+    holders = [each for each in backends if each.engine.has_model(model)]
     if holders and path in _ON_EVERY_HOLDER:
         return await broadcast(call, holders)
     return await call.relay(holders or backends)

@@ -6,7 +6,6 @@ from collections.abc import Iterator
 import psutil
 
 from policies.endpoints.capacity import Sleep
-from sidecar.engines.ollama import Ollama
 from sidecar.fleet.backend import Backend
 from sidecar.http.origin import is_loopback
 from sidecar.tools.doctor.finding import Finding, Level
@@ -24,10 +23,10 @@ def examine_backend(backend: Backend) -> Iterator[Finding]:
     yield from examine_version(backend)
     if engine.sleep is Sleep.UNTIL_WOKEN:
         found = "it is asleep, and answers nothing until it is woken"
-        yield Finding(Level.WARNING, f"{name} sleep", found, "Send it POST /wake_up.")
+        yield Finding(Level.WARNING, f"{name} sleep", found, engine.wake_advice)
     yield _slots(backend)
-    if isinstance(engine, Ollama) and not engine.installed:
-        yield Finding(Level.WARNING, f"{name} models", "none installed", "Run `ollama pull MODEL`.")
+    if engine.install_advice and not engine.models():
+        yield Finding(Level.WARNING, f"{name} models", "none installed", engine.install_advice)
     if is_loopback(backend.origin.host) and (address := _network_listener(backend.origin.port)):
         found = f"it listens on {address}, so other machines and containers can bypass the queue"
         change = "Bind it to 127.0.0.1, and give Headway its address with --listen."
@@ -38,7 +37,7 @@ def _slots(backend: Backend) -> Finding:
     engine, subject = backend.engine, f"{backend.name} slots"
     if engine.fixed_slots:
         return Finding(Level.OK, subject, f"{engine.fixed_slots}, as configured")
-    if isinstance(engine, Ollama):
+    if engine.slot_probe():
         return Finding(Level.OK, subject, "found for each model once its requests queue")
     if engine.capacity().per_model:
         return Finding(Level.OK, subject, "read for each model, at the latest when it starts")

@@ -7,10 +7,8 @@ import httpx
 from prometheus_client.parser import text_string_to_metric_families
 
 from sidecar.config import Settings
-from sidecar.engines.ollama import Ollama
 from sidecar.engines.resume_check import CONTEXT_MARGIN_TOKENS, why_not_resumable
 from sidecar.fleet.backend import Backend
-from sidecar.protocols import Json
 from sidecar.protocols.openai import OpenAIContinuation
 from sidecar.protocols.unpausable import Unpausable
 from sidecar.tools.doctor.finding import Finding, Level
@@ -33,13 +31,8 @@ async def examine_pausing(backend: Backend, lost_s: dict[str, float]) -> list[Fi
 
 async def _template(backend: Backend, model: str) -> Finding | None:
     engine, subject, continuation = backend.engine, f"{backend.name} pausing", OpenAIContinuation()
-    body: Json = {"messages": [{"role": "user", "content": "Hello"}]}
+    path, body = engine.sample_chat(model)
     continuation.text = "Once upon a time"
-    path = "/v1/chat/completions"
-    if model:
-        body["model"] = model
-    if isinstance(engine, Ollama):
-        path, body["options"] = "/api/chat", engine.loaded_options(model)
     try:
         async with asyncio.timeout(_PATIENCE_S):
             unpausable = await why_not_resumable(engine, path, body, continuation)

@@ -6,20 +6,12 @@ from collections.abc import Iterator
 from sidecar.fleet.backend import Backend
 from sidecar.tools.doctor.finding import Finding, Level
 
-# By kind: the newest that was run, or whose source was read. docs/engines.md says which.
-NEWEST_CHECKED = {
-    "ollama": "0.33.0",
-    "llama.cpp": "b9222",
-    "llama-swap": "v250",
-    "vllm": "0.36.0",
-    "sglang": "1.0.1",
-}
 _RELEASE = re.compile(r"[bv]?(\d{1,9}(?:\.\d{1,9}){0,2})")
 
 
 def examine_version(backend: Backend) -> Iterator[Finding]:
     engine = backend.engine
-    if (checked := NEWEST_CHECKED.get(engine.kind)) and _release(engine.version) > _release(checked):
+    if (checked := engine.newest_checked) and _release(engine.version) > _release(checked):
         found = f"{engine.version} is newer than {checked}, the newest that Headway was checked against"
         change = "Update Headway, or try your clients through it before you rely on it."
         yield Finding(Level.WARNING, f"{backend.name} version", found, change)

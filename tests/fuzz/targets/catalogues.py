@@ -45,7 +45,7 @@ async def check(data):
             model_list.adapters <= model_list.queue_keys.keys() and model_list.bases <= model_list.spellings
         )
         assert not any(" " in queue_key for queue_key in (*model_list.spellings, *engine.loaded))
-        assert all(model_list.queue_keys.values())
+        assert all(map(model_list.base_of, model_list.queue_keys))
         orjson.dumps([engine.version, *model_list.queue_keys, *engine.loaded])
         for name in model_list.queue_keys:
             assert engine.queue_key(codec_of("/v1/completions").read({"model": name})).model in {

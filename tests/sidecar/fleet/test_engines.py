@@ -7,7 +7,7 @@ import pytest
 
 from policies.queue_key import QueueKey
 from sidecar.engines.base import Unhealthy
-from sidecar.engines.registry import engine_of_kind, queue_key_among
+from sidecar.engines.registry import engine_class, queue_key_among
 from sidecar.engines.resume_check import why_not_resumable
 from sidecar.protocols.openai import OpenAIContinuation
 from sidecar.protocols.unpausable import Unpausable
@@ -56,7 +56,7 @@ def ollama(*names):
 )
 async def test_detection(pages, kind):
     assert (await engine_for(pages)).kind == kind
-    assert engine_of_kind(kind, client_for(pages), None).kind == kind
+    assert engine_class(kind)(client_for(pages), None).kind == kind
 
 
 @pytest.mark.parametrize(("slots", "expected"), [(None, (256, True)), (7, (7, False))])

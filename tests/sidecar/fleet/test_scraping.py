@@ -6,14 +6,14 @@ import pytest
 from policies.endpoints.capacity import Load
 from sidecar.engines import metrics_parser
 from sidecar.engines.metrics_parser import STALE_AFTER_S, Freshness
-from sidecar.engines.registry import engine_of_kind
+from sidecar.engines.registry import engine_class
 from tests.sidecar.fleet.canned import captured_vllm, client_for, engine_for
 
 GOOD = "vllm:num_requests_running 2\nvllm:num_requests_waiting 3\n"
 
 
 def engine_showing(page, kind="vllm"):
-    return engine_of_kind(kind, client_for({"/metrics": page}), None)
+    return engine_class(kind)(client_for({"/metrics": page}), None)
 
 
 async def test_the_page_of_a_real_vllm():

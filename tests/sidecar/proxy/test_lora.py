@@ -47,7 +47,9 @@ async def test_an_adapter_reaches_its_base_models_backends_later_and_restarted_o
     del a.listed[1:]
     proxy.headway.reconfigure(settings_for(a, b, other, late))
     await eventually(lambda: all(has_sql(a, late)))
-    await eventually(lambda: all(proxy.fleet.backends[f"backend-{n}"].has_model("sql") for n in (1, 4)))
+    await eventually(
+        lambda: all(proxy.fleet.backends[f"backend-{n}"].engine.has_model("sql") for n in (1, 4))
+    )
 
     await b.stop()
     await eventually(lambda: proxy.fleet.backends["backend-2"].problem)
