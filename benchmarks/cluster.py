@@ -20,11 +20,12 @@ from fastapi import FastAPI, Request
 from fastapi.responses import JSONResponse
 
 from policies.config import UNLIMITED
-from policies.distributed.sharing import SharedScheduler
+from policies.distributed.allocator import LeasedAllocator
 from policies.endpoints.capacity import Capacity
 from policies.estimates.cost_model import Served
 from policies.job import Job
 from policies.ordering import Fair
+from policies.scheduler import Scheduler
 from predictor import Forecast, Prompt
 from sidecar.app import run
 from sidecar.cluster.coordinator import Coordinator
@@ -142,15 +143,15 @@ async def decide(redis: Redis, replica_count: int, backend_count: int) -> None:
     async with contextlib.AsyncExitStack() as stack:
         coordinators = []
         for number in range(replica_count):
-            dispatcher = Dispatcher(scheduler := SharedScheduler(Fair(UNLIMITED)))
+            dispatcher = Dispatcher(Scheduler(Fair(UNLIMITED), allocator := LeasedAllocator()))
             stack.callback(dispatcher.close)
-            scheduler.go_alone(replica_count, {}, loop.time())  # the quick way to fill the fleet evenly
+            allocator.go_alone(replica_count, {})  # the quick way to fill the fleet evenly
             for name in backends:
                 dispatcher.set_capacity(name, Capacity(replica_count))
                 submit(dispatcher)
             link = Link(redis.url, f"fleet{backend_count}", str(number))
             coordinators.append(
-                await stack.enter_async_context(Coordinator(link, dispatcher, scheduler, backends))
+                await stack.enter_async_context(Coordinator(link, dispatcher, allocator, backends))
             )
         running = [started.get_nowait() for _ in range(started.qsize())]
         for dispatcher in {dispatcher for dispatcher, _ in running}:

@@ -10,6 +10,7 @@ import time
 
 import click
 
+from policies import events
 from policies.config import UNLIMITED
 from policies.decisions import Start
 from policies.endpoints.capacity import Capacity
@@ -46,16 +47,18 @@ def decision_s(policy: Policy, waiting: int, tenants: int) -> float:
         )
 
     scheduler = Scheduler(policy)
-    scheduler.set_capacity("gpu", Capacity(1), now_s)
-    running = scheduler.submit(new_job(ServiceClass.STANDARD), now_s)[0].job
+    scheduler.handle(events.SetCapacity("gpu", Capacity(1)), now_s)
+    running = scheduler.handle(events.Submit(new_job(ServiceClass.STANDARD)), now_s)[0].job
     for _ in range(waiting):
-        scheduler.submit(new_job(rng.choice(classes)), now_s)
+        scheduler.handle(events.Submit(new_job(rng.choice(classes))), now_s)
     spent_s = 0.0
     for _ in range(TURNS):
         now_s += running.size_s
         newcomer, served = new_job(running.service_class), Served(200, running.expected_tokens)
         began_s = time.perf_counter()
-        (decision,) = scheduler.finish(running, now_s, served) + scheduler.submit(newcomer, now_s)
+        (decision,) = scheduler.handle(events.Finish(running, served), now_s) + scheduler.handle(
+            events.Submit(newcomer), now_s
+        )
         spent_s += time.perf_counter() - began_s
         assert isinstance(decision, Start) and scheduler.waiting_count == waiting
         running = decision.job

@@ -84,6 +84,14 @@ class WaitReason(Flag):
     OWN_BACKEND = auto()  # it was set aside, since only some backends could take it
 
 
+@dataclass(slots=True)
+class Wait:
+    """Nothing can be decided before this time, unless an event comes first."""
+
+    until_s: float
+    reason: WaitReason = WaitReason.NO_ROOM
+
+
 @dataclass(frozen=True, slots=True)
 class Quota:
     """What a tenant is entitled to."""

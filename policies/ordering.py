@@ -3,8 +3,9 @@
 from abc import ABC, abstractmethod
 from dataclasses import replace
 
+from policies import precedence
 from policies.config import SchedulerConfig
-from policies.job import CLASS_RANK, Job
+from policies.job import Job
 from policies.queueing import classes
 
 
@@ -31,13 +32,11 @@ class Policy(ABC):
         key = self.key(replace(job, arrival_s=job.arrival_s + clock_offset_s, deadline_s=deadline_s))
         return key + (job.order[0] - self.key(job)) if job.late and not job.promoted else key
 
+    def rank(self, job: Job) -> float:
+        return precedence.rank(job, by_class=self.class_order.has_precedence)
+
     def outranks(self, job: Job, other: Job) -> bool:
-        if job.goes_next or other.goes_next:
-            return not other.goes_next
-        return (
-            self.class_order.has_precedence
-            and CLASS_RANK[job.service_class] < CLASS_RANK[other.service_class]
-        )
+        return self.rank(job) < self.rank(other)
 
 
 class Fifo(Policy):

@@ -1,29 +1,31 @@
-"""The one owner of phases and claims. The proxy and the simulator drive the same object.
+"""The one owner of jobs' phases and assignments. The proxy, its replicas and the simulator all drive it.
 
-Each public method that changes anything is an event: it takes the time, and returns the decisions that
-follow. After any of them, `wake_at_s` says when to call `tick` if nothing else happens first.
+`handle` takes an event and the time, and returns the decisions that follow. After each, `wake_at_s` says
+when to send a `Tick` if nothing else happens first.
 """
 
 import itertools
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
+from typing import assert_never
 
+from policies import events
 from policies.admission.quotas import TenantLimits
+from policies.allocator import LocalAllocator, SlotAllocator
 from policies.decisions import Decision, Refuse, Start
-from policies.endpoints.batching.batch import LOOK_AGAIN_S
-from policies.endpoints.capacity import Capacity, Condition, Load
+from policies.endpoints.capacity import Condition
 from policies.endpoints.endpoint import Endpoint
 from policies.endpoints.pool import Pool
-from policies.endpoints.residency import PickContext
 from policies.estimates import wait_estimator
 from policies.estimates.cost_model import CostModels, Served
-from policies.job import Interruption, Job, Phase, Reason, SplitReason, WaitReason
+from policies.job import Interruption, Job, Phase, Reason, SplitReason, Wait, WaitReason
+from policies.offer import Offer
 from policies.ordering import Policy
 from policies.preemption.pauses import Pauses
 from policies.preemption.victims import Waiter
 from policies.queue_key import QueueKey
 from policies.queueing.queues import Queues
-from policies.routing.picker import Pick, pick
+from policies.routing.picker import Pick, Picker
 from policies.routing.prefill_decode import PrefillDecodeRouter
 from policies.routing.router import Route, Router
 
@@ -32,9 +34,8 @@ _UNKNOWN = Condition()
 
 
 class Scheduler:
-    _may_pause = True
-
-    def __init__(self, policy: Policy) -> None:
+    def __init__(self, policy: Policy, allocator: SlotAllocator | None = None) -> None:
+        self._allocator = allocator or LocalAllocator()
         self.pool = Pool()
         self.costs = CostModels()
         self.tenants = TenantLimits()
@@ -43,7 +44,7 @@ class Scheduler:
         self._starts = itertools.count(1)
         self._pauses = Pauses(self.pool, self.costs)
         self._arrivals = itertools.count()
-        self._held_until_s = math.inf  # a free slot is being kept warm
+        self._look_at_s = math.inf  # when a waiting job may start, though no event has come
 
     # Questions
 
@@ -51,7 +52,7 @@ class Scheduler:
     def wake_at_s(self) -> float:
         if not (self._model_queues or self._pauses.paused):
             return math.inf
-        return min(self._admission.next_expiry_s, self._held_until_s, self._pauses.look_at_s)
+        return min(self._admission.next_expiry_s, self._look_at_s, self._pauses.look_at_s)
 
     @property
     def waiting_count(self) -> int:
@@ -71,7 +72,7 @@ class Scheduler:
     def is_idle(self, backend: str) -> bool:
         """Nothing runs on it, and no paused job waits to."""
         endpoint = self.pool.endpoints[backend]
-        return not endpoint.running_count and all(
+        return not endpoint.slots.used and all(
             each.endpoint is not endpoint for each in self._pauses.paused.values()
         )
 
@@ -106,29 +107,74 @@ class Scheduler:
         for job, paused in list(self._pauses.paused.items()):
             ends_s = (
                 wait_estimator.remaining_s(each, self.costs, now_s)
-                for each in paused.endpoint.rivals(job.queue_key)
+                for each in paused.endpoint.slots.holders(job.queue_key)
             )
             yield job, 0, min(ends_s, default=0.0)
         yield from self._queues.ranked(now_s, limit)
 
+    def handle(self, event: events.Event, now_s: float) -> list[Decision]:
+        match event:  # the most frequent first
+            case events.Finish():
+                if event.job.phase in (Phase.NEW, Phase.DONE):
+                    return []
+                self._end(event.job, event.served or _NOTHING, now_s)
+            case events.TryStart():
+                return self._try_start(event.job, now_s)
+            case events.Submit():
+                return self._submit(event.job, now_s)
+            case events.Resize():
+                self._resize(event.job)
+                return []
+            case events.FirstToken():
+                return self._first_token(event.job, now_s)
+            case events.Grant():
+                return self._dispatch(now_s, event.offer)
+            case events.Tick():
+                return self._expire(now_s) + self._dispatch(now_s)
+            case events.Prefilled():
+                return self._prefilled(event.job, now_s, ok=event.ok)
+            case events.Promote():
+                self._queues.promote(event.job)
+            case events.Requeue():
+                self._requeue(event.job, now_s)
+            case events.Stopped():
+                self._stopped(event.job, event.served, now_s)
+            case events.KeepRunning():
+                self._pauses.keep_running(event.job, now_s)
+            case events.ReportLoad():
+                self.pool.endpoints[event.backend].read_load(event.load, now_s)
+            case events.ReportResident():
+                self.pool.endpoints[event.backend].observe(event.models, now_s)
+            case events.ReportConditions():
+                for name, endpoint in self.pool.endpoints.items():
+                    endpoint.condition = event.conditions.get(name, _UNKNOWN)
+            case events.SetCapacity():
+                self.pool.set_capacity(event.backend, event.capacity)
+            case events.RemoveBackend():
+                self.pool.remove(event.backend)
+            case events.SetPolicy():
+                self._set_policy(event.policy, now_s)
+            case _:
+                assert_never(event)
+        return self._dispatch(now_s)
+
     # Events
 
-    def start_at_once(self, job: Job, now_s: float) -> list[Decision]:
-        """As `submit`, but only for a job whose size decides nothing. Else it does nothing."""
+    def _try_start(self, job: Job, now_s: float) -> list[Decision]:
         if len(self.pool.endpoints) > 1 or self._admission.over_rate(job, now_s):
             return []
-        if (choice := self._uncontended(job, now_s)) is None:
+        if (pick := self._uncontended(job, now_s)) is None:
             return []
         self._admit(job, now_s)
-        return [self._start(choice, now_s)]
+        return [self._start(pick, self._allocator.offer, now_s)]
 
-    def submit(self, job: Job, now_s: float) -> list[Decision]:
+    def _submit(self, job: Job, now_s: float) -> list[Decision]:
         if refusal := self._admission.over_rate(job, now_s):
             job.phase = Phase.DONE
             return [refusal]
         self._admit(job, now_s)
-        if choice := self._uncontended(job, now_s):
-            return [self._start(choice, now_s)]
+        if pick := self._uncontended(job, now_s):
+            return [self._start(pick, self._allocator.offer, now_s)]
 
         no_room = self._admission.no_room(job)
         if job.tenant in self.tenants.at_limit:
@@ -137,81 +183,39 @@ class Scheduler:
         decisions = self._dispatch(now_s)
         if job.phase is not Phase.WAITING:
             return decisions
-        refusal = (
-            self._admission.hopeless(job, self._model_queues[job.queue_key].before(job), now_s) or no_room
-        )
+        ahead = self._model_queues[job.queue_key].before(job)
+        refusal = self._admission.hopeless(job, ahead, now_s) or no_room
         if refusal and refusal.job.phase is Phase.WAITING:  # a flooder's job may just have started
-            decisions += self._refuse(refusal, now_s)
+            self._end(refusal.job, _NOTHING, now_s)
+            decisions += [refusal, *self._dispatch(now_s)]  # others may have waited for the sake of its model
         return decisions
 
-    def resize(self, job: Job) -> None:
-        """For a job that started before its forecast was made."""
-        job.size_s = self.costs.of(job.queue_key).cost_s(
-            job.prompt_tokens - job.cached_tokens, job.expected_tokens
-        )
+    def _resize(self, job: Job) -> None:
+        uncached_tokens = job.prompt_tokens - job.cached_tokens
+        job.size_s = self.costs.of(job.queue_key).cost_s(uncached_tokens, job.expected_tokens)
 
-    def promote(self, job: Job, now_s: float) -> list[Decision]:
-        """A waiting job goes before all that are not promoted. Its tenant's limit on running jobs holds."""
-        self._queues.promote(job)
-        return self._dispatch(now_s)
-
-    def requeue(self, job: Job, now_s: float) -> list[Decision]:
-        """Takes back a start. The job keeps its place."""
+    def _requeue(self, job: Job, now_s: float) -> None:
         self._release_slot(job, _NOTHING, now_s)
         self._release_tenant(job)
         self._queues.add(job, now_s)
-        return self._dispatch(now_s)
 
-    def stopped(self, job: Job, now_s: float, served: Served) -> list[Decision]:
-        """The driver has carried out a Stop. `job.progress` must still count the attempt's tokens."""
+    def _stopped(self, job: Job, served: Served, now_s: float) -> None:
         if self._pauses.asked_of(job).how is Interruption.RESTART:
             job.restarted = True
-            return self.requeue(job, now_s)
-        endpoint = self.pool.endpoints[job.assignments[0]]
+            self._requeue(job, now_s)
+            return
         self._learn_resume(job, served)
-        self._pauses.pause(job, endpoint, now_s)
+        self._pauses.pause(job, self.pool.endpoints[job.assignments[0]], now_s)
         job.phase = Phase.PAUSED
         self._release_slot(job, _NOTHING, now_s)
-        return self._dispatch(now_s)
 
-    def keep_running(self, job: Job, now_s: float) -> list[Decision]:
-        """The driver could not carry out a Stop."""
-        self._pauses.keep_running(job, now_s)
-        return self._dispatch(now_s)
-
-    def finish(self, job: Job, now_s: float, served: Served = _NOTHING) -> list[Decision]:
-        """Ends a job in any phase. Ending it again does nothing."""
-        if job.phase in (Phase.NEW, Phase.DONE):
-            return []
-        self._end(job, served, now_s)
-        return self._dispatch(now_s)
-
-    def set_capacity(self, backend: str, capacity: Capacity, now_s: float) -> list[Decision]:
-        self.pool.set_capacity(backend, capacity)
-        return self._dispatch(now_s)
-
-    def remove_backend(self, backend: str, now_s: float) -> list[Decision]:
-        """Drain it first, until it `is_idle`."""
-        self.pool.remove(backend)
-        return self._dispatch(now_s)
-
-    def report_load(self, backend: str, load: Load | None, now_s: float) -> list[Decision]:
-        """None says that the engine's metrics cannot be trusted now, so latency must do instead."""
-        self.pool.endpoints[backend].read_load(load, now_s)
-        return self._dispatch(now_s)
-
-    def first_token(self, job: Job, now_s: float) -> list[Decision]:
-        """The running attempt of a job that `streams` is past its prefill."""
+    def _first_token(self, job: Job, now_s: float) -> list[Decision]:
         if not job.assignments:
             return []
         (endpoint := self.pool.endpoints[job.assignments[0]]).first_token(job, now_s)
         return self._dispatch(now_s) if endpoint.batch else []
 
-    def prefilled(self, job: Job, now_s: float, *, ok: bool) -> list[Decision]:
-        """A split job's prefill leg is over, or its transfer has failed since.
-
-        After a failure, the backend that answers reads the prompt too.
-        """
+    def _prefilled(self, job: Job, now_s: float, *, ok: bool) -> list[Decision]:
         if not job.assignments or (ok and len(job.assignments) == 1):
             return []
         self._release_prefill_worker(job, now_s, ok=ok)
@@ -220,48 +224,37 @@ class Scheduler:
             job.split_for = SplitReason.PREFILL_FAILED
         return self._dispatch(now_s)
 
-    def report_conditions(self, conditions: Mapping[str, Condition], now_s: float) -> list[Decision]:
-        """A backend that is left out has nothing known against it."""
-        for name, endpoint in self.pool.endpoints.items():
-            endpoint.condition = conditions.get(name, _UNKNOWN)
-        return self._dispatch(now_s)
+    def _expire(self, now_s: float) -> list[Decision]:
+        refusals: list[Decision] = []
+        while refusal := self._admission.expired(now_s):
+            self._end(refusal.job, _NOTHING, now_s)
+            refusals.append(refusal)
+        return refusals
 
-    def observe(self, backend: str, resident: frozenset[str], now_s: float) -> list[Decision]:
-        """The backend has these models in memory. The driver must look often while one is loading."""
-        self.pool.endpoints[backend].observe(resident, now_s)
-        return self._dispatch(now_s)
-
-    def set_policy(self, policy: Policy, now_s: float) -> list[Decision]:
-        """Orders the queue afresh. Nobody is dropped, even if the queue is now over its limit."""
+    def _set_policy(self, policy: Policy, now_s: float) -> None:
         # Keys come first, so that a policy which raises changes nothing.
         keys = {job: -math.inf if job.promoted else policy.key(job) for job in self._admission.waiting}
         self._adopt(policy)
         for job, key in keys.items():
             job.order, job.late = (key, job.order[1]), False
             self._queues.add(job, now_s)
-        return self._dispatch(now_s)
-
-    def tick(self, now_s: float) -> list[Decision]:
-        decisions: list[Decision] = []
-        while refusal := self._admission.expired(now_s):
-            self._end(refusal.job, _NOTHING, now_s)
-            decisions.append(refusal)
-        return decisions + self._dispatch(now_s)
 
     def _adopt(self, policy: Policy) -> None:
-        self.policy = policy
-        self.preempts = self._may_pause and policy.config.pausing is not None and policy.uses_size
-        self._router = Router(self.pool, self.costs, policy)
+        self.policy, exclusive = policy, self._allocator.exclusive
+        self.preempts = exclusive and policy.config.pausing is not None and policy.uses_size
+        self._router = Router(self.pool, self.costs, policy, exclusive=exclusive)
         self._pd_router = PrefillDecodeRouter(self._router, self.pool, self.costs, policy)
         self._queues = Queues(policy, self.tenants, self.pool, self.costs)
         self._model_queues, self._admission = self._queues.model_queues, self._queues.admission
+        self._picker = Picker(self._queues, self._pd_router)
+        self._allocator.attach(self._queues, self._pd_router)
 
     # Choosing
 
     def _uncontended(self, job: Job, now_s: float) -> Pick | None:
         if self._model_queues or job.tenant in self.tenants.at_limit:
             return None
-        endpoints = (route := self._pd_router.route(job, {}, now_s)).endpoints
+        endpoints = (route := self._pd_router.route(job, {}, self._allocator.offer, now_s)).endpoints
         if (
             endpoints
             and endpoints[0].residency.is_ready(job.queue_key)
@@ -270,16 +263,20 @@ class Scheduler:
             return Pick(job, endpoints[0], route)
         return None
 
-    def _dispatch(self, now_s: float) -> list[Decision]:
+    def _dispatch(self, now_s: float, granted: Offer | None = None) -> list[Decision]:
+        """Starts all that can start, and then stops what should make way."""
         decisions: list[Decision] = []
-        self._held_until_s = self._pauses.look_at_s = math.inf
+        self._look_at_s = self._pauses.look_at_s = math.inf
         if not (self._model_queues or self._pauses.paused):
             return decisions
         self._queues.demote_late(now_s)
-        while choice := self._choose(now_s):
-            if choice.job.phase is Phase.WAITING:
-                self._queues.remove(choice.job)
-            decisions.append(self._start(choice, now_s))
+        offer = granted or self._allocator.offer
+        while isinstance(result := self._pick(offer, now_s), Pick):
+            if result.job.phase is Phase.WAITING:
+                self._queues.remove(result.job)
+            decisions.append(self._start(result, offer, now_s))
+            offer = self._allocator.offer
+        self._look_at_s = result.until_s
         if self.preempts and (self._model_queues or self._pauses.paused):
             waiters = [
                 Waiter(job, len(self._model_queues[name]) - 1, self._pauses.owed_s(name))
@@ -288,27 +285,16 @@ class Scheduler:
             decisions += self._pauses.stops(waiters, self.policy, now_s)
         return decisions
 
-    def _choose(self, now_s: float) -> Pick | None:
+    def _pick(self, offer: Offer, now_s: float) -> Pick | Wait:
         if self._pauses.paused and (resumed := self._pauses.next_on_free_slot(self._queues.first, now_s)):
-            return self._with_split_decided(*resumed, now_s)
-        if not self._model_queues:
-            return None
-        look_at_s, choice = self._queues.recall(self._pd_router, now_s), None
-        while choice is None:
-            context = PickContext(self.policy, self.costs, self._model_queues, self._queues.firsts(), now_s)
-            choice = pick(context, self._queues, self._pd_router, self.tenants.at_limit)
-            if choice is None:
-                look_at_s = min(look_at_s, now_s + LOOK_AGAIN_S)
-        if isinstance(choice, Pick):
-            return choice
-        self._held_until_s = min(choice, look_at_s)
-        return None
+            return self._with_split_decided(*resumed, offer, now_s)
+        return self._picker.pick(offer, now_s) if self._model_queues else Wait(math.inf)
 
-    def _with_split_decided(self, job: Job, endpoint: Endpoint, now_s: float) -> Pick:
+    def _with_split_decided(self, job: Job, endpoint: Endpoint, offer: Offer, now_s: float) -> Pick:
         """For a slot that a pause has freed. It is too dear to leave idle while the prefill pool is busy."""
         if job.phase is Phase.PAUSED or not self.pool.has_prefill_pool:
             return Pick(job, endpoint)
-        route = self._pd_router.route(job, {}, now_s)
+        route = self._pd_router.route(job, {}, offer, now_s)
         if route.endpoints:
             return Pick(job, route.endpoints[0], route)
         return Pick(job, endpoint, Route([endpoint], split_for=SplitReason.POOL_BUSY))
@@ -318,12 +304,13 @@ class Scheduler:
     def _admit(self, job: Job, now_s: float) -> None:
         for each in self.pool.serving(job.queue_key):
             each.arrived(job)
-        self.resize(job)
+        self._resize(job)
         job.order = self.policy.key(job), next(self._arrivals)
         self.tenants.admit(job, now_s)
 
-    def _start(self, choice: Pick, now_s: float) -> Start:
-        job, endpoint, route = choice
+    def _start(self, pick: Pick, offer: Offer, now_s: float) -> Start:
+        job, endpoint, route = pick.job, pick.endpoint, pick.route
+        self._allocator.acquire(job, offer)
         if job.phase is Phase.PAUSED:  # it has kept its place in its tenant's limit
             self._pauses.unpause(job, now_s)
             job.placed_for = Reason.RESUMED
@@ -341,7 +328,7 @@ class Scheduler:
                     endpoint.last_turn,
                 )
                 prefill_worker.begin_remote_prefill(job)
-        endpoint.claim(job, now_s)
+        endpoint.started(job, now_s)
         self.running_count += 1
         job.loaded_model |= job in endpoint.residency.loaders
         if model_queue := self._model_queues.get(job.queue_key):
@@ -362,7 +349,7 @@ class Scheduler:
             endpoint.learn(job, served, elapsed_s, learners)
         if served.output_tokens and job.session is not None:
             endpoint.caches.ended(job, served, self.costs.of(job.queue_key), now_s)
-        endpoint.release(job, served, elapsed_s, now_s)
+        endpoint.ended(job, served, elapsed_s, now_s)
         self.running_count -= 1
         uncached_tokens = max(served.prompt_tokens - job.cached_tokens, 0)
         used_s = (
@@ -372,7 +359,9 @@ class Scheduler:
         )
         job.assignments, job.served_s = (), job.served_s + elapsed_s
         self._pauses.attempt_ended(job)
-        self._correct_charge(job, used_s)
+        self._allocator.release(job, used_s)
+        if model_queue := self._model_queues.get(job.queue_key):
+            model_queue.corrected(job, used_s - job.charged_s, self.costs.of(job.queue_key).typical_s)
 
     def _charged_output(self, job: Job, served: Served, now_s: float) -> float:
         """What nobody could count is charged as the tokens that the backend writes in that time."""
@@ -382,10 +371,6 @@ class Scheduler:
             least = min(max(timed, least), most)
         return served.output_tokens + least
 
-    def _correct_charge(self, job: Job, used_s: float) -> None:
-        if model_queue := self._model_queues.get(job.queue_key):
-            model_queue.corrected(job, used_s - job.charged_s, self.costs.of(job.queue_key).typical_s)
-
     def _release_prefill_worker(self, job: Job, now_s: float, *, ok: bool) -> None:
         for name in job.assignments[1:]:
             self.pool.endpoints[name].end_remote_prefill(job, now_s, ok=ok)
@@ -393,16 +378,11 @@ class Scheduler:
 
     def _release_tenant(self, job: Job) -> None:
         if self.tenants.release(job):
-            for model_queue in self._model_queues.values():
-                model_queue.reopen(job.tenant)
+            self._queues.reopen(job.tenant)
 
     def _learn_resume(self, job: Job, served: Served) -> None:
         if job.pauses and served.prefill_s is not None:
             self.costs.of(job.queue_key).learn_resume(job.resumed_tokens, served.prefill_s)
-
-    def _refuse(self, refusal: Refuse, now_s: float) -> list[Decision]:
-        """Others may have been held back for the sake of the refused job's model."""
-        return [refusal, *self.finish(refusal.job, now_s)]
 
     def _end(self, job: Job, served: Served, now_s: float) -> None:
         if job.phase is Phase.WAITING:

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, Protocol, Self, TypeVar
 from fastapi import FastAPI
 
 from gpu_probe.kernels import open_kernels
-from policies.distributed.sharing import SharedScheduler
+from policies.distributed.allocator import LeasedAllocator
 from policies.scheduler import Scheduler
 from sidecar import footprint
 from sidecar.admin.api import create_app
@@ -57,6 +57,7 @@ from sidecar.telemetry.monitor import Monitor
 
 if TYPE_CHECKING:
     from sidecar.cluster.coordinator import Coordinator
+    from sidecar.cluster.exchange import Timings
 
 log = logging.getLogger("headway")
 Result = TypeVar("Result")
@@ -75,8 +76,14 @@ class _Reloadable(Protocol):
 class Headway:
     """The proxy, as an async context manager. Entering it raises ConfigError if it cannot start."""
 
-    def __init__(self, settings: Settings, on_record: Callable[[Record], None] | None = None) -> None:
-        self.settings = in_force(settings)
+    def __init__(
+        self,
+        settings: Settings,
+        on_record: Callable[[Record], None] | None = None,
+        *,
+        cluster_timings: "Timings | None" = None,
+    ) -> None:
+        self.settings, self._timings = in_force(settings), cluster_timings
         self.authenticator, self.budget, self.records = Authenticator(), BodyBudget(), Records()
         self.records.readers += [on_record] if on_record else []
         self.cluster: Coordinator | None = None
@@ -89,7 +96,8 @@ class Headway:
         max_files = allow_many_connections()
         async with contextlib.AsyncExitStack() as stack:
             policy = make_policy(settings.policy, settings.scheduler_config())
-            scheduler = (SharedScheduler if settings.redis else Scheduler)(policy)
+            allocator = LeasedAllocator() if settings.redis else None
+            scheduler = Scheduler(policy, allocator)
             self.dispatcher = dispatcher = Dispatcher(scheduler)
             stack.callback(dispatcher.close)
             data_socket = stack.enter_context(_listen("--listen", settings.listen))
@@ -106,13 +114,15 @@ class Headway:
             )
             self.learner = await stack.enter_async_context(Learner(settings, forecaster))
             self.tracker = Tracker(scheduler)
-            if settings.redis and isinstance(scheduler, SharedScheduler):
+            if settings.redis and allocator:
                 # Redis's client is slow to import.
                 from sidecar.cluster import coordinator
                 from sidecar.cluster.link import Link
 
                 link = Link(settings.redis.get_secret_value(), settings.redis_prefix, self._instance_id)
-                self.cluster = coordinator.Coordinator(link, dispatcher, scheduler, fleet.backends)
+                self.cluster = coordinator.Coordinator(
+                    link, dispatcher, allocator, fleet.backends, self._timings
+                )
                 await stack.enter_async_context(self.cluster)
 
             with footprint.hidden("pydantic.v1"):

@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable, Mapping
 from typing import Protocol
 
+from policies import events
 from policies.decisions import Decision, Start
 from policies.endpoints.capacity import Capacity, Condition, Load
 from policies.estimates.cost_model import Served
@@ -36,64 +37,63 @@ class Dispatcher:
     def submit(self, job: Job, on_decision: Callable[[Decision], None]) -> None:
         """`on_decision` may be called before this returns, and must not call back into the dispatcher."""
         self._listeners[job] = on_decision
-        self._deliver(self.scheduler.submit(job, self._loop.time()))
+        self._deliver(self.scheduler.handle(events.Submit(job), self._loop.time()))
 
     def start_at_once(self, job: Job, on_decision: Callable[[Decision], None]) -> bool:
         """As `submit`, if the job can start and its size decides nothing."""
-        if decisions := self.scheduler.start_at_once(job, self._loop.time()):
+        if decisions := self.scheduler.handle(events.TryStart(job), self._loop.time()):
             self._listeners[job] = on_decision
             self._deliver(decisions)
         return bool(decisions)
 
     def promote(self, job: Job) -> None:
-        self._deliver(self.scheduler.promote(job, self._loop.time()))
+        self._deliver(self.scheduler.handle(events.Promote(job), self._loop.time()))
 
     def requeue(self, job: Job) -> None:
-        self._deliver(self.scheduler.requeue(job, self._loop.time()), job)
+        self._deliver(self.scheduler.handle(events.Requeue(job), self._loop.time()), job)
 
     def stopped(self, job: Job, served: Served) -> None:
-        self._deliver(self.scheduler.stopped(job, self._loop.time(), served), job)
+        self._deliver(self.scheduler.handle(events.Stopped(job, served), self._loop.time()), job)
 
     def keep_running(self, job: Job) -> None:
-        self._deliver(self.scheduler.keep_running(job, self._loop.time()))
+        self._deliver(self.scheduler.handle(events.KeepRunning(job), self._loop.time()))
 
     def finish(self, job: Job, served: Served) -> None:
         self._listeners.pop(job, None)
-        self._deliver(self.scheduler.finish(job, self._loop.time(), served), job)
+        self._deliver(self.scheduler.handle(events.Finish(job, served), self._loop.time()), job)
 
     def set_capacity(self, backend: str, capacity: Capacity) -> None:
-        self._deliver(self.scheduler.set_capacity(backend, capacity, self._loop.time()))
+        self._deliver(self.scheduler.handle(events.SetCapacity(backend, capacity), self._loop.time()))
 
     def remove_backend(self, backend: str) -> None:
-        self._deliver(self.scheduler.remove_backend(backend, self._loop.time()))
+        self._deliver(self.scheduler.handle(events.RemoveBackend(backend), self._loop.time()))
 
     def report_load(self, backend: str, load: Load | None) -> None:
-        self._deliver(self.scheduler.report_load(backend, load, self._loop.time()))
+        self._deliver(self.scheduler.handle(events.ReportLoad(backend, load), self._loop.time()))
 
     def first_token(self, job: Job) -> None:
-        self._deliver(self.scheduler.first_token(job, self._loop.time()))
+        self._deliver(self.scheduler.handle(events.FirstToken(job), self._loop.time()))
 
     def prefilled(self, job: Job, *, ok: bool) -> None:
-        self._deliver(self.scheduler.prefilled(job, self._loop.time(), ok=ok), job)
+        self._deliver(self.scheduler.handle(events.Prefilled(job, ok=ok), self._loop.time()), job)
 
     def report_conditions(self, conditions: Mapping[str, Condition]) -> None:
-        self._deliver(self.scheduler.report_conditions(conditions, self._loop.time()))
+        self._deliver(self.scheduler.handle(events.ReportConditions(conditions), self._loop.time()))
 
     def observe(self, backend: str, resident: frozenset[str]) -> None:
-        self._deliver(self.scheduler.observe(backend, resident, self._loop.time()))
+        self._deliver(self.scheduler.handle(events.ReportResident(backend, resident), self._loop.time()))
 
     def set_policy(self, policy: Policy) -> None:
-        self._deliver(self.scheduler.set_policy(policy, self._loop.time()))
+        self._deliver(self.scheduler.handle(events.SetPolicy(policy), self._loop.time()))
 
-    def run(self, event: Callable[[float], list[Decision]]) -> None:
-        """For an event that only some schedulers have."""
-        self._deliver(event(self._loop.time()))
+    def send(self, event: events.Event) -> None:
+        self._deliver(self.scheduler.handle(event, self._loop.time()))
 
     def close(self) -> None:
         self._alarm.close()
 
     def _tick(self) -> None:
-        self._deliver(self.scheduler.tick(self._loop.time()))
+        self._deliver(self.scheduler.handle(events.Tick(), self._loop.time()))
 
     def _deliver(self, decisions: list[Decision], moved: Job | None = None) -> None:
         started = []

@@ -11,14 +11,14 @@ from dataclasses import dataclass
 
 from policies.bounded import Recent
 from policies.estimates.cost_model import CostModel, Served
-from policies.job import Job, Phase
+from policies.job import Job, Phase, Wait, WaitReason
 from policies.ordering import Policy
 from policies.queue_key import QueueKey
 
 LONG_PROMPT_TOKENS = 512
 _MAX_SESSIONS = 4096
 _MAX_MISSES = 2  # its prompts do not extend one another after all, as when each begins with a nonce
-_GAP_MARGIN, _MIN_HOLD_S = 3.0, 0.5
+_GAP_MARGIN, _MIN_KEEP_S = 3.0, 0.5
 
 
 @dataclass(slots=True, eq=False)
@@ -36,9 +36,8 @@ class PromptCaches:
     def __init__(self) -> None:
         self.in_slots = False  # True if each slot holds one prompt; False if the engine keeps many
         self._sessions: Recent[Hashable, _Session] = Recent(_MAX_SESSIONS)
-        self._idle: dict[
-            QueueKey, list[_Session]
-        ] = {}  # by model queue: whose prompt is in a free slot, oldest first
+        # By model queue: whose prompt is in a free slot, oldest first.
+        self._idle: dict[QueueKey, list[_Session]] = {}
 
     def holds_slots(self, queue_key: QueueKey) -> bool:
         return queue_key in self._idle
@@ -84,14 +83,14 @@ class PromptCaches:
     def unloaded_all_but(self, loaded: Container[QueueKey]) -> None:
         self._idle = {queue_key: idle for queue_key, idle in self._idle.items() if queue_key in loaded}
 
-    def claim_on_slot(
+    def taker_of_slot(
         self, first: Job, free_slots: int, policy: Policy, cost: CostModel, now_s: float
-    ) -> Job | float:
-        """Who gets a free slot: `first`, a session's next step, or nobody until the time returned."""
+    ) -> Job | Wait:
+        """Who gets a free slot: `first`, a session's next step, or nobody for a while."""
         idle = self._idle.get(first.queue_key, [])
         if len(idle) < free_slots or self._session_of(first) in idle:
             return first
-        holds_until_s = []
+        kept_until_s = []
         for session in idle:
             eviction_s = cost.seconds(session.tokens, 0)
             patience_s = min(eviction_s + first.size_s, policy.config.max_warm_wait_s)
@@ -106,11 +105,11 @@ class PromptCaches:
             if step and step.phase is Phase.WAITING and self.cached_tokens(step):
                 return step
             if step is None and session.gap_s < eviction_s:
-                hold_s = max(_GAP_MARGIN * session.gap_s, _MIN_HOLD_S)
-                expected_s = session.ended_s + min(hold_s, eviction_s, policy.config.max_warm_wait_s)
+                keep_s = max(_GAP_MARGIN * session.gap_s, _MIN_KEEP_S)
+                expected_s = session.ended_s + min(keep_s, eviction_s, policy.config.max_warm_wait_s)
                 if expected_s > now_s:
-                    holds_until_s.append(min(until_s, expected_s))
-        return min(holds_until_s) if len(holds_until_s) >= free_slots else first
+                    kept_until_s.append(min(until_s, expected_s))
+        return Wait(min(kept_until_s), WaitReason.KEPT_SLOT) if len(kept_until_s) >= free_slots else first
 
     def _session_of(self, job: Job) -> _Session | None:
         return None if job.session is None else self._sessions.get((job.queue_key, job.session))

@@ -1,16 +1,12 @@
 """The backends, and which of them may run a job."""
 
-import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
-from policies.distributed.leases import Leases
 from policies.endpoints.capacity import Capacity, Role, Sleep
+from policies.endpoints.contexts import HIGH_UNDERCOUNT, with_room
 from policies.endpoints.endpoint import Endpoint
 from policies.job import Job
 from policies.queue_key import QueueKey
-
-# A prompt's tokens, over our estimate of them: for code and most languages, and for dense data.
-_USUAL_UNDERCOUNT, _HIGH_UNDERCOUNT = 4 / 3, 2.0
 
 
 class Pool:
@@ -19,12 +15,18 @@ class Pool:
         self._open: list[Endpoint] = []  # not draining
         self.has_prefill_pool = False
         self.contexts_differ = False
-        self.leases = Leases()
+        self._divisor = 1
+        self._divisors: Mapping[str, int] = {}
 
     def set_capacity(self, name: str, capacity: Capacity) -> None:
-        (
-            self.endpoints.get(name) or self.endpoints.setdefault(name, Endpoint(name, capacity, self.leases))
-        ).set_capacity(capacity)
+        if name not in self.endpoints:
+            self.endpoints[name] = Endpoint(name, capacity)
+        self.endpoints[name].set_capacity(capacity)
+        self._review()
+
+    def divide_slots(self, divisor: int, by_backend: Mapping[str, int]) -> None:
+        """Leaves us only a share of each backend's slots, rounded up."""
+        self._divisor, self._divisors = divisor, by_backend
         self._review()
 
     def remove(self, name: str) -> None:
@@ -32,6 +34,8 @@ class Pool:
         self._review()
 
     def _review(self) -> None:
+        for name, endpoint in self.endpoints.items():
+            endpoint.slots.divisor = self._divisors.get(name, self._divisor)
         self._open = [endpoint for endpoint in self.endpoints.values() if not endpoint.capacity.draining]
         self.has_prefill_pool = any(
             endpoint.capacity.role is Role.PREFILL for endpoint in self.endpoints.values()
@@ -53,6 +57,10 @@ class Pool:
             ] or endpoints
         return endpoints
 
+    def share_slots(self, queue_key: QueueKey, other: QueueKey) -> bool:
+        endpoints = {endpoint for endpoint in self.serving(queue_key) if not endpoint.capacity.per_model}
+        return not endpoints.isdisjoint(self.serving(other))
+
     def prefillers(self, job: Job) -> list[Endpoint]:
         """The workers fit to read its prompt for another backend. None, if they are all that is left."""
         fit = [
@@ -62,7 +70,7 @@ class Pool:
         ]
         fit = [endpoint for endpoint in fit if not endpoint.capacity.sleep]
         if self.contexts_differ:
-            fit = _with_room(fit, job)
+            fit = with_room(fit, job)
         pool = [endpoint for endpoint in fit if endpoint.capacity.role is Role.PREFILL]
         if len(pool) == len(fit):
             return []
@@ -84,11 +92,11 @@ class Pool:
             endpoints = [
                 endpoint for endpoint in endpoints if job.adapter in endpoint.capacity.adapters
             ] or endpoints
-        return _with_room(endpoints, job) if self.contexts_differ else endpoints
+        return with_room(endpoints, job) if self.contexts_differ else endpoints
 
     def drawbacks(self, job: Job, endpoints: list[Endpoint]) -> dict[Endpoint, tuple[bool, bool]]:
         """Whether each may prove too small, and whether it is asleep. Either is risked to spare a wait."""
-        roomy = _with_room(endpoints, job, _HIGH_UNDERCOUNT) if self.contexts_differ else endpoints
+        roomy = with_room(endpoints, job, HIGH_UNDERCOUNT) if self.contexts_differ else endpoints
         return {
             endpoint: (endpoint not in roomy, endpoint.capacity.sleep is not Sleep.AWAKE)
             for endpoint in endpoints
@@ -109,7 +117,7 @@ class Pool:
 
     def running(self) -> Iterator[Job]:
         for endpoint in self.endpoints.values():
-            for jobs in endpoint.running.values():
+            for jobs in endpoint.slots.running.values():
                 yield from jobs
 
 
@@ -119,17 +127,3 @@ def _fittest(endpoints: list[Endpoint]) -> list[Endpoint]:
     return [
         endpoint for endpoint in endpoints if endpoint.capacity.sleep is not Sleep.UNTIL_WOKEN
     ] or endpoints
-
-
-def _with_room(endpoints: list[Endpoint], job: Job, undercount: float = _USUAL_UNDERCOUNT) -> list[Endpoint]:
-    """Those that the prompt should fit, or else the largest. Only an engine's own count may refuse it."""
-    rooms = {endpoint: endpoint.max_prompt_tokens(job) for endpoint in endpoints}
-    # Ollama states a context only once it has loaded the model, and is most likely set up as its peers are.
-    on_demand = {endpoint: room for endpoint, room in rooms.items() if endpoint.capacity.per_model}
-    if stated := [room for room in on_demand.values() if room < math.inf]:
-        rooms |= {endpoint: max(stated) for endpoint, room in on_demand.items() if room == math.inf}
-    largest = max((room for room in rooms.values() if room < math.inf), default=0.0)
-    wanted = min(undercount * job.prompt_tokens, max(largest, job.prompt_tokens))
-    return [endpoint for endpoint in endpoints if rooms[endpoint] >= wanted] or [
-        h for h in endpoints if rooms[h] == largest
-    ]

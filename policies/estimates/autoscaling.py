@@ -81,9 +81,12 @@ def _waiting_by_queue(
 def _rivals(endpoint: Endpoint, capacity: Capacity) -> Iterator[tuple[QueueKey, list[Job]]]:
     """The running jobs, in groups that share places."""
     if capacity.per_model:
-        yield from ((queue_key, list(jobs)) for queue_key, jobs in endpoint.running.items())
-    elif endpoint.running:
-        yield next(iter(endpoint.running)), [job for jobs in endpoint.running.values() for job in jobs]
+        yield from ((queue_key, list(jobs)) for queue_key, jobs in endpoint.slots.running.items())
+    elif endpoint.slots.running:
+        yield (
+            next(iter(endpoint.slots.running)),
+            [job for jobs in endpoint.slots.running.values() for job in jobs],
+        )
 
 
 def _places(
@@ -95,7 +98,7 @@ def _places(
         return capacity.slots_by_queue.get(queue_key, capacity.slots)
     if load and load.waiting:
         return max(load.running, sharers)
-    running = max(load.running if load else 0, endpoint.running_count, 1)  # its own count has every replica's
+    running = max(load.running if load else 0, endpoint.slots.used, 1)  # its own count has every replica's
     if is_full:
         return max(running, sharers)
     limit = max(endpoint.batch.limit if endpoint.batch else capacity.slots, running)

@@ -32,8 +32,10 @@ def next_free_s(
     """Until a busy backend has room, after `ahead_s` of other work."""
     if endpoint.batch:
         return (ahead_s + cost.typical_s) / cost.sharers
-    soonest_s = min((_remaining_s(job, cost, now_s) for job in endpoint.rivals(queue_key)), default=0.0)
-    return soonest_s + ahead_s / endpoint.slots(queue_key)
+    soonest_s = min(
+        (_remaining_s(job, cost, now_s) for job in endpoint.slots.holders(queue_key)), default=0.0
+    )
+    return soonest_s + ahead_s / endpoint.slots.limit(queue_key)
 
 
 def expected_waits(
@@ -50,17 +52,21 @@ def expected_waits(
 def _free_in_s(endpoint: Endpoint, queue_key: QueueKey, costs: CostModels, now_s: float) -> list[float]:
     """For each of the endpoint's slots. Above a limit that was lowered, the first jobs to end free none."""
     if endpoint.batch:  # it is full, whatever its limit says, and its answers end at an even rate
-        count, typical_s = max(endpoint.running_count, 1), costs.of(queue_key).typical_s
+        count, typical_s = max(endpoint.slots.used, 1), costs.of(queue_key).typical_s
         return [typical_s * place / count for place in range(1, count + 1)]
     ready_s = 0.0
     if not endpoint.residency.is_ready(queue_key) and queue_key not in endpoint.residency.loaded:
         in_the_way = (
-            job for other in endpoint.residency.rivals(queue_key) for job in endpoint.running.get(other, ())
+            job
+            for other in endpoint.residency.rivals(queue_key)
+            for job in endpoint.slots.running.get(other, ())
         )
         ready_s = max((remaining_s(job, costs, now_s) for job in in_the_way), default=0.0)
         ready_s += costs.of(queue_key).load_s
-    busy_s = sorted((remaining_s(job, costs, now_s) for job in endpoint.rivals(queue_key)), reverse=True)
-    return busy_s[: endpoint.slots(queue_key)] + [ready_s] * endpoint.free_slots(queue_key)
+    busy_s = sorted(
+        (remaining_s(job, costs, now_s) for job in endpoint.slots.holders(queue_key)), reverse=True
+    )
+    return busy_s[: endpoint.slots.limit(queue_key)] + [ready_s] * endpoint.slots.free(queue_key)
 
 
 def wait_behind_s(job: Job, ahead: Iterable[Job], pool: Pool, costs: CostModels, now_s: float) -> float:

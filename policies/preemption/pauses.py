@@ -1,14 +1,15 @@
-"""The jobs that are paused, or are being stopped. `preemption` has the rules; this has the state."""
+"""The jobs that are paused, or are being stopped. `victims` has the rules; this has the state."""
 
 import math
 from collections.abc import Callable, Iterable
 
+from policies import precedence
 from policies.config import PauseConfig
 from policies.decisions import Stop
 from policies.endpoints.endpoint import Endpoint
 from policies.endpoints.pool import Pool
 from policies.estimates.cost_model import CostModels
-from policies.job import CLASS_RANK, Job, Phase
+from policies.job import Job, Phase
 from policies.ordering import Policy
 from policies.preemption import victims
 from policies.preemption.victims import Paused, Waiter
@@ -41,7 +42,7 @@ class Pauses:
             queue_key = waiter.job.queue_key
             endpoints = [waiter.overdue_on] if waiter.overdue_on else self._pool.candidates(waiter.job)
             if any(job.queue_key == queue_key for job in self._stopping) or any(
-                endpoint.free_slots(queue_key) > 0 or self._frees_slots_quickly(endpoint, queue_key)
+                endpoint.slots.free(queue_key) > 0 or self._frees_slots_quickly(endpoint, queue_key)
                 for endpoint in endpoints
             ):
                 continue
@@ -51,7 +52,7 @@ class Pauses:
                 job
                 for endpoint in endpoints
                 if endpoint.adapters.admits(waiter.job)
-                for job in endpoint.running.get(queue_key, ())
+                for job in endpoint.slots.running.get(queue_key, ())
                 if self._is_rested(job, now_s)
             ]
             choice = victims.choose_stop(waiter, running, self._costs.of(queue_key), policy, now_s)
@@ -59,7 +60,7 @@ class Pauses:
                 self._stopping[choice.job] = choice, waiter.job, config
                 stops.append(choice)
             else:
-                self.look_at_s = min(self.look_at_s, choice)
+                self.look_at_s = min(self.look_at_s, choice.until_s)
         return stops
 
     def next_on_free_slot(
@@ -67,14 +68,14 @@ class Pauses:
     ) -> tuple[Job, Endpoint] | None:
         """A paused job whose backend has a slot for it, or the waiting job that it lets go first."""
 
-        def urgency(each: Paused) -> tuple[float, int, float]:
+        def urgency(each: Paused) -> tuple[float, float, float]:
             return (
                 each.due_s if each.due_s <= now_s else math.inf,
-                CLASS_RANK[each.job.service_class],
+                precedence.rank(each.job),
                 each.index_s,
             )
 
-        ready = (each for each in self.paused.values() if each.endpoint.free_slots(each.job.queue_key) > 0)
+        ready = (each for each in self.paused.values() if each.endpoint.slots.free(each.job.queue_key) > 0)
         if (paused := min(ready, key=urgency, default=None)) is None:
             return None
         first = first_of(paused.job.queue_key)
@@ -112,7 +113,7 @@ class Pauses:
     def _frees_slots_quickly(self, endpoint: Endpoint, queue_key: QueueKey) -> bool:
         return (
             endpoint.batch is not None
-            and self._costs.of(queue_key).typical_s < victims.MIN_GAIN_S * endpoint.running_count
+            and self._costs.of(queue_key).typical_s < victims.MIN_GAIN_S * endpoint.slots.used
         )
 
     def _is_rested(self, job: Job, now_s: float) -> bool:
@@ -124,13 +125,13 @@ class Pauses:
     def owed_s(self, queue_key: QueueKey) -> float:
         """For each slot, the work that the model queue's paused jobs have left."""
         paused = (each for each in self.paused.values() if each.job.queue_key == queue_key)
-        return sum(each.job.size_s / each.endpoint.slots(queue_key) for each in paused)
+        return sum(each.job.size_s / each.endpoint.slots.limit(queue_key) for each in paused)
 
     def _all_yield(self, endpoints: list[Endpoint], first: Job, now_s: float) -> bool:
         owed_s = self.owed_s(first.queue_key)
         return all(
             victims.yields_to(
-                each, first, owed_s - each.job.size_s / each.endpoint.slots(first.queue_key), now_s
+                each, first, owed_s - each.job.size_s / each.endpoint.slots.limit(first.queue_key), now_s
             )
             for each in self.paused.values()
             if each.job.queue_key == first.queue_key and each.endpoint in endpoints

@@ -8,11 +8,12 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from policies import precedence
 from policies.config import PauseConfig
 from policies.decisions import Stop
 from policies.endpoints.endpoint import Endpoint
 from policies.estimates.cost_model import CostModel
-from policies.job import CLASS_RANK, Interruption, Job, ServiceClass
+from policies.job import CLASS_RANK, Interruption, Job, ServiceClass, Wait
 from policies.ordering import Policy
 
 _READING_TOKENS_PER_S = 5.0  # about 225 words a minute
@@ -44,9 +45,9 @@ class Waiter:
 
 def choose_stop(
     waiter: Waiter, running: Iterable[Job], cost: CostModel, policy: Policy, now_s: float
-) -> Stop | float:
+) -> Stop | Wait:
     """The best job to stop, or when to look again. Lower classes go first, then the most left to do."""
-    best: tuple[tuple[int, float], Stop] | None = None
+    best: tuple[tuple[float, float], Stop] | None = None
     look_at_s, config = math.inf, policy.config.pausing
     assert config
     for job in running:
@@ -66,10 +67,10 @@ def choose_stop(
             left_s = _restart_gain_s(waiter, job, cost, elapsed_s - prefill_s)
         else:
             left_s = _pause_gain_s(waiter, job, cost, config, now_s)
-        rank = CLASS_RANK[job.service_class], left_s
+        rank = precedence.rank(job), left_s
         if left_s > MIN_GAIN_S and (best is None or rank > best[0]):
             best = rank, Stop(job, how)
-    return best[1] if best else look_at_s
+    return best[1] if best else Wait(look_at_s)
 
 
 def pause(
@@ -89,9 +90,7 @@ def yields_to(paused: Paused, first: Job, owed_s: float, now_s: float) -> bool:
     """Whether a free slot goes to `first` instead. `owed_s` is what the other paused jobs have left."""
     if now_s + first.size_s + owed_s > paused.due_s:
         return False
-    if first.promoted:
-        return True
-    rank, own_rank = CLASS_RANK[first.service_class], CLASS_RANK[paused.job.service_class]
+    rank, own_rank = precedence.rank(first), precedence.rank(paused.job)
     if rank != own_rank:
         return rank < own_rank
     return first.order < paused.job.order and _ADVANTAGE * first.size_s < paused.index_s

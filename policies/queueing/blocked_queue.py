@@ -3,19 +3,44 @@
 A job that can go again returns to its model queue, with its key and at its tenant's credit.
 """
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import TypeAlias
 
 from policies.heap import Heap
 from policies.job import Job, ServiceClass
 
 _MAX_HEAPS = 32  # each one's first job is looked at in every decision, so past this tenants share
 
-_Key = tuple[Hashable, str | None, ServiceClass]  # what is waited for, and by whom
+
+@dataclass(frozen=True, slots=True)
+class BetterBackend:
+    """A busy backend that would finish the job sooner. The job can do without it."""
+
+    name: str
+
+
+@dataclass(frozen=True, slots=True)
+class OwnBackends:
+    """The only backends that can take the job."""
+
+    only_on: frozenset[str] | None
+    adapter: str | None
+    names: frozenset[str]
+
+
+@dataclass(frozen=True, slots=True)
+class PrefillWorker:
+    for_long_prompt: bool
+
+
+Awaited: TypeAlias = BetterBackend | OwnBackends | PrefillWorker
+_Key = tuple[Awaited, str | None, ServiceClass]  # what is waited for, and by whom
 
 
 class BlockedQueue:
     def __init__(self) -> None:
-        self.work_s: dict[Hashable, float] = {}  # by what is waited for
+        self.work_s: dict[Awaited, float] = {}  # by what is waited for
         self._heaps: dict[_Key, Heap[tuple[float, int], Job]] = {}
         self._keys: dict[Job, _Key] = {}
 
@@ -26,12 +51,12 @@ class BlockedQueue:
         return iter(self._keys)
 
     def firsts(self) -> list[Job]:
-        return [first[1] for blocked_on in self._heaps.values() if (first := blocked_on.first())]
+        return [first[1] for heap in self._heaps.values() if (first := heap.first())]
 
     def ascending(self) -> list[Iterator[Job]]:
-        return [blocked_on.ascending() for blocked_on in self._heaps.values()]
+        return [heap.ascending() for heap in self._heaps.values()]
 
-    def add(self, job: Job, awaited: Hashable) -> None:
+    def add(self, job: Job, awaited: Awaited) -> None:
         key: _Key = awaited, job.tenant, job.service_class
         if key not in self._heaps and len(self._heaps) >= _MAX_HEAPS:
             key = awaited, None, job.service_class

@@ -2,8 +2,10 @@
 
 from collections.abc import Collection
 
+from policies import precedence
 from policies.config import SchedulerConfig
 from policies.job import CLASS_RANK, Job, ServiceClass
+from policies.queueing.floors import FloorAccount
 
 
 class ClassOrder:
@@ -16,7 +18,7 @@ class ClassOrder:
 
     def rank(self, first: Job) -> float:
         """Of the class whose first job this is. The smallest goes next, and ties go by key."""
-        return 0.0
+        return precedence.rank(first, by_class=self.has_precedence)
 
     def started(self, job: Job, waiting: Collection[ServiceClass]) -> None:
         """The job has a slot, at its forecast size. `waiting` holds the classes with a job able to run."""
@@ -28,41 +30,33 @@ class ClassOrder:
 class Strict(ClassOrder):
     has_precedence = True
 
-    def rank(self, first: Job) -> float:
-        return CLASS_RANK[first.service_class]
-
 
 class Floors(Strict):
-    """Strict, but a waiting class earns time while others run, and goes first once it has earned its turn."""
+    """Strict, but a class that has earned its floor goes first."""
 
     def __init__(self, config: SchedulerConfig) -> None:
         super().__init__(config)
-        self._earned_s = dict.fromkeys(ServiceClass, 0.0)
+        self._accounts = {service_class: FloorAccount() for service_class in ServiceClass}
         self._on_floor: set[int] = set()  # arrival counts of the running jobs that passed a higher class
 
     def rank(self, first: Job) -> float:
-        earned = self._earned_s[first.service_class] > first.size_s
-        return -1.0 if earned else super().rank(first)
+        return precedence.rank(first, on_floor=self._accounts[first.service_class].covers(first.size_s))
 
     def started(self, job: Job, waiting: Collection[ServiceClass]) -> None:
-        if any(CLASS_RANK[other] < CLASS_RANK[job.service_class] for other in waiting):
+        if passed := any(CLASS_RANK[other] < CLASS_RANK[job.service_class] for other in waiting):
             self._on_floor.add(job.order[1])
-            self._earned_s[job.service_class] -= job.size_s
-        else:
-            self._earned_s[job.service_class] = 0.0
+        self._accounts[job.service_class].started(job.size_s, passed=passed)
         self._pay_others(job, job.size_s, waiting)
 
     def corrected(self, job: Job, extra_s: float, waiting: Collection[ServiceClass]) -> None:
-        if job.order[1] in self._on_floor:
-            self._on_floor.remove(job.order[1])
-            self._earned_s[job.service_class] -= extra_s
+        self._accounts[job.service_class].corrected(extra_s, passed=job.order[1] in self._on_floor)
+        self._on_floor.discard(job.order[1])
         self._pay_others(job, extra_s, waiting)
 
     def _pay_others(self, job: Job, seconds: float, waiting: Collection[ServiceClass]) -> None:
         for other in waiting:
             if other is not job.service_class:
-                floor = self.config.classes[other].floor
-                self._earned_s[other] += seconds * floor / (1 - floor)
+                self._accounts[other].earn(seconds, self.config.classes[other].floor)
 
 
 class Weighted(ClassOrder):
@@ -73,7 +67,7 @@ class Weighted(ClassOrder):
         self._served = dict.fromkeys(ServiceClass, 0.0)
 
     def rank(self, first: Job) -> float:
-        return self._served[first.service_class]
+        return super().rank(first) + self._served[first.service_class]
 
     def started(self, job: Job, waiting: Collection[ServiceClass]) -> None:
         for idle in self._served.keys() - waiting:  # an idle class banks nothing

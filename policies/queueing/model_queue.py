@@ -5,13 +5,13 @@ everyone's credit is refilled whenever nobody has to wait.
 """
 
 import copy
-from collections.abc import Collection, Container, Hashable, Iterator
+from collections.abc import Collection, Container, Iterator
 from itertools import islice, takewhile
 
 from policies.heap import Heap
 from policies.job import Job, ServiceClass, WaitReason
 from policies.ordering import Policy
-from policies.queueing.blocked_queue import BlockedQueue
+from policies.queueing.blocked_queue import Awaited, BlockedQueue
 from policies.queueing.classes import ClassOrder
 from policies.queueing.fairness import TOP_UP_REQUESTS, Ledger
 
@@ -159,7 +159,7 @@ class ModelQueue:
         if not queue.count:
             del self._queues[_queue_of(job)]
 
-    def set_aside(self, job: Job, awaited: Hashable) -> None:
+    def set_aside(self, job: Job, awaited: Awaited) -> None:
         self.blocked.add(job, awaited)
         self._queues[_queue_of(job)].discard(job)
 
@@ -175,12 +175,12 @@ class ModelQueue:
         firsts = [job for queue in self._queues.values() if (job := queue.first(at_limit, typical_s))]
         if len(firsts) < 2:
             return firsts[0] if firsts else None
-        return min(firsts, key=self._precedence)
+        return min(firsts, key=self._order)
 
     def firsts(self, at_limit: Container[str], typical_s: float) -> list[Job]:
         """Of each class, in order."""
         firsts = (queue.first(at_limit, typical_s) for queue in self._queues.values())
-        return sorted(filter(None, firsts), key=self._precedence)
+        return sorted(filter(None, firsts), key=self._order)
 
     def count_like(self, job: Job) -> int:
         """In its class, or among the promoted."""
@@ -264,8 +264,8 @@ class ModelQueue:
             count -= 1
             yield job
 
-    def _precedence(self, first: Job) -> tuple[bool, float, Order]:
-        return not first.promoted, self.class_order.rank(first), first.order
+    def _order(self, first: Job) -> tuple[float, Order]:
+        return self.class_order.rank(first), first.order
 
     def _charge_tenant(self, job: Job, seconds: float, typical_s: float) -> None:
         if self._policy.shares_by_tenant and (queue := self._queues.get(job.service_class)):

@@ -1,79 +1,116 @@
 """Which model queue's first job takes a free slot, given what each backend has warm."""
 
 import math
-from collections.abc import Container
-from typing import NamedTuple
+from dataclasses import dataclass
 
+from policies import precedence
+from policies.endpoints.batching.batch import LOOK_AGAIN_S
 from policies.endpoints.endpoint import Endpoint
 from policies.endpoints.residency import PickContext
-from policies.job import CLASS_RANK, Job, WaitReason
+from policies.job import Job, Wait, WaitReason
+from policies.offer import Offer
+from policies.queueing.blocked_queue import Awaited
 from policies.queueing.queues import Queues
 from policies.routing.prefill_decode import PrefillDecodeRouter
 from policies.routing.router import Route
 
 
-class Pick(NamedTuple):
+@dataclass(slots=True)
+class Pick:
     job: Job
     endpoint: Endpoint
     route: Route | None = None  # the job's own, which may split it
 
 
-class _Kept(NamedTuple):
+@dataclass(slots=True)
+class _Blocked:
+    """The job waits for something that those behind it do not need."""
+
+    job: Job
+    awaited: Awaited
     until_s: float
-    wait_reason: WaitReason
 
 
-def pick(
-    context: PickContext, queues: Queues, pd_router: PrefillDecodeRouter, at_limit: Container[str]
-) -> Pick | float | None:
-    """A job and its backend; or when to look again, which may be never; or None if a job was set aside."""
-    look_at_s, now_s = math.inf, context.now_s
-    spoken_for: set[Endpoint] = (
-        set()
-    )  # or small requests in other model queues would keep a large one out for ever
-    for first in sorted(context.firsts.values(), key=lambda job: _precedence(job, context)):
-        route = pd_router.route(first, queues.model_queues[first.queue_key].blocked.work_s, now_s)
-        if route.blocked_on is not None:
-            queues.set_aside(first, route.blocked_on, route.look_at_s)
-            return None
-        look_at_s = min(look_at_s, route.look_at_s)
-        held = None if route.endpoints else WaitReason.NO_ROOM
-        for endpoint in route.endpoints:
-            if endpoint in spoken_for:
-                continue
-            claim = _claim_on(endpoint, first, context)
-            if isinstance(claim, Job):
-                usable = claim.tenant not in at_limit and claim.only_on is None
-                if not usable or claim is first or not pd_router.router.may_run(claim, endpoint):
+class Picker:
+    def __init__(self, queues: Queues, router: PrefillDecodeRouter) -> None:
+        self._queues, self._router = queues, router
+
+    def pick(self, offer: Offer, now_s: float) -> Pick | Wait:
+        """A job and its backend, or when to look again, which may be never."""
+        queues, look_at_s = self._queues, self._recall(offer, now_s)
+        while isinstance(result := self._try_firsts(offer, now_s), _Blocked):
+            queues.set_aside(result.job, result.awaited, result.until_s)
+            look_at_s = min(look_at_s, now_s + LOOK_AGAIN_S)
+        if isinstance(result, Wait):
+            result.until_s = min(result.until_s, look_at_s)
+        return result
+
+    def _recall(self, offer: Offer, now_s: float) -> float:
+        """Returns to their queues the jobs that were set aside and can now go. Says when to look again."""
+        look_at_s = self._queues.recall_impatient(now_s)
+        for model_queue in self._queues.model_queues.values():
+            for job in model_queue.blocked.firsts():
+                route = self._router.route(job, model_queue.blocked.work_s, offer, now_s)
+                if route.endpoints:
+                    model_queue.refile(job, job.order)
+                look_at_s = min(look_at_s, route.look_at_s)
+        return look_at_s
+
+    def _try_firsts(self, offer: Offer, now_s: float) -> Pick | Wait | _Blocked:
+        queues, look_at_s = self._queues, math.inf
+        firsts = queues.firsts(offer.only_for)
+        context = PickContext(queues.policy, queues.costs, queues.model_queues, firsts, now_s)
+        # Without these, small requests in other model queues would keep a large one out for ever.
+        spoken_for: set[Endpoint] = set()
+        for first in sorted(firsts.values(), key=lambda job: _order(job, context)):
+            route = self._router.route(
+                first, queues.model_queues[first.queue_key].blocked.work_s, offer, now_s
+            )
+            if route.blocked_on is not None:
+                return _Blocked(first, route.blocked_on, route.look_at_s)
+            look_at_s = min(look_at_s, route.look_at_s)
+            reason = None if route.endpoints else WaitReason.NO_ROOM
+            for endpoint in route.endpoints:
+                if endpoint in spoken_for:
+                    continue
+                taker = _taker_of(endpoint, first, offer, context)
+                if isinstance(taker, Wait):
+                    look_at_s, reason = min(look_at_s, taker.until_s), taker.reason
+                elif taker is first or not self._may_run(taker, endpoint):
                     return Pick(first, endpoint, route)
-                first.wait_reasons |= WaitReason.KEPT_SLOT
-                return Pick(claim, endpoint)
-            look_at_s, held = min(look_at_s, claim.until_s), claim.wait_reason
-        if held and held not in first.wait_reasons:
-            first.wait_reasons |= held
-        if len(context.firsts) > 1 and not route.endpoints:
-            spoken_for.update(pd_router.router.batching(first))
-    return look_at_s
+                else:
+                    first.wait_reasons |= WaitReason.KEPT_SLOT
+                    return Pick(taker, endpoint)
+            if reason and reason not in first.wait_reasons:
+                first.wait_reasons |= reason
+            if len(firsts) > 1 and not route.endpoints:
+                spoken_for.update(each for each in queues.pool.candidates(first) if each.batch)
+        return Wait(look_at_s)
+
+    def _may_run(self, job: Job, endpoint: Endpoint) -> bool:
+        return (
+            job.tenant not in self._queues.tenants.at_limit
+            and job.only_on is None
+            and endpoint in self._queues.pool.candidates(job)
+        )
 
 
-def _precedence(first: Job, context: PickContext) -> tuple[float, int, tuple[float, int]]:
-    """Between model queues: the promoted, then the longest overdue, then by class, then by key."""
-    if first.promoted:
-        return -math.inf, 0, first.order
+def _order(first: Job, context: PickContext) -> tuple[float, float, tuple[float, int]]:
+    """Between model queues, one that has been passed over for too long comes next after the promoted."""
     policy, since_s = context.policy, context.model_queues[first.queue_key].passed_over_since_s
+    if (rank := policy.rank(first)) == precedence.PROMOTED:
+        return rank, rank, first.order
     overdue = policy.keeps_warm and context.now_s - since_s >= policy.config.max_warm_wait_s
-    rank = CLASS_RANK[first.service_class] if policy.class_order.has_precedence else 0
     return since_s if overdue else math.inf, rank, first.order
 
 
-def _claim_on(endpoint: Endpoint, first: Job, context: PickContext) -> Job | _Kept:
+def _taker_of(endpoint: Endpoint, first: Job, offer: Offer, context: PickContext) -> Job | Wait:
     """The job that takes a free slot, or until when the slot is kept."""
     policy, now_s = context.policy, context.now_s
-    if (ready_at_s := endpoint.residency.ready_at_s(first, endpoint.running, context)) > now_s:
-        return _Kept(ready_at_s, WaitReason.MODEL_TURN)
-    if not policy.keeps_warm or endpoint.leases.required:  # another replica would take a slot that we kept
+    if (ready_at_s := endpoint.residency.ready_at_s(first, endpoint.slots.running, context)) > now_s:
+        return Wait(ready_at_s, WaitReason.MODEL_TURN)
+    if not (policy.keeps_warm and offer.lasts):
         return first
-    claim = endpoint.caches.claim_on_slot(
-        first, endpoint.free_slots(first.queue_key), policy, context.costs.of(first.queue_key), now_s
+    return endpoint.caches.taker_of_slot(
+        first, endpoint.slots.free(first.queue_key), policy, context.costs.of(first.queue_key), now_s
     )
-    return claim if isinstance(claim, Job) else _Kept(claim, WaitReason.KEPT_SLOT)

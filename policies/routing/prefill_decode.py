@@ -1,13 +1,13 @@
 """Whether a job's prompt is read where it is answered, or by the prefill pool; and by which of its workers.
 
-A split job claims both backends at once, since the prefiller keeps a prompt's KV cache only for a moment.
+A split job takes both backends at once, since the prefiller keeps a prompt's KV cache only for a moment.
 So a job waits for the pool here, in a blocked queue and by its key, while those that need no worker pass it.
 """
 
 import math
-from collections.abc import Hashable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
-from enum import Enum, auto
+from functools import partial
 
 from policies.config import SplitMode
 from policies.endpoints.batching.batch import LOOK_AGAIN_S
@@ -15,16 +15,14 @@ from policies.endpoints.endpoint import Endpoint
 from policies.endpoints.pool import Pool
 from policies.estimates.cost_model import CostModels
 from policies.job import Job, SplitReason
+from policies.offer import Offer
 from policies.ordering import Policy
+from policies.queue_key import DEFAULT_QUEUE
+from policies.queueing.blocked_queue import Awaited, PrefillWorker
 from policies.routing.router import Route, Router
 
 _ITL_MARGIN = 0.78
 _TTFT_MARGIN = 0.5
-
-
-class _Awaited(Enum):
-    WORKER = auto()
-    WORKER_FOR_LONG_PROMPT = auto()
 
 
 class PrefillDecodeRouter:
@@ -32,26 +30,27 @@ class PrefillDecodeRouter:
         self.router = router
         self._pool, self._costs, self._config = pool, costs, policy.config
 
-    def route(self, job: Job, awaited_s: Mapping[Hashable, float], now_s: float) -> Route:
+    def route(self, job: Job, awaited_s: Mapping[Awaited, float], offer: Offer, now_s: float) -> Route:
         """As `Router.route`, with `prefill_worker` set if the job is to be split."""
         if not self._pool.has_prefill_pool:
-            return self.router.route(job, awaited_s, now_s)
+            return self.router.route(job, awaited_s, offer, now_s)
+        route = partial(self.router.route, job, awaited_s, offer, now_s)
         pool = self._pool.prefillers(job)
         if reason := self._ruled_out(job, pool):
-            return self._local(job, reason, awaited_s, now_s)
-        remote = self.router.route(job, awaited_s, now_s, receives=True)
+            return replace(route(), split_for=reason)
+        remote = route(receives=True)
         if not remote.endpoints:
             return remote
         taker = remote.endpoints[0]
         if not taker.capacity.transfers_kv:
-            return self._local(job, SplitReason.INELIGIBLE, awaited_s, now_s)
+            return replace(route(), split_for=SplitReason.INELIGIBLE)
         if job.prompt_tokens - taker.cached_tokens(job) < self._config.min_split_tokens:
-            return self._local(job, SplitReason.SHORT, awaited_s, now_s)
+            return replace(route(), split_for=SplitReason.SHORT)
 
         split, read_s = self._split(job, taker, pool, now_s)
         if self._config.split_mode is SplitMode.ALWAYS:
             return replace(split, split_for=SplitReason.ALWAYS)
-        local = self.router.route(job, awaited_s, now_s, patient=False)
+        local = route(patient=False)
         if not local.endpoints or self._would_spoil_streams(job, local.endpoints[0], now_s):
             return replace(split, split_for=SplitReason.STALL)
         reason = (
@@ -69,26 +68,18 @@ class PrefillDecodeRouter:
             return SplitReason.INELIGIBLE
         return None if pool else SplitReason.POOL_DOWN
 
-    def _local(
-        self, job: Job, reason: SplitReason, awaited_s: Mapping[Hashable, float], now_s: float
-    ) -> Route:
-        return replace(self.router.route(job, awaited_s, now_s), split_for=reason)
-
     def _split(self, job: Job, taker: Endpoint, pool: list[Endpoint], now_s: float) -> tuple[Route, float]:
         """The route through the best worker, and the time until that has read the prompt."""
-        reads_s = {worker: worker.read_s(job, now_s) for worker in pool}
-        free = [worker for worker in pool if worker.can_read(now_s)]
-        awaited = _Awaited.WORKER
-        if len(pool) > 1 and all(
+        reads_s = {worker: _read_s(job, worker, now_s) for worker in pool}
+        free = [worker for worker in pool if _can_read(worker, now_s)]
+        is_long = len(pool) > 1 and all(
             worker.remote_prefills.would_be_long(job, worker.cached_tokens(job)) for worker in pool
-        ):
-            awaited = _Awaited.WORKER_FOR_LONG_PROMPT
-            if (
-                sum(not worker.remote_prefills.holds_long for worker in pool) <= 1
-            ):  # the last is kept for short ones
-                free = [worker for worker in free if worker.remote_prefills.holds_long]
+        )
+        # The last worker without a long prompt is kept for short ones.
+        if is_long and sum(not worker.remote_prefills.holds_long for worker in pool) <= 1:
+            free = [worker for worker in free if worker.remote_prefills.holds_long]
         if not free:
-            return Route([], awaited, now_s + LOOK_AGAIN_S), math.inf
+            return Route([], PrefillWorker(is_long), now_s + LOOK_AGAIN_S), math.inf
         prefill_worker = min(free, key=lambda worker: (reads_s[worker], worker.last_turn))
         return Route([taker], prefill_worker=prefill_worker), reads_s[prefill_worker]
 
@@ -120,7 +111,7 @@ class PrefillDecodeRouter:
         if split_s < local_s:
             return SplitReason.SOONER
         left_s = job.arrival_s + self._config.classes[job.service_class].ttft_s - now_s
-        stall_s = prefill_s * local.running_count
+        stall_s = prefill_s * local.slots.used
         if split_s < local_s + stall_s and split_s < _TTFT_MARGIN * left_s:
             return SplitReason.STALL
         return SplitReason.SHORT if transfer_s >= stall_s else SplitReason.POOL_BUSY
@@ -132,3 +123,14 @@ class PrefillDecodeRouter:
             else self._costs.of(job.queue_key).prefill_s_per_token
         )
         return (job.prompt_tokens - endpoint.cached_tokens(job)) * s_per_token * endpoint.condition.slowdown
+
+
+def _can_read(worker: Endpoint, now_s: float) -> bool:
+    prefills = worker.remote_prefills
+    return worker.slots.free(DEFAULT_QUEUE) > 0 and prefills.backlog_s(now_s) < prefills.window_s
+
+
+def _read_s(job: Job, worker: Endpoint, now_s: float) -> float:
+    """Until the worker would have read the prompt."""
+    own_s = (job.prompt_tokens - worker.cached_tokens(job)) * worker.remote_prefills.s_per_token
+    return (worker.queued_prefill_s(now_s) + own_s) * worker.condition.slowdown

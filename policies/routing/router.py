@@ -1,7 +1,7 @@
 """Which backend a job should have, and whether a busy one is worth waiting for."""
 
 import math
-from collections.abc import Hashable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from policies.config import Routing
@@ -11,7 +11,9 @@ from policies.endpoints.pool import Pool
 from policies.estimates import wait_estimator
 from policies.estimates.cost_model import CostModel, CostModels
 from policies.job import Job, Reason, SplitReason
+from policies.offer import Offer
 from policies.ordering import Policy
+from policies.queueing.blocked_queue import Awaited, BetterBackend, OwnBackends
 
 _MIN_SAVING_S = 0.05
 _PATIENCE_SHARE = 0.5  # of the time to its first-token target
@@ -22,27 +24,28 @@ _SLOWDOWN = 0.02  # what one more sequence adds to each step, as a share of a lo
 @dataclass(slots=True)
 class Route:
     endpoints: list[Endpoint]  # those that it should take now, the best first
-    blocked_on: Hashable | None = None  # if there are none: what it waits for, while others may pass it
+    blocked_on: Awaited | None = None  # if there are none: what it waits for, while others may pass it
     look_at_s: float = math.inf
     prefill_worker: Endpoint | None = None  # reads the prompt for the endpoint
     split_for: SplitReason | None = None
 
 
 class Router:
-    def __init__(self, pool: Pool, costs: CostModels, policy: Policy) -> None:
+    def __init__(self, pool: Pool, costs: CostModels, policy: Policy, *, exclusive: bool) -> None:
         self._pool, self._costs, self._config = pool, costs, policy.config
-        self._may_wait = policy.keeps_warm
+        self._may_wait = policy.keeps_warm and exclusive  # or a backend that looks busy or free may not be
 
     def route(
         self,
         job: Job,
-        awaited_s: Mapping[Hashable, float],
+        awaited_s: Mapping[Awaited, float],
+        offer: Offer,
         now_s: float,
         *,
         receives: bool = False,
         patient: bool = True,
     ) -> Route:
-        """`awaited_s` is the work that already waits for each backend, by its name.
+        """`awaited_s` is the work that already waits for each backend.
 
         `receives`: another backend would read the prompt. Only a `patient` job waits for a busy one.
         """
@@ -50,8 +53,7 @@ class Router:
         free = [
             endpoint
             for endpoint in candidates
-            if endpoint.has_room(job, self._config, now_s, receives=receives)
-            and endpoint.adapters.admits(job)
+            if offer.covers(job, endpoint) and self._has_room(job, endpoint, receives, now_s)
         ]
         if not free:
             return self._blocked(job, candidates, now_s)
@@ -64,10 +66,10 @@ class Router:
             return Route(
                 sorted(
                     free,
-                    key=lambda endpoint: (drawbacks[endpoint], endpoint.running_count, endpoint.last_turn),
+                    key=lambda endpoint: (drawbacks[endpoint], endpoint.slots.used, endpoint.last_turn),
                 )
             )
-        fewest = min(endpoint.running_count for endpoint in candidates)
+        fewest = min(endpoint.slots.used for endpoint in candidates)
         costs_s = {
             endpoint: self._cost_s(job, endpoint, fewest, receives, now_s)
             for endpoint in (candidates if patient and not receives else free)
@@ -76,7 +78,7 @@ class Router:
             key=lambda endpoint: (
                 drawbacks[endpoint],
                 costs_s[endpoint],
-                endpoint.running_count,
+                endpoint.slots.used,
                 endpoint.last_turn,
             )
         )
@@ -89,7 +91,7 @@ class Router:
         return (savings_s and self._wait_for_better(job, free[0], savings_s, awaited_s, now_s)) or Route(free)
 
     def reason(self, job: Job, endpoint: Endpoint) -> Reason:
-        """Ask before the job claims it."""
+        """Ask before the job starts there."""
         if job.only_on is not None and len(job.only_on) == 1:
             return Reason.PINNED
         if len(self._pool.endpoints) == 1:
@@ -109,25 +111,26 @@ class Router:
             return Reason.LOADED
         return Reason.SOONEST
 
-    def may_run(self, job: Job, endpoint: Endpoint) -> bool:
-        return endpoint in self._pool.candidates(job)
-
-    def batching(self, job: Job) -> list[Endpoint]:
-        return [endpoint for endpoint in self._pool.candidates(job) if endpoint.batch]
+    def _has_room(self, job: Job, endpoint: Endpoint, receives: bool, now_s: float) -> bool:
+        batch = endpoint.batch
+        return (
+            (batch is None or batch.admits(job, self._config, now_s, receives=receives))
+            and endpoint.slots.free(job.queue_key) > 0
+            and endpoint.adapters.admits(job)
+        )
 
     def _blocked(self, job: Job, candidates: list[Endpoint], now_s: float) -> Route:
-        route = Route([], look_at_s=now_s + LOOK_AGAIN_S if any(h.batch for h in candidates) else math.inf)
+        route = Route(
+            [], look_at_s=now_s + LOOK_AGAIN_S if any(each.batch for each in candidates) else math.inf
+        )
         if candidates and not any(endpoint.adapters.admits(job) for endpoint in candidates):
-            emptiest = min(candidates, key=lambda endpoint: endpoint.running_count)
+            emptiest = min(candidates, key=lambda endpoint: endpoint.slots.used)
             route.look_at_s = emptiest.adapters.ask_for_turn(job, self._config, now_s)
         if job.only_on is not None or job.adapter is not None or self._pool.contexts_differ:
             eligible = {endpoint for endpoint in candidates if endpoint.adapters.admits(job)}
             if not eligible.issuperset(self._pool.serving(job.queue_key)):
-                route.blocked_on = (
-                    job.only_on,
-                    job.adapter,
-                    frozenset(endpoint.name for endpoint in candidates),
-                )
+                names = frozenset(endpoint.name for endpoint in candidates)
+                route.blocked_on = OwnBackends(job.only_on, job.adapter, names)
         return route
 
     def _wait_for_better(
@@ -135,7 +138,7 @@ class Router:
         job: Job,
         free: Endpoint,
         savings_s: Mapping[Endpoint, float],
-        awaited_s: Mapping[Hashable, float],
+        awaited_s: Mapping[Awaited, float],
         now_s: float,
     ) -> Route | None:
         """`savings_s` holds the busy backends that would serve it better than the best free one."""
@@ -143,8 +146,7 @@ class Router:
         if free.batch:
             patience_s = min(patience_s, _PATIENCE_SHARE * self._config.classes[job.service_class].ttft_s)
         until_s = min(job.arrival_s + patience_s, job.set_aside_until_s)
-        may_wait = self._may_wait and not self._pool.leases.shared
-        if not may_wait or until_s <= now_s or job.deadline_s is not None or job.promoted:
+        if not self._may_wait or until_s <= now_s or job.deadline_s is not None or job.promoted:
             return None
         best, best_gain_s = None, 0.0
         for endpoint, saving_s in savings_s.items():
@@ -153,13 +155,15 @@ class Router:
                 endpoint.batch and endpoint.cached_tokens(job) <= free.cached_tokens(job)
             ):
                 continue
-            ahead_s = 0.0 if job.set_aside_until_s < math.inf else awaited_s.get(endpoint.name, 0.0)
+            ahead_s = (
+                0.0 if job.set_aside_until_s < math.inf else awaited_s.get(BetterBackend(endpoint.name), 0.0)
+            )
             gain_s = saving_s - wait_estimator.next_free_s(
                 endpoint, job.queue_key, ahead_s, self._cost_model(job, endpoint), now_s
             )
             if gain_s > best_gain_s:
                 best, best_gain_s = endpoint, gain_s
-        return Route([], best.name, min(until_s, now_s + savings_s[best])) if best else None
+        return Route([], BetterBackend(best.name), min(until_s, now_s + savings_s[best])) if best else None
 
     def _cost_s(
         self, job: Job, endpoint: Endpoint, fewest_running: int, receives: bool, now_s: float
@@ -168,8 +172,8 @@ class Router:
         cached_tokens, load_s = endpoint.cached_tokens(job), _load_s(job, endpoint, self._costs)
         if (batch := endpoint.batch) is None:
             others_share = (
-                endpoint.slots(job.queue_key) - max(endpoint.free_slots(job.queue_key), 1)
-            ) / endpoint.slots(job.queue_key)
+                endpoint.slots.limit(job.queue_key) - max(endpoint.slots.free(job.queue_key), 1)
+            ) / endpoint.slots.limit(job.queue_key)
             own_s = self._cost_model(job, endpoint).seconds(
                 job.prompt_tokens - cached_tokens, job.expected_tokens
             )
@@ -179,7 +183,7 @@ class Router:
             token_s = self._costs.of(job.queue_key).cost_s(0, 1)
         decode_s = job.expected_tokens * token_s
         prefill_s = 0.0 if receives else (job.prompt_tokens - cached_tokens) * s_per_token
-        shared_s = (prefill_s + decode_s * _SLOWDOWN) * (1 + endpoint.running_count)
+        shared_s = (prefill_s + decode_s * _SLOWDOWN) * (1 + endpoint.slots.used)
         # A second copy of a prefix would push out another, whose owner would then stall a batch in turn.
         spared_s = cached_tokens * s_per_token * (1 if receives else fewest_running)
         return (

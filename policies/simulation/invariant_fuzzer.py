@@ -1,7 +1,8 @@
 """Seeded random events against the scheduler, with its promises checked after each one.
 
-The fuzzer keeps its own books, from the decisions alone. Requests arrive, end, are cancelled and declined;
-backends change size and health; the policy is replaced.
+The fuzzer keeps its own books, from the decisions alone. Requests arrive, end, are cancelled and requeued;
+backends change size and health; the policy is replaced. With a grantor, several replicas share the backends
+through the leased allocator, and each request arrives at one of them.
 
 A waiting job is *eligible* if its tenant is under its limit of running jobs and a usable backend has a free
 slot for it. Where one model is always loaded, no job stays eligible. Where models swap and slots cache
@@ -14,9 +15,12 @@ import random
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 
+from policies import events
 from policies.config import DEFAULT_CLASSES, SchedulerConfig
-from policies.decisions import Decision, Refuse, Start
+from policies.decisions import Refuse, Start
+from policies.distributed.allocator import LeasedAllocator
 from policies.endpoints.capacity import Capacity
 from policies.estimates.cost_model import Served
 from policies.estimates.length import default_length
@@ -24,6 +28,7 @@ from policies.job import Job, Phase, Quota, ServiceClass
 from policies.ordering import Policy
 from policies.queue_key import QueueKey
 from policies.scheduler import Scheduler
+from policies.simulation.grantor import Grantor
 from policies.simulation.workload import exactly
 
 CONFIG = SchedulerConfig(
@@ -36,12 +41,13 @@ CONFIG = SchedulerConfig(
 )
 _TENANTS = {
     "plain": Quota(),
-    "heavy": Quota(weight=3),
+    "weighty": Quota(weight=3),
     "narrow": Quota(max_running=1),
     "capped": Quota(max_running=2, max_queue_share=0.1),
     "metered": Quota(requests_per_minute=6, tokens_per_minute=8000),
 }
 _QUEUE_KEYS = (QueueKey("a"), QueueKey("a", "wide"), QueueKey("b"), QueueKey("c"))
+_REPLICAS = 3
 _ROUNDING_S = 1e-6
 _MAX_DRAINING_STEPS = 10_000
 
@@ -83,13 +89,25 @@ class _Backend:
 
 
 class InvariantFuzzer:
-    def __init__(self, policies: Sequence[type[Policy]], seed: int, *, swaps_models: bool) -> None:
+    def __init__(
+        self,
+        policies: Sequence[type[Policy]],
+        seed: int,
+        *,
+        swaps_models: bool,
+        grantor: Grantor | None = None,
+    ) -> None:
         self.endings: Counter[str] = Counter()
         self.worst_overtaking = 0.0  # within a tenant and class: how much later it came, in the other's sizes
         self._policies, self._swaps_models = policies, swaps_models
-        self._rng = rng = random.Random(f"drill {seed}")
+        self._rng = rng = random.Random(f"fuzzer {seed}")
         self._now_s = 1000.0
-        self._scheduler = Scheduler(policies[0](CONFIG))
+        self._grantor = grantor
+        allocators = [LeasedAllocator() for _ in range(_REPLICAS if grantor else 0)]
+        self._schedulers = [Scheduler(policies[0](CONFIG), each) for each in allocators] or [
+            Scheduler(policies[0](CONFIG))
+        ]
+        self._owners: dict[Job, Scheduler] = {}
         self._waiting: list[Job] = []
         self._ended: list[Job] = []
         self._kept_since_s: dict[tuple[str, Job], float] = {}
@@ -100,14 +118,17 @@ class InvariantFuzzer:
             )
             for name in ("x", "y")[: rng.randint(1, 2)]
         }
+        if grantor:
+            for allocator, scheduler in zip(allocators, self._schedulers, strict=True):
+                grantor.join(allocator, partial(self._send, scheduler))
         for name, backend in self._backends.items():
-            self._scheduler.set_capacity(name, backend.capacity, self._now_s)
+            self._tell_all(events.SetCapacity(name, backend.capacity))
             self._observe(name)
 
     def run(self, steps: int) -> None:
         """Raises `Violation`."""
         rng = self._rng
-        events = (
+        actions = (
             self._complete,
             self._cancel,
             self._requeue,
@@ -118,7 +139,7 @@ class InvariantFuzzer:
         for step in range(steps):
             arrivals = 60 if step // 100 % 2 else 20  # floods and lulls
             self._advance(rng.expovariate(2))
-            rng.choices(events, (30, 5, 3, 2, 1, arrivals))[0]()
+            rng.choices(actions, (30, 5, 3, 2, 1, arrivals))[0]()
         for _ in range(_MAX_DRAINING_STEPS):
             if not self._waiting and not self._running():
                 return
@@ -133,10 +154,11 @@ class InvariantFuzzer:
             if self._is_loading(name) and self._rng.random() < 0.7:
                 self._observe(name)
         until_s = self._now_s + seconds
-        while (wake_s := self._scheduler.wake_at_s) <= until_s:
+        while (wake_s := min(each.wake_at_s for each in self._schedulers)) <= until_s:
             self._now_s = max(self._now_s, wake_s)
-            self._carry_out(self._scheduler.tick(self._now_s))
-            require(self._scheduler.wake_at_s > self._now_s, "the scheduler asks to be woken without end")
+            self._tell_all(events.Tick())
+            asleep = all(each.wake_at_s > self._now_s for each in self._schedulers)
+            require(asleep, "the scheduler asks to be woken without end")
         self._now_s = until_s
 
     def _arrive(self) -> None:
@@ -144,58 +166,76 @@ class InvariantFuzzer:
         job = random_job(rng, "any", self._now_s)  # clients choose ids, so they need not differ
         if self._swaps_models:
             job.queue_key, job.session = rng.choice(_QUEUE_KEYS), rng.choice((None, 1, 2))
-        most = max(CONFIG.max_requests, len(self._waiting))  # a requeued job returns even to a full queue
+        self._owners[job] = scheduler = rng.choice(self._schedulers)
+        most = max(
+            CONFIG.max_requests, scheduler.waiting_count
+        )  # a requeued job returns even to a full queue
         self._waiting.append(job)
-        self._carry_out(self._scheduler.submit(job, self._now_s))
-        require(len(self._waiting) <= most, "the queue grew past its limit")
+        self._tell(events.Submit(job))
+        require(scheduler.waiting_count <= most, "the queue grew past its limit")
 
     def _complete(self) -> None:
         if running := self._running():
             job = self._rng.choice(running)
             served = Served(job.prompt_tokens, self._rng.randint(1, 200) * job.answers)
             self._end(job, "completed")
-            self._carry_out(self._scheduler.finish(job, self._now_s, served))
+            self._tell(events.Finish(job, served))
 
     def _cancel(self) -> None:
         if jobs := self._waiting + self._running() + self._ended[-2:]:
             job = self._rng.choice(jobs)
             if job not in self._ended[-2:]:
                 self._end(job, "cancelled")
-            self._carry_out(self._scheduler.finish(job, self._now_s))
+            self._tell(events.Finish(job))
 
     def _requeue(self) -> None:
         backend = self._rng.choice(list(self._backends.values()))
         if backend.running:
             self._waiting.append(job := backend.running.pop())
-            self._carry_out(self._scheduler.requeue(job, self._now_s))
+            self._tell(events.Requeue(job))
 
     def _resize(self) -> None:
         name, backend = self._rng.choice(list(self._backends.items()))
         slots, healthy = self._rng.randint(1, 3), self._rng.random() < 0.8
         backend.capacity = replace(backend.capacity, slots=slots, healthy=healthy)
-        self._carry_out(self._scheduler.set_capacity(name, backend.capacity, self._now_s))
+        self._tell_all(events.SetCapacity(name, backend.capacity))
 
     def _change_policy(self) -> None:
         config = replace(CONFIG, max_requests=self._rng.choice((8, 24)))
         self._kept_since_s.clear()  # a new policy begins its turns afresh
-        self._carry_out(self._scheduler.set_policy(self._rng.choice(self._policies)(config), self._now_s))
+        self._tell_all(events.SetPolicy(self._rng.choice(self._policies)(config)))
 
     def _observe(self, name: str) -> None:
         backend = self._backends[name]
         del backend.resident[: -backend.room]
-        self._carry_out(self._scheduler.observe(name, frozenset(backend.resident), self._now_s))
+        self._tell_all(events.ReportResident(name, frozenset(backend.resident)))
 
     # Books
 
-    def _carry_out(self, decisions: list[Decision]) -> None:
-        for decision in decisions:
+    def _tell(self, event: events.RequestEvent) -> None:
+        self._send(self._owners[event.job], event)
+        self._settle()
+
+    def _tell_all(self, event: events.Event) -> None:
+        for scheduler in self._schedulers:
+            self._send(scheduler, event)
+        self._settle()
+
+    def _send(self, scheduler: Scheduler, event: events.Event) -> None:
+        for decision in scheduler.handle(event, self._now_s):
             require(decision.job in self._waiting, "a request that was not waiting was started or refused")
             if isinstance(decision, Start):
                 self._start(decision.job)
             elif isinstance(decision, Refuse):
                 self._end(decision.job, decision.outcome)
-        require(self._scheduler.waiting_count == len(self._waiting), "a waiting request was lost")
-        require(set(self._scheduler.pool.running()) == set(self._running()), "a slot leaked")
+
+    def _settle(self) -> None:
+        if self._grantor:
+            self._grantor.settle(self._now_s)
+        waiting_count = sum(each.waiting_count for each in self._schedulers)
+        require(waiting_count == len(self._waiting), "a waiting request was lost")
+        running = {job for each in self._schedulers for job in each.pool.running()}
+        require(running == set(self._running()), "a slot leaked")
         require(all(job.phase is Phase.DONE for job in self._ended[-8:]), "a request outlived its ending")
         self._check_idle_slots()
 
@@ -211,13 +251,7 @@ class InvariantFuzzer:
         if job.session is not None:  # it may have gone ahead for the sake of its cache
             return
         for other in self._waiting:
-            if (other.tenant, other.service_class, other.queue_key) == (
-                job.tenant,
-                job.service_class,
-                job.queue_key,
-            ):
-                if self._awaits_a_better_backend(other):
-                    continue
+            if self._line_of(other) == self._line_of(job) and not self._awaits_a_better_backend(other):
                 require(job.order < other.order, "a request went ahead of a smaller key")
                 if (later_s := job.arrival_s - other.arrival_s) > 0:
                     sizes = later_s / other.size_s if other.size_s else math.inf
@@ -247,6 +281,9 @@ class InvariantFuzzer:
                         kept_since_s[name, job] = self._kept_since_s.get((name, job), self._now_s)
         self._kept_since_s = kept_since_s
 
+    def _line_of(self, job: Job) -> object:
+        return self._owners[job], job.queue_key, job.service_class, job.tenant
+
     def _awaits_a_better_backend(self, job: Job) -> bool:
         return self._now_s <= job.set_aside_until_s <= job.arrival_s + CONFIG.max_warm_wait_s
 
@@ -262,4 +299,4 @@ class InvariantFuzzer:
         return sum(other.tenant == job.tenant for other in self._running()) < job.quota.max_running
 
     def _is_loading(self, name: str) -> bool:
-        return self._scheduler.pool.endpoints[name].residency.loading is not None
+        return any(each.pool.endpoints[name].residency.loading is not None for each in self._schedulers)

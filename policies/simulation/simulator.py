@@ -10,6 +10,7 @@ import sys
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
+from policies import events
 from policies.config import UNLIMITED, Routing
 from policies.decisions import Decision, Start, Stop
 from policies.endpoints.capacity import Capacity, Load, Role
@@ -108,8 +109,8 @@ class _Simulation:
         for number, (spec, capacity) in enumerate(fleet, 1):
             name = f"engine-{number}"
             self._engines[name] = SlotEngine(spec) if isinstance(spec, EngineSpec) else BatchingEngine(spec)
-            self._scheduler.set_capacity(name, capacity, self._now_s)
-            self._scheduler.observe(name, frozenset(), self._now_s)
+            self._scheduler.handle(events.SetCapacity(name, capacity), self._now_s)
+            self._scheduler.handle(events.ReportResident(name, frozenset()), self._now_s)
         self._scrapes = metrics and any(capacity.adaptive for _, capacity in fleet)
         self._residencies = [endpoint.residency for endpoint in self._scheduler.pool.endpoints.values()]
 
@@ -144,7 +145,7 @@ class _Simulation:
         elif due_s == arrival_s:
             self._arrive(heapq.heappop(self._arrivals)[1])
         elif due_s == wake_s:
-            self._carry_out(self._scheduler.tick(now_s))
+            self._carry_out(self._scheduler.handle(events.Tick(), now_s))
         else:
             self._look()
         if self._look_at_s == math.inf and (
@@ -152,15 +153,15 @@ class _Simulation:
         ):
             self._look_at_s = now_s + _LOOK_INTERVAL_S
 
-    def _hear(self, events: Iterable[Event]) -> None:
-        for event in events:
+    def _hear(self, heard: Iterable[Event]) -> None:
+        for event in heard:
             if event.job in self._readings:
                 if event.kind is EventKind.FINISHED:
                     self._hand_over(self._readings.pop(event.job))
             elif event.kind is EventKind.FINISHED:
                 self._complete(self._attempts.pop(event.job))
             elif (call := self._attempts.get(event.job)) and call.job.streams:
-                self._carry_out(self._scheduler.first_token(call.job, self._now_s))
+                self._carry_out(self._scheduler.handle(events.FirstToken(call.job), self._now_s))
 
     def _hand_over(self, call: Call) -> None:
         """Transfers do not slow one another, or either engine."""
@@ -169,7 +170,7 @@ class _Simulation:
         self._transfers.push(
             call, self._now_s + (job.prompt_tokens - job.cached_tokens) * taker.spec.transfer_s
         )
-        self._carry_out(self._scheduler.prefilled(job, self._now_s, ok=True))
+        self._carry_out(self._scheduler.handle(events.Prefilled(job, ok=True), self._now_s))
 
     def _begin(self, call: Call) -> None:
         backend = self._engines[call.job.assignments[-1]]
@@ -183,21 +184,21 @@ class _Simulation:
         for name, each in self._engines.items():
             if isinstance(each, SlotEngine):
                 resident = frozenset(QueueKey.parse(name).model for name in each.resident_models)
-                self._carry_out(self._scheduler.observe(name, resident, now_s))
+                self._carry_out(self._scheduler.handle(events.ReportResident(name, resident), now_s))
             elif self._scrapes:
                 stats = each.stats(now_s)
                 load = Load(stats.running, stats.waiting, stats.kv_used, stats.preemptions)
-                self._carry_out(self._scheduler.report_load(name, load, now_s))
+                self._carry_out(self._scheduler.handle(events.ReportLoad(name, load), now_s))
 
     def _arrive(self, place: int) -> None:
         call = Call(place, self._requests[place], self._now_s)
         self._calls[call.job] = call
-        self._carry_out(self._scheduler.submit(call.job, self._now_s))
+        self._carry_out(self._scheduler.handle(events.Submit(call.job), self._now_s))
 
     def _complete(self, call: Call) -> None:
         served = call.end_attempt(self._now_s)
         self._settle(call, Outcome.COMPLETED)
-        self._carry_out(self._scheduler.finish(call.job, self._now_s, served))
+        self._carry_out(self._scheduler.handle(events.Finish(call.job, served), self._now_s))
 
     def _carry_out(self, decisions: Iterable[Decision]) -> None:
         for decision in decisions:
@@ -214,7 +215,9 @@ class _Simulation:
         if attempt is None or attempt.ended_s is not None:  # it ends at this very instant
             return
         del self._attempts[attempt]
-        self._carry_out(self._scheduler.stopped(call.job, self._now_s, call.end_attempt(self._now_s)))
+        self._carry_out(
+            self._scheduler.handle(events.Stopped(call.job, call.end_attempt(self._now_s)), self._now_s)
+        )
 
     def _settle(self, call: Call, outcome: Outcome) -> None:
         del self._calls[call.job]

@@ -34,7 +34,7 @@ class BackendViews:
             "leaving": backend.leaving,
             "idle": self._scheduler.is_idle(backend.name),
             "slots": self._fleet.slots(backend),
-            "running": endpoint.running_count,
+            "running": endpoint.slots.used,
             "models": backend.engine.models(),
             "load": backend.load,
             "metrics_problem": backend.metrics_problem,

@@ -167,11 +167,14 @@ class Benefit:
             if endpoint.batch:
                 if not endpoint.capacity.kv_tokens:
                     return 1
-                slots, kv_tokens = slots + endpoint.slots(queue_key), kv_tokens + endpoint.capacity.kv_tokens
+                slots, kv_tokens = (
+                    slots + endpoint.slots.limit(queue_key),
+                    kv_tokens + endpoint.capacity.kv_tokens,
+                )
         return fcfs_baseline.width(prompt_tokens, output_tokens, slots, kv_tokens)
 
     def _slots(self, queue_key: QueueKey) -> int:
-        return sum(endpoint.slots(queue_key) for endpoint in self._scheduler.pool.serving(queue_key))
+        return sum(endpoint.slots.limit(queue_key) for endpoint in self._scheduler.pool.serving(queue_key))
 
 
 @dataclasses.dataclass(slots=True)

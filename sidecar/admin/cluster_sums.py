@@ -35,7 +35,7 @@ async def summarise(instance: str, scheduler: Scheduler, fleet: Fleet, drain: Dr
         "backends": [
             {
                 "name": name,
-                "running": scheduler.pool.endpoints[name].running_count,
+                "running": scheduler.pool.endpoints[name].slots.used,
                 "slots": fleet.slots(backend),
                 "healthy_for": int(backend.problem is None),
             }

@@ -173,7 +173,7 @@ class Metrics(Collector):
             if (track := self._monitor.tracks.get(name)) and "kv_used" in track.means:
                 kv_used.add_metric([name], track.means["kv_used"])
             up.add_metric([name], backend.problem is None)
-            running.add_metric([name], scheduler.pool.endpoints[name].running_count)
+            running.add_metric([name], scheduler.pool.endpoints[name].slots.used)
             slots.add_metric([name], self._fleet.slots(backend))
         yield from (up, running, slots, kv_used)
 

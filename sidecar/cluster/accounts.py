@@ -3,8 +3,9 @@
 from typing import Any
 
 from policies.bounded import Recent
+from policies.distributed.allocator import LeasedAllocator
+from policies.distributed.leases import Account
 from policies.distributed.shared_floors import FloorNews
-from policies.distributed.sharing import Account, SharedScheduler
 from policies.job import ServiceClass
 from policies.queue_key import QueueKey
 from policies.queueing.fairness import ALLOWANCE_REQUESTS, TOP_UP_REQUESTS
@@ -16,12 +17,12 @@ _OVERTAKEN_S = 5.0  # a message that seems older means that Redis's clock was se
 
 
 class Accounts:
-    def __init__(self, scheduler: SharedScheduler) -> None:
-        self._scheduler = scheduler
+    def __init__(self, allocator: LeasedAllocator) -> None:
+        self._allocator = allocator
         self._levels: dict[str, float] = {}
         self._by_name: Recent[str, Account] = Recent(_MAX_NAMES)
         self._heard_levels: Recent[tuple[QueueKey, ServiceClass], tuple[float, float]] = Recent()  # and when
-        self._rates = scheduler.tenants.rates
+        self._rates = allocator.rates
         for rate in self._rates.values():
             rate.unshared_s = {}
 
@@ -30,12 +31,12 @@ class Accounts:
         """Charges can go with the next call, but a rate must not be spent again elsewhere."""
         return any(rate.unshared_s for rate in self._rates.values())
 
-    def quota_of(self, account: Account | None) -> dict[str, object]:
+    def encode(self, account: Account | None) -> dict[str, object]:
         """Its part of a bid."""
         if account is None:
             return {"account": "", "level": "", "top_up": 0}
         return self._names(account) | {
-            "top_up": TOP_UP_REQUESTS * self._scheduler.costs.of(account.queue_key).typical_s
+            "top_up": TOP_UP_REQUESTS * self._allocator.typical_s(account.queue_key)
         }
 
     def granted(self, grant: dict[str, Any]) -> None:
@@ -45,15 +46,18 @@ class Accounts:
 
     def take(self, *, contended: bool, freed_a_tenant: bool) -> dict[str, object]:
         """All that has not been sent yet. The others hear of floors only while somebody waits."""
-        scheduler = self._scheduler
-        charges, scheduler.charges, levels, self._levels = scheduler.charges, [], self._levels, {}
+        allocator = self._allocator
+        charges, allocator.charges, levels, self._levels = allocator.charges, [], self._levels, {}
         spent = []
         for kind, rate in self._rates.items():
             spent += [(kind, tenant, seconds) for tenant, seconds in (rate.unshared_s or {}).items()]
             rate.unshared_s = {}
-        floors = [(str(key), *rest) for key, *rest in scheduler.floor_news] if contended else []
-        scheduler.floor_news = []
-        news = {"floors": floors, "rates": spent, "freed": freed_a_tenant}
+        floors, allocator.floor_news = allocator.floor_news if contended else [], []
+        news = {
+            "floors": [(str(key), *rest) for key, *rest in floors],
+            "rates": spent,
+            "freed": freed_a_tenant,
+        }
         return {
             "account_ttl_ms": _TTL_MS,
             "levels": levels,
@@ -61,7 +65,7 @@ class Accounts:
                 self._names(account)
                 | {
                     "amount": seconds,
-                    "allowance": ALLOWANCE_REQUESTS * scheduler.costs.of(account.queue_key).typical_s,
+                    "allowance": ALLOWANCE_REQUESTS * allocator.typical_s(account.queue_key),
                 }
                 for account, seconds in charges
             ],
@@ -79,14 +83,14 @@ class Accounts:
         """One that we have never named is passed over: it comes with the reply to our first bid for it."""
         for name, (spent, level) in balances.items():
             if account := self._by_name.get(name):
-                unsent_s = sum(seconds for each, seconds in self._scheduler.charges if each == account)
+                unsent_s = sum(seconds for each, seconds in self._allocator.charges if each == account)
                 latest_level = self._latest_level(account, level, at_s)
-                self._scheduler.adopt_balance(account, spent + unsent_s, latest_level)
+                self._allocator.adopt_balance(account, spent + unsent_s, latest_level)
 
     def hear(self, news: dict[str, Any], now_s: float) -> None:
         self.adopt(news.get("balances", {}), news.get("at_s", 0.0))
         for queue_key, service_class, *figures in news.get("floors", ()):
-            self._scheduler.hear(FloorNews(QueueKey.parse(queue_key), ServiceClass(service_class), *figures))
+            self._allocator.hear(FloorNews(QueueKey.parse(queue_key), ServiceClass(service_class), *figures))
         for kind, tenant, seconds in news.get("rates", ()):
             self._rates[kind].add(tenant, seconds, now_s)
 
@@ -96,7 +100,7 @@ class Accounts:
         if level < heard:
             if 0 <= heard_at_s - at_s < _OVERTAKEN_S:
                 return heard
-            self._scheduler.forget_balances()  # Redis has lost its keys
+            self._allocator.forget_balances()  # Redis has lost its keys
         self._heard_levels[account[:2]] = level, at_s
         return level
 

@@ -1,8 +1,9 @@
 -- One replica's whole exchange with the others: say what it holds and wants, and hand free slots to the best bids.
+-- It compares and grants. Ranks, floors, keys, limits and charges are worked out in `policies`, and come with the bids.
 -- A replica always states all that it holds, so a lost message or a flush leaves nothing wrong for long.
 local replicas_key, prefix = KEYS[1], ARGV[1]
 local me = cjson.decode(ARGV[2])
-local GATHERING_MS, KEPT_PLACE_S, ON_FLOOR_RANK, LONGEST_TTL_MS = 2500, 0.25, -1, 1e12
+local GATHERING_MS, KEPT_PLACE_S, LONGEST_TTL_MS = 2500, 0.25, 1e12
 local TOTALS_MS = 1000 -- they are summed afresh this often, so no error in them lasts
 -- Lists of backends are kept as text, and read only when needed: decoding them all would cost the most.
 local COUNTS = "(%x+)=(%d+)"
@@ -155,7 +156,7 @@ for id, replica in pairs(replicas) do
   end
 end
 for _, each in ipairs(contenders) do
-  each.rank = lifted[each.bid.level .. each.bid.rank] and ON_FLOOR_RANK or each.bid.rank
+  each.rank = lifted[each.bid.level .. each.bid.rank] and me.floor_rank or each.bid.rank
 end
 table.sort(contenders, function(one, other)
   if one.rank ~= other.rank then return one.rank < other.rank end
@@ -188,7 +189,7 @@ for _, each in ipairs(contenders) do
     table.insert(replica.grants, {
       number = replica.last_grant, bid = bid.name, slots = free, tenant = bid.tenant,
       level = bid.level, spent = each.spent, in_debt = each.debt > 0, top_up = bid.top_up,
-      on_floor = each.rank == ON_FLOOR_RANK and passes_a_higher_class(bid, free),
+      on_floor = each.rank == me.floor_rank and passes_a_higher_class(bid, free),
       earned_s = lifted[bid.level .. bid.rank], at_s = now_s, kept = bid.followed and bid,
     })
     for index, other in ipairs(replica.bids) do
@@ -197,7 +198,7 @@ for _, each in ipairs(contenders) do
     add(slots, free, 1)
     add(tenants, bid.tenant, 1)
     keep_place(bid)
-  elseif each.rank == ON_FLOOR_RANK and not tenant_is_full(bid) then
+  elseif each.rank == me.floor_rank and not tenant_is_full(bid) then
     -- A batching engine's last places are for interactive work, which would never let it drain to this limit.
     -- A limit that is far below the number running is only a replica's first guess.
     local best, limit = string.match(bid.options, COUNTS)

@@ -96,7 +96,7 @@ class Fleet:
         endpoint = self._pool.endpoints[backend.name]
         if endpoint.capacity.per_model or backend.observe_only:
             return backend.engine.known_slots()
-        return endpoint.slots(DEFAULT_QUEUE)
+        return endpoint.slots.limit(DEFAULT_QUEUE)
 
     def contended(self, queue_key: QueueKey) -> None:
         for watcher in self._watchers.values():

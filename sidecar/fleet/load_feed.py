@@ -40,7 +40,7 @@ class LoadFeed:
                 self._report(None)
             await asyncio.sleep(self._retry_s or _BUSY_INTERVAL_S)
             load = backend.load
-            if not (endpoints[backend.name].running_count or (load and load.running + load.waiting)):
+            if not (endpoints[backend.name].slots.used or (load and load.running + load.waiting)):
                 await wait_at_most(self._has_work, _IDLE_INTERVAL_S)
 
     async def _scrape(self) -> None:

@@ -93,8 +93,8 @@ class SlotSearch:
     def _holders(self, queue_key: QueueKey, *, careful: bool) -> list[Job]:
         """The requests that fill the model queue's known slots, or none if this is no time to probe."""
         endpoint = self._scheduler.pool.endpoints[self._backend]
-        holders = list(endpoint.rivals(queue_key))
-        if len(holders) < endpoint.slots(queue_key) or not all(job.answers for job in holders):
+        holders = list(endpoint.slots.holders(queue_key))
+        if len(holders) < endpoint.slots.limit(queue_key) or not all(job.answers for job in holders):
             return []  # embedding models have one slot
         if self._would_undo_a_load(queue_key):
             return []

@@ -68,7 +68,7 @@ class Watcher:
         loading = self._endpoint.residency.loading
         if loading is not None and loading.model == full_name(model):
             # A model that was evicted straight after its answer would be mistaken for an alias.
-            if not self._endpoint.residency.may_be_pushed_out(self._endpoint.running):
+            if not self._endpoint.residency.may_be_pushed_out(self._endpoint.slots.running):
                 self._answered = loading.model
             self.check_soon()
 
@@ -91,7 +91,7 @@ class Watcher:
             self.search = SlotSearch(
                 self.backend.name, engine, probe, self._dispatcher.scheduler, self._publish
             )
-        elif not engine.loaded and not self._endpoint.running:
+        elif not engine.loaded and not self._endpoint.slots.running:
             # It may have been restarted between two probes, with another number of slots.
             engine.forget()
             self.search.forget()
@@ -122,14 +122,14 @@ class Watcher:
         if self.backend.problem:
             return _UNHEALTHY_INTERVAL_S
         sleep = self.backend.engine.sleep
-        may_wake = sleep is Sleep.UNTIL_WOKEN or (sleep and self._endpoint.running)
+        may_wake = sleep is Sleep.UNTIL_WOKEN or (sleep and self._endpoint.slots.running)
         return _ASLEEP_INTERVAL_S if may_wake else _HEALTHY_INTERVAL_S
 
     def _judge(self) -> None:
         outlier_detector, now_s = self.backend.outlier_detector, asyncio.get_running_loop().time()
         # A remote prefill is silent on both of its backends, and has a timeout of its own.
         running = (
-            job for jobs in self._endpoint.running.values() for job in jobs if len(job.assignments) < 2
+            job for jobs in self._endpoint.slots.running.values() for job in jobs if len(job.assignments) < 2
         )
         # The scheduler knows of no load that it did not decide on.
         loading = self._is_loading or self.backend.observe_only or bool(self.backend.engine.sleep)
@@ -149,12 +149,12 @@ class Watcher:
         """The model that the scheduler takes to be loading, if it has begun to answer."""
         endpoint, now_s = self._endpoint, asyncio.get_running_loop().time()
         if (queue_key := endpoint.residency.loading) is None or endpoint.residency.may_be_pushed_out(
-            endpoint.running
+            endpoint.slots.running
         ):
             return None
         return (
             queue_key.model
-            if any(job.produced_tokens(now_s) for job in endpoint.running.get(queue_key, ()))
+            if any(job.produced_tokens(now_s) for job in endpoint.slots.running.get(queue_key, ()))
             else None
         )
 

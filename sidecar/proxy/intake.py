@@ -4,6 +4,7 @@ import asyncio
 import functools
 from collections.abc import Callable
 
+from policies import events
 from policies.admission.quotas import holders_with_class
 from policies.decisions import Decision
 from policies.estimates.length import default_length
@@ -182,4 +183,4 @@ class Intake:
         if estimate:
             job.length, job.predicted_tokens = estimate.length, round(estimate.length.median)
             if job.phase is Phase.RUNNING:
-                self._dispatcher.scheduler.resize(job)
+                self._dispatcher.send(events.Resize(job))

@@ -43,6 +43,10 @@ def _key_s(job: Job, scheduler: Scheduler) -> int:
 
 def _level(job: Job, endpoint: Endpoint) -> int:
     """Where it stands among the requests of its class that the engine has, itself included."""
-    peers = [each.order for each in endpoint.rivals(job.queue_key) if each.service_class is job.service_class]
+    peers = [
+        each.order
+        for each in endpoint.slots.holders(job.queue_key)
+        if each.service_class is job.service_class
+    ]
     ahead = sum(order < job.order for order in peers)
     return int(_LEVELS * (ahead + 0.5) / max(len(peers), ahead + 1))

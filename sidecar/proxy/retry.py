@@ -152,7 +152,7 @@ class RetryPolicy:
     def _spend_a_move(self, request: Request, backend: Backend, *, sent: bool) -> Set[str]:
         """A request that never reached its backend has added no load, so it moves for free."""
         if (options := self._options(request, backend, sent=sent)) and sent:
-            in_flight = self._pool.endpoints[backend.name].running_count
+            in_flight = self._pool.endpoints[backend.name].slots.used
             if not self._budget.spend(self._settings.budget, backend.name, in_flight, self._loop.time()):
                 return frozenset()
         return options

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from policies import events
 from policies.config import UNLIMITED, SchedulerConfig
 from policies.decisions import Refuse, Start
 from policies.endpoints.capacity import Capacity
@@ -25,7 +26,7 @@ class Desk:
         self.scheduler = Scheduler(policy(SchedulerConfig(**config)))
         self.now_s = 0.0
         self.started, self.refused = [], {}
-        self.scheduler.set_capacity("gpu", capacity or Capacity(1), 0.0)
+        self.scheduler.handle(events.SetCapacity("gpu", capacity or Capacity(1)), 0.0)
         self.observe()
 
     def job(self, name, seconds=1.0, queue_key="", **fields):
@@ -34,20 +35,20 @@ class Desk:
 
     def submit(self, name, seconds=1.0, **fields):
         job = self.job(name, seconds, **fields)
-        self.note(self.scheduler.submit(job, self.now_s))
+        self.note(self.scheduler.handle(events.Submit(job), self.now_s))
         return job
 
     def finish(self, job, served=None):
-        self.note(self.scheduler.finish(job, self.now_s, served or Served(0, 0, whole=False)))
+        self.note(self.scheduler.handle(events.Finish(job, served or Served(0, 0, whole=False)), self.now_s))
 
     def observe(self, *resident):
-        self.note(self.scheduler.observe("gpu", frozenset(resident), self.now_s))
+        self.note(self.scheduler.handle(events.ReportResident("gpu", frozenset(resident)), self.now_s))
 
     def wait(self, seconds):
         until_s = self.now_s + seconds
         while self.scheduler.wake_at_s <= until_s:
             self.now_s = max(self.now_s, self.scheduler.wake_at_s)
-            self.note(self.scheduler.tick(self.now_s))
+            self.note(self.scheduler.handle(events.Tick(), self.now_s))
         self.now_s = until_s
 
     def drain(self):
@@ -56,6 +57,9 @@ class Desk:
             self.wait(max(job.started_s + job.size_s - self.now_s, 0))
             self.finish(job)
         return self.started
+
+    def send(self, event):
+        self.note(self.scheduler.handle(event, self.now_s))
 
     def note(self, decisions):
         self.started += [each.job.id for each in decisions if isinstance(each, Start)]

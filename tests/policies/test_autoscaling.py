@@ -1,5 +1,6 @@
 import pytest
 
+from policies import events
 from policies.config import SchedulerConfig
 from policies.endpoints.capacity import Capacity, Load
 from policies.estimates.autoscaling import EndpointLoad, measure
@@ -12,12 +13,12 @@ class Replica:
     def __init__(self, capacity, backends=1, told=None):
         self.scheduler, self.capacity = Scheduler(Fifo(SchedulerConfig())), capacity
         for number in range(backends):
-            self.scheduler.set_capacity(f"b{number}", told or capacity, 0)
+            self.scheduler.handle(events.SetCapacity(f"b{number}", told or capacity), 0)
 
     def submit(self, count, size_s=10.0, **fields):
         jobs = [Job(id="j", arrival_s=0, **fields) for _ in range(count)]
         for job in jobs:
-            self.scheduler.submit(job, 0)
+            self.scheduler.handle(events.Submit(job), 0)
             job.size_s = size_s
         return jobs
 
@@ -31,9 +32,9 @@ def test_it_rises_with_the_queue_and_falls_to_nothing():
     jobs = replica.submit(16)
     assert replica.demand() == (60, 2 + 2)
     for job in jobs[1:]:
-        replica.scheduler.finish(job, 1)
+        replica.scheduler.handle(events.Finish(job), 1)
     assert replica.demand() == (0, 0.5)
-    replica.scheduler.finish(jobs[0], 1)
+    replica.scheduler.handle(events.Finish(jobs[0]), 1)
     assert replica.demand() == (0, 0)
 
 

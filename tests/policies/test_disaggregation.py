@@ -5,6 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from policies import events
 from policies.config import PauseConfig, SplitMode
 from policies.endpoints.capacity import Capacity, Condition, Role
 from policies.estimates.cost_model import Served
@@ -21,7 +22,7 @@ class Pools(Desk):
     def __init__(self, workers=1, decoder=ENGINE, **config):
         super().__init__(capacity=decoder, **config)
         for number in range(workers):
-            self.scheduler.set_capacity(f"p{number}", WORKER, 0)
+            self.scheduler.handle(events.SetCapacity(f"p{number}", WORKER), 0)
         self.endpoints = self.scheduler.pool.endpoints
 
     def ask(self, prompt_tokens, **fields):
@@ -33,10 +34,10 @@ class Pools(Desk):
         for _ in range(count):
             job = self.ask(20, may_split=False)
             self.wait(0.0004)
-            self.scheduler.first_token(job, self.now_s)
+            self.scheduler.handle(events.FirstToken(job), self.now_s)
 
     def prefilled(self, job, ok=True):
-        self.note(self.scheduler.prefilled(job, self.now_s, ok=ok))
+        self.note(self.scheduler.handle(events.Prefilled(job, ok=ok), self.now_s))
 
 
 def test_an_idle_decoder_reads_its_own_prompt():
@@ -67,7 +68,7 @@ def test_a_slow_transfer_is_learned():
     pools.wait(0.08)
     pools.prefilled(job)
     pools.wait(3)
-    pools.scheduler.first_token(job, pools.now_s)
+    pools.scheduler.handle(events.FirstToken(job), pools.now_s)
     pools.finish(second := pools.ask(4000))
     assert (job.split_for, second.split_for) == (SplitReason.STALL, SplitReason.SHORT)
     pools.wait(61)
@@ -119,7 +120,7 @@ def test_a_failed_prefill_keeps_its_decode_slot_and_a_second_attempt_is_not_spli
     pools.prefilled(job, ok=False)
     assert (job.assignments, job.split_for) == (("gpu",), SplitReason.PREFILL_FAILED)
     other = pools.ask(100)
-    pools.scheduler.requeue(other, 0)
+    pools.scheduler.handle(events.Requeue(other), 0)
     assert (other.assignments, pools.scheduler.is_idle("p0")) == (("gpu",), True)
 
 
@@ -131,14 +132,14 @@ def test_a_failed_transfer_becomes_a_local_prefill_and_teaches_nothing():
     pools.wait(5)
     pools.prefilled(job, ok=False)
     assert job in endpoint.batch.prefills
-    pools.scheduler.first_token(job, pools.now_s)
+    pools.scheduler.handle(events.FirstToken(job), pools.now_s)
     assert endpoint.transfers.expected_s(4000, pools.now_s) == expected_s
 
 
 def test_those_waiting_for_a_pool_that_fails_are_read_locally():
     pools = Pools(split_mode=SplitMode.ALWAYS)
     _, waiter = pools.ask(100_000), pools.ask(100)
-    pools.scheduler.report_conditions({"p0": Condition(failing=True)}, 0)
+    pools.scheduler.handle(events.ReportConditions({"p0": Condition(failing=True)}), 0)
     assert (waiter.assignments, waiter.split_for) == (("gpu",), SplitReason.POOL_DOWN)
 
 
@@ -151,12 +152,12 @@ def test_a_worker_answers_whole_requests_when_no_decoder_is_well():
 @pytest.mark.parametrize("condition", [Condition(speed_share=0.5), Condition(waiting=9)])
 def test_telemetry_chooses_the_worker_and_can_rule_a_split_out(condition):
     pools = Pools(workers=2, split_mode=SplitMode.ALWAYS)
-    pools.scheduler.report_conditions({"p0": condition}, 0)
+    pools.scheduler.handle(events.ReportConditions({"p0": condition}), 0)
     assert pools.ask(4000).assignments[1] == "p1"
     for known, assignments in (({}, 2), ({"p0": condition}, 1)):
         pools = Pools()
         pools.streaming(1)
-        pools.scheduler.report_conditions(known, 0)
+        pools.scheduler.handle(events.ReportConditions(known), 0)
         assert len(pools.ask(4000).assignments) == assignments
 
 
@@ -166,8 +167,8 @@ def test_telemetry_chooses_the_worker_and_can_rule_a_split_out(condition):
 )
 def test_a_troubled_backend_gets_less_work(condition):
     pools = Pools(workers=0)
-    pools.scheduler.set_capacity("well", ENGINE, 0)
-    pools.scheduler.report_conditions({"gpu": condition}, 0)
+    pools.scheduler.handle(events.SetCapacity("well", ENGINE), 0)
+    pools.scheduler.handle(events.ReportConditions({"gpu": condition}), 0)
     shares = Counter(pools.ask(100, streams=False).assignments[0] for _ in range(60))
     assert shares["gpu"] < 20
 
@@ -186,7 +187,7 @@ def test_a_job_that_takes_a_paused_answers_slot_is_split_too():
     progress = SimpleNamespace(produced_tokens=lambda _: 20, interruption=lambda: Interruption.PAUSE)
     essay = pools.submit("essay", 60, progress=progress)
     question = pools.ask(100, service_class=INTERACTIVE)
-    pools.scheduler.stopped(essay, 0, Served(0, 20, whole=False))
+    pools.scheduler.handle(events.Stopped(essay, Served(0, 20, whole=False)), 0)
     assert (essay.phase, question.assignments) == (Phase.PAUSED, ("gpu", "p0"))
 
 
@@ -202,13 +203,13 @@ def test_no_claim_leaks(seed):
         elif event == 3:
             pools.finish(rng.choice(jobs if rng.random() < 0.3 else running))
         elif event == 4:
-            pools.scheduler.requeue(rng.choice(running), pools.now_s)
+            pools.scheduler.handle(events.Requeue(rng.choice(running)), pools.now_s)
         elif event == 5:
-            pools.scheduler.first_token(rng.choice(running), pools.now_s)
+            pools.scheduler.handle(events.FirstToken(rng.choice(running)), pools.now_s)
         else:
             role = rng.choice(list(Role))
-            pools.scheduler.set_capacity(
-                "p1", replace(WORKER, role=role, healthy=rng.random() < 0.7), pools.now_s
+            pools.scheduler.handle(
+                events.SetCapacity("p1", replace(WORKER, role=role, healthy=rng.random() < 0.7)), pools.now_s
             )
         pools.wait(rng.expovariate(10))
     assert any(job.split_for is SplitReason.STALL for job in jobs)

@@ -2,9 +2,9 @@
 
 from dataclasses import replace
 
+from policies import events
 from policies.config import SchedulerConfig, SplitMode
-from policies.distributed.leases import Slots
-from policies.distributed.sharing import Account
+from policies.distributed.leases import Account, SlotGroup
 from policies.endpoints.capacity import Capacity, Load, Role
 from policies.job import Phase, Quota, ServiceClass
 from policies.ordering import Fifo
@@ -54,8 +54,8 @@ def test_a_lease_on_one_models_slots_starts_no_other_model():
     replica.submit("a", queue_key="a")
     replica.submit("b", 5, queue_key="b")
     assert [bid.options for bid in replica.bids()] == [
-        [(Slots("gpu", QueueKey("a")), 1)],
-        [(Slots("gpu", QueueKey("b")), 3)],
+        [(SlotGroup("gpu", QueueKey("a")), 1)],
+        [(SlotGroup("gpu", QueueKey("b")), 3)],
     ]
     replica.grant("gpu", "b")
     assert replica.started == ["b"]
@@ -63,7 +63,7 @@ def test_a_lease_on_one_models_slots_starts_no_other_model():
 
 def test_a_batchs_headroom_is_kept_across_replicas():
     replica = Replica({"gpu": ENGINE})
-    replica.scheduler.report_load("gpu", Load(0, 0), 0)
+    replica.scheduler.handle(events.ReportLoad("gpu", Load(0, 0)), 0)
     replica.submit("bulk", service_class=BATCH)
     assert replica.options() == [{"gpu": 96}]
     replica.submit("chat", service_class=INTERACTIVE)
@@ -74,15 +74,15 @@ def test_a_batch_that_replicas_fill_together_is_allowed_to_grow():
     replica = Replica({"gpu": ENGINE})
     replica.submit("ours")
     replica.grant("gpu")
-    replica.scheduler.running_elsewhere({"gpu": 99})
-    replica.scheduler.report_load("gpu", Load(100, 0), 0)
-    assert replica.scheduler.pool.endpoints["gpu"].slots(DEFAULT_QUEUE) > 100
+    replica.allocator.running_elsewhere({"gpu": 99})
+    replica.scheduler.handle(events.ReportLoad("gpu", Load(100, 0)), 0)
+    assert replica.scheduler.pool.endpoints["gpu"].slots.limit(DEFAULT_QUEUE) > 100
 
 
 def test_it_grows_without_metrics_on_a_replica_that_runs_nothing_there():
     replica = Replica({"gpu": ENGINE})
     replica.submit("ours")
-    replica.scheduler.running_elsewhere({"gpu": 200})
+    replica.allocator.running_elsewhere({"gpu": 200})
     for _ in range(60):
         replica.wait(1)
         (options,) = replica.options()
@@ -92,9 +92,9 @@ def test_it_grows_without_metrics_on_a_replica_that_runs_nothing_there():
 def test_a_lease_on_a_backend_that_has_left_or_under_a_new_policy_harms_nothing():
     replica = Replica({"a": Capacity(1), "b": Capacity(1)})
     job = replica.submit("job")
-    replica.scheduler.remove_backend("a", 0)
+    replica.scheduler.handle(events.RemoveBackend("a"), 0)
     replica.grant("a")
-    replica.scheduler.set_policy(Fifo(SchedulerConfig()), 0)
+    replica.scheduler.handle(events.SetPolicy(Fifo(SchedulerConfig())), 0)
     assert job.phase is Phase.WAITING and replica.options() == [{"b": 1}]
     replica.grant("b")
     assert replica.drain() == ["job"]
@@ -104,11 +104,11 @@ def test_a_tenant_that_was_full_elsewhere_still_has_its_limit_here():
     replica, quota = Replica({"gpu": Capacity(8)}), Quota(max_running=2)
     jobs = [replica.submit(str(number), quota=quota) for number in range(5)]
     replica.grant("gpu", tenant="default")
-    replica.scheduler.tenants_are_full(["default"], 0)
+    replica.allocator.tenants_are_full(["default"])
     replica.finish(jobs[0])
     for _ in range(2):
         replica.grant("gpu", tenant="default")
-    replica.note(replica.scheduler.go_alone(1, {}, 0))
+    replica.go_alone()
     assert replica.started == ["0", "1", "2"]
 
 
@@ -119,11 +119,11 @@ def test_the_shared_accounts_decide_which_tenant_a_replica_bids_for():
     account = Account(queue_key, ServiceClass.STANDARD, "a")
 
     def bidder_after(spent, level):
-        replica.scheduler.adopt_balance(account, spent, level)
+        replica.allocator.adopt_balance(account, spent, level)
         return replica.bids()[0].account.tenant
 
     assert [bidder_after(9, 5), bidder_after(9, 10), bidder_after(12, 10)] == ["b", "a", "b"]
-    replica.scheduler.forget_balances()
+    replica.allocator.forget_balances()
     assert replica.bids()[0].account.tenant == "a"
 
 
@@ -131,7 +131,7 @@ def test_debtors_go_by_size_and_stay_behind_a_newcomer():
     replica = Replica({"gpu": Capacity(1)})
     for tenant, seconds, spent in (("long", 9, 100), ("short", 2, 100.01), ("deep", 1, 9000)):
         queue_key = replica.submit(tenant, seconds, tenant=tenant).queue_key
-        replica.scheduler.adopt_balance(Account(queue_key, ServiceClass.STANDARD, tenant), spent, 0)
+        replica.allocator.adopt_balance(Account(queue_key, ServiceClass.STANDARD, tenant), spent, 0)
     assert replica.bids()[0].account.tenant == "short"
     replica.submit("new", 20, tenant="new")
     assert replica.bids()[0].account.tenant == "new"

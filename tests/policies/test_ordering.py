@@ -1,5 +1,6 @@
 import pytest
 
+from policies import events
 from policies.config import SchedulerConfig
 from policies.ordering import Aging, Deadline, Fair, Fifo, Policy, ShortestFirst
 from tests.policies.driving import BATCH, INTERACTIVE, Desk
@@ -39,7 +40,7 @@ def test_a_new_policy_reorders_the_queue_and_drops_nobody():
     desk = Desk(Fifo)
     for seconds in (4, 3, 2, 1):
         desk.submit(str(seconds), seconds)
-    desk.note(desk.scheduler.set_policy(ShortestFirst(SchedulerConfig(max_requests=1)), 0))
+    desk.note(desk.scheduler.handle(events.SetPolicy(ShortestFirst(SchedulerConfig(max_requests=1))), 0))
     assert desk.drain() == ["4", "1", "2", "3"]
 
 
@@ -52,7 +53,7 @@ def test_a_new_policy_that_raises_changes_nothing():
     for name in "abc":
         desk.submit(name)
     with pytest.raises(KeyError):
-        desk.scheduler.set_policy(Broken(SchedulerConfig()), 0)
+        desk.scheduler.handle(events.SetPolicy(Broken(SchedulerConfig())), 0)
     desk.submit("d")
     assert desk.drain() == list("abcd")
 
@@ -61,5 +62,5 @@ def test_a_requeued_job_keeps_its_place():
     desk = Desk(Fifo)
     first = desk.submit("first")
     desk.submit("second")
-    desk.note(desk.scheduler.requeue(first, 0))
+    desk.note(desk.scheduler.handle(events.Requeue(first), 0))
     assert desk.drain() == ["first", "first", "second"]

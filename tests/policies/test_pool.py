@@ -2,6 +2,7 @@
 
 import pytest
 
+from policies import events
 from policies.endpoints.capacity import Capacity, Role, Sleep
 from policies.endpoints.pool import Pool
 from policies.estimates.cost_model import Served
@@ -22,7 +23,7 @@ def test_a_session_that_outgrows_its_backend_is_not_handed_the_slot_that_holds_i
     desk = Desk(capacity=Capacity(1, per_model=True, context_tokens={"m": 8192}))
     first = desk.submit("first", queue_key="m", session="agent", prompt_tokens=3000)
     large = Capacity(1, per_model=True, context_tokens={"m": 65536})
-    desk.scheduler.set_capacity("large", large, desk.now_s)
+    desk.scheduler.handle(events.SetCapacity("large", large), desk.now_s)
     desk.submit("blocker", queue_key="m", prompt_tokens=20_000)
     desk.finish(first, Served(3000, 40, whole=False))
     step = desk.submit("step", queue_key="m", session="agent", prompt_tokens=9000)

@@ -3,6 +3,7 @@ from dataclasses import dataclass, replace
 
 import pytest
 
+from policies import events
 from policies.config import DEFAULT_CLASSES, PauseConfig
 from policies.decisions import Stop
 from policies.endpoints.capacity import Capacity
@@ -40,7 +41,11 @@ class PausingDesk(Desk):
         super().note(decisions)
 
     def stop(self, prefill_s=None):
-        self.note(self.scheduler.stopped(self.stops.pop(), self.now_s, Served(0, 0, prefill_s, whole=False)))
+        self.note(
+            self.scheduler.handle(
+                events.Stopped(self.stops.pop(), Served(0, 0, prefill_s, whole=False)), self.now_s
+            )
+        )
 
 
 @pytest.mark.parametrize(
@@ -79,7 +84,7 @@ def test_who_is_paused(running, waiting, paused):
     long = desk.job("long", running.pop("seconds", 20), progress=Stream())
     for field, value in running.items():
         setattr(long, field, value)
-    desk.note(desk.scheduler.submit(long, 0))
+    desk.note(desk.scheduler.handle(events.Submit(long), 0))
     desk.submit("waiter", **waiting)
     assert bool(desk.stops) is paused
 
@@ -123,7 +128,7 @@ def test_when_its_time_is_up_it_pauses_whatever_took_its_place():
     desk = PausingDesk()
     long = desk.submit("long", 20, progress=Stream())
     wrong = desk.job("forecast short", progress=Stream(tokens=0))
-    desk.note(desk.scheduler.submit(wrong, 0))
+    desk.note(desk.scheduler.handle(events.Submit(wrong), 0))
     desk.stop()
     wrong.progress.tokens = 1200
     desk.wait(CONFIG.max_paused_s)
@@ -204,7 +209,7 @@ def test_slots_and_limits_hold_whatever_the_driver_does_with_a_stop():
         if desk.stops and action < 0.5:
             desk.stop()
         elif desk.stops and action < 0.6:
-            desk.note(desk.scheduler.keep_running(desk.stops.pop(), desk.now_s))
+            desk.note(desk.scheduler.handle(events.KeepRunning(desk.stops.pop()), desk.now_s))
         elif live and action > 1 - len(live) / 8:
             desk.finish(live.pop(rng.randrange(len(live))))
         else:

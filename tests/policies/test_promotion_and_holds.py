@@ -3,6 +3,7 @@ from itertools import islice
 
 import pytest
 
+from policies import events
 from policies.config import SchedulerConfig
 from policies.endpoints.capacity import Capacity
 from policies.job import Quota, WaitReason
@@ -18,9 +19,9 @@ def test_a_promoted_job_runs_next_even_after_a_change_of_policy(policy, queue_ke
     for name in ("running", "a", "b"):
         desk.submit(name, service_class=INTERACTIVE)
     last = desk.submit("last", 100, service_class=BATCH, queue_key=queue_key)
-    desk.note(desk.scheduler.promote(last, 0))
+    desk.note(desk.scheduler.handle(events.Promote(last), 0))
     if policy is Fair:
-        desk.note(desk.scheduler.set_policy(Fifo(SchedulerConfig()), 0))
+        desk.note(desk.scheduler.handle(events.SetPolicy(Fifo(SchedulerConfig())), 0))
     assert desk.drain() == ["running", "last", "a", "b"]
 
 
@@ -36,7 +37,7 @@ def test_debt_is_noted_and_promotion_overrides_it():
         and desk.scheduler.wait_reasons_now(flood[4]) is WaitReason.TENANT_DEBT
     )
     assert WaitReason.TENANT_DEBT not in others[1].wait_reasons
-    desk.note(desk.scheduler.promote(flood[4], desk.now_s))
+    desk.note(desk.scheduler.handle(events.Promote(flood[4]), desk.now_s))
     desk.finish(others[0])
     assert desk.started[-1] == "flood-4"
 
@@ -44,7 +45,7 @@ def test_debt_is_noted_and_promotion_overrides_it():
 def test_promotion_does_not_lift_a_tenants_limit():
     desk, quota = Desk(capacity=Capacity(2)), Quota(max_running=1)
     *_, last = (desk.submit(name, quota=quota) for name in "abc")
-    desk.note(desk.scheduler.promote(last, 0))
+    desk.note(desk.scheduler.handle(events.Promote(last), 0))
     assert (desk.started, last.wait_reasons) == (["a"], WaitReason.TENANT_LIMIT)
     assert desk.drain() == ["a", "c", "b"]
 
@@ -87,5 +88,5 @@ def test_the_queue_may_change_while_it_is_being_ranked(seed):
         desk.submit("new", chance.uniform(0.01, 1), tenant="t0", service_class=INTERACTIVE)
         desk.finish(next(desk.scheduler.pool.running()))
         if len(ranked) == 20:
-            desk.scheduler.promote(list(desk.scheduler.waiting(0, 3))[-1][0], 0)
+            desk.scheduler.handle(events.Promote(list(desk.scheduler.waiting(0, 3))[-1][0]), 0)
     assert len(ranked) == len(set(ranked)) >= 20

@@ -5,11 +5,13 @@ from dataclasses import replace
 
 import pytest
 
+from policies import events
 from policies.config import Routing
 from policies.decisions import Start
 from policies.endpoints.capacity import Capacity, Load
 from policies.estimates.cost_model import Served
 from policies.job import Phase, Reason
+from policies.queue_key import DEFAULT_QUEUE
 from policies.simulation.batching_spec import BatchingSpec
 from policies.simulation.simulator import simulate, simulate_direct
 from policies.simulation.slot_engine import EngineSpec
@@ -20,7 +22,7 @@ LONG = {"prompt_tokens": 8000, "blocks": range(62), "block_tokens": 128}
 
 def desk_with(gpu, other, **config):
     desk = Desk(capacity=gpu, **config)
-    desk.scheduler.set_capacity("other", other, 0)
+    desk.scheduler.handle(events.SetCapacity("other", other), 0)
     return desk
 
 
@@ -153,27 +155,35 @@ def test_every_job_ends_in_a_fleet_that_keeps_changing(seed):
                 "streams": rng.random() < 0.7,
             }
             jobs.append(desk.job("any", rng.uniform(0.1, 5), **fields, **rng.choice((LONG, {}))))
-            decisions = scheduler.submit(jobs[-1], desk.now_s)
+            decisions = scheduler.handle(events.Submit(jobs[-1]), desk.now_s)
         elif event == 1 and running:
-            decisions = scheduler.finish(rng.choice(running), desk.now_s, Served(100, 50, 0.1, 1.0))
+            decisions = scheduler.handle(
+                events.Finish(rng.choice(running), Served(100, 50, 0.1, 1.0)), desk.now_s
+            )
         elif event == 2 and jobs:
-            decisions = scheduler.finish(rng.choice(jobs), desk.now_s)
+            decisions = scheduler.handle(events.Finish(rng.choice(jobs)), desk.now_s)
         elif event == 3 and running:
-            decisions = scheduler.requeue(rng.choice(running), desk.now_s)
+            decisions = scheduler.handle(events.Requeue(rng.choice(running)), desk.now_s)
         elif event == 4 and running:
-            decisions = scheduler.first_token(rng.choice(running), desk.now_s)
+            decisions = scheduler.handle(events.FirstToken(rng.choice(running)), desk.now_s)
         elif event == 5:
             changes = {key: rng.random() < 0.5 for key in ("healthy", "adaptive")}
             capacity = replace(scheduler.pool.endpoints[name].capacity, **changes)
-            decisions = scheduler.set_capacity(name, capacity, desk.now_s)
+            decisions = scheduler.handle(events.SetCapacity(name, capacity), desk.now_s)
         elif event == 6:
             load = rng.choice(
                 (None, Load(rng.randint(0, 4), rng.randint(0, 2), rng.random(), rng.randint(0, 9)))
             )
-            decisions = scheduler.report_load(name, load, desk.now_s)
+            decisions = scheduler.handle(events.ReportLoad(name, load), desk.now_s)
         for job in (each.job for each in decisions if isinstance(each, Start)):
             assert job.only_on is None or job.assignments[0] in job.only_on
-        assert len({job.adapter for job in scheduler.pool.endpoints["other"].rivals("")} - {None}) <= 1
+        assert (
+            len(
+                {job.adapter for job in scheduler.pool.endpoints["other"].slots.holders(DEFAULT_QUEUE)}
+                - {None}
+            )
+            <= 1
+        )
         desk.wait(rng.expovariate(3))
     desk.drain()
     assert {job.phase for job in jobs} == {Phase.DONE}

@@ -4,74 +4,89 @@ from collections import Counter
 
 import pytest
 
+from policies import events
 from policies.admission.quotas import TenantLimits
+from policies.distributed.allocator import LeasedAllocator
+from policies.distributed.leases import Lease
 from policies.endpoints.capacity import Capacity
-from policies.endpoints.endpoint import Endpoint
 from policies.endpoints.residency import Residency
+from policies.endpoints.slots import Slots
 from policies.job import Phase
 from policies.ordering import POLICIES, Aging, Fair, Fifo, Priority, ShortestFirst, Weighted
 from policies.queueing.model_queue import ModelQueue
+from policies.simulation.grantor import MemoryGrantor
 from policies.simulation.invariant_fuzzer import CONFIG, InvariantFuzzer, Violation
 from tests.policies.driving import Desk
 
 
-def drills(policies, seeds, swaps_models):
+def fuzzed(policies, seeds, swaps_models, leased=False):
     for seed in seeds:
-        fuzzer = InvariantFuzzer(policies, seed, swaps_models=swaps_models)
+        fuzzer = InvariantFuzzer(
+            policies, seed, swaps_models=swaps_models, grantor=MemoryGrantor() if leased else None
+        )
         fuzzer.run(600)
         yield fuzzer
 
 
+@pytest.mark.parametrize(("leased", "seeds"), [(False, 25), (True, 8)], ids=["local", "leased"])
 @pytest.mark.parametrize("swaps_models", [False, True])
-def test_promises_hold_while_policies_change(swaps_models):
-    endings = sum(
-        (fuzzer.endings for fuzzer in drills([*POLICIES.values()], range(25), swaps_models)), Counter()
-    )
+def test_promises_hold_while_policies_change(swaps_models, leased, seeds):
+    fuzzers = fuzzed([*POLICIES.values()], range(seeds), swaps_models, leased)
+    endings = sum((fuzzer.endings for fuzzer in fuzzers), Counter())
     refusals = {"queue_full", "rate_limited", "waited_too_long", "deadline_missed"}
     assert set(endings) == {"completed", "cancelled", *refusals}
 
 
 @pytest.mark.parametrize("swaps_models", [False, True])
 def test_overtaking_is_bounded(swaps_models):
-    aged = drills([Fair, Aging, Priority, Weighted], range(100, 110), swaps_models)
+    aged = fuzzed([Fair, Aging, Priority, Weighted], range(100, 110), swaps_models)
     assert 0 < max(fuzzer.worst_overtaking for fuzzer in aged) <= CONFIG.stretch
 
 
 def test_fifo_never_overtakes_and_sjf_has_no_bound():
-    assert max(fuzzer.worst_overtaking for fuzzer in drills([Fifo], range(3), False)) == 0
+    assert max(fuzzer.worst_overtaking for fuzzer in fuzzed([Fifo], range(3), False)) == 0
     assert (
-        max(fuzzer.worst_overtaking for fuzzer in drills([ShortestFirst], range(3), False)) > CONFIG.stretch
+        max(fuzzer.worst_overtaking for fuzzer in fuzzed([ShortestFirst], range(3), False)) > CONFIG.stretch
     )
 
 
 @pytest.mark.parametrize(
     ("owner", "method", "fault", "swaps_models", "complaint"),
     [
-        (
-            Endpoint,
-            "slots",
-            lambda endpoint, queue_key: endpoint.capacity.slots + 1,
-            False,
-            "more than its slots",
-        ),
-        (Endpoint, "release", lambda *_: None, False, "leaked"),
+        (Slots, "limit", lambda slots, queue_key: slots.capacity.slots + 1, False, "more than its slots"),
+        (Slots, "give_back", lambda *_: None, False, "leaked"),
         (ModelQueue, "reopen", lambda *_: None, False, "idle while eligible"),
         (TenantLimits, "release", lambda *_: False, False, "idle while eligible"),
-        (Residency, "_turn_at_s", lambda *_: float("inf"), True, "kept warm too long"),
+        (Residency, "ready_at_s", lambda *_: float("inf"), True, "kept warm too long"),
     ],
 )
 def test_the_fuzzing_notices_a_broken_scheduler(monkeypatch, owner, method, fault, swaps_models, complaint):
     monkeypatch.setattr(owner, method, fault)
     with pytest.raises(Violation, match=complaint):
-        list(drills([Fair], range(5), swaps_models))
+        list(fuzzed([Fair], range(5), swaps_models))
+
+
+@pytest.mark.parametrize(
+    ("owner", "method", "fault", "complaint"),
+    [
+        (Lease, "covers", lambda *_: True, "more than its"),
+        (LeasedAllocator, "held_slots", lambda _: Counter(), "more than its slots"),
+        (LeasedAllocator, "held_by_tenant", lambda _: Counter(), "tenant ran more than its limit"),
+        (LeasedAllocator, "retry_tenants", lambda _: None, "idle while eligible"),
+    ],
+)
+def test_the_fuzzing_notices_a_broken_allocator(monkeypatch, owner, method, fault, complaint):
+    monkeypatch.setattr(owner, method, fault)
+    with pytest.raises(Violation, match=complaint):
+        list(fuzzed([Fair], range(5), False, leased=True))
 
 
 def test_only_a_job_whose_size_decides_nothing_starts_before_its_forecast():
     desk = Desk()
     first, second = desk.job("first"), desk.job("second")
-    desk.note(desk.scheduler.start_at_once(first, 0.0))
-    assert desk.scheduler.start_at_once(second, 0.0) == []
+    desk.note(desk.scheduler.handle(events.TryStart(first), 0.0))
+    assert desk.scheduler.handle(events.TryStart(second), 0.0) == []
     assert (desk.started, second.phase, desk.scheduler.waiting_count) == (["first"], Phase.NEW, 0)
     desk.finish(first)
-    desk.scheduler.set_capacity("another", Capacity(1), 0.0)
-    assert desk.scheduler.start_at_once(second, 0.0) == []
+    desk.scheduler.handle(events.SetCapacity("another", Capacity(1)), 0.0)
+    assert desk.scheduler.handle(events.TryStart(second), 0.0) == []

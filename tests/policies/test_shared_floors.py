@@ -2,6 +2,7 @@
 
 import pytest
 
+from policies import events
 from policies.config import SchedulerConfig
 from policies.distributed.shared_floors import FloorNews
 from policies.endpoints.capacity import Capacity
@@ -23,7 +24,7 @@ def others_s_until_lifted(replica, queue_key=""):
     for seconds in range(1000):
         if any(bid.on_floor for bid in replica.bids()):
             return seconds
-        replica.scheduler.hear(FloorNews(QueueKey(queue_key), INTERACTIVE, 1.0, False, 0.0))
+        replica.allocator.hear(FloorNews(QueueKey(queue_key), INTERACTIVE, 1.0, False, 0.0))
     return None
 
 
@@ -53,9 +54,9 @@ def test_a_long_job_that_passed_nobody_leaves_no_debt(replica):
 
 
 def test_a_class_earns_nothing_before_it_waits_or_while_only_it_runs(replica):
-    replica.scheduler.hear(FloorNews(DEFAULT_QUEUE, INTERACTIVE, 1000.0, False, 0.0))
+    replica.allocator.hear(FloorNews(DEFAULT_QUEUE, INTERACTIVE, 1000.0, False, 0.0))
     replica.submit("batch", service_class=BATCH)
-    replica.scheduler.hear(FloorNews(DEFAULT_QUEUE, BATCH, 1000.0, False, None))
+    replica.allocator.hear(FloorNews(DEFAULT_QUEUE, BATCH, 1000.0, False, None))
     replica.wait(1000)
     assert others_s_until_lifted(replica) == pytest.approx(TURN_S, abs=1)
 
@@ -81,7 +82,7 @@ def test_a_replica_that_is_alone_keeps_floors_by_itself():
     replica.submit("batch", service_class=BATCH)
     for number in range(30):
         replica.submit(str(number), service_class=INTERACTIVE)
-    replica.note(replica.scheduler.go_alone(1, {}, 0))
+    replica.go_alone()
     assert replica.drain().index("batch") == pytest.approx(TURN_S, abs=1)
 
 
@@ -91,7 +92,7 @@ def test_a_class_that_cannot_run_earns_nothing(replica):
     replica.submit("blocked", service_class=BATCH, tenant="etl", quota=quota)
     replica.grant("gpu", tenant="etl")
     assert replica.bids() == []
-    replica.scheduler.hear(FloorNews(DEFAULT_QUEUE, INTERACTIVE, 1000.0, False, 0.0))
+    replica.allocator.hear(FloorNews(DEFAULT_QUEUE, INTERACTIVE, 1000.0, False, 0.0))
     replica.wait(1)
     replica.finish(running)
     assert others_s_until_lifted(replica) == pytest.approx(TURN_S, abs=1)
@@ -114,10 +115,10 @@ def test_a_turn_is_used_though_another_queue_wants_the_memory():
 
 
 def test_a_replica_whose_policy_has_no_floors_still_pays_them(replica):
-    replica.note(replica.scheduler.set_policy(Fifo(SchedulerConfig()), 0))
+    replica.note(replica.scheduler.handle(events.SetPolicy(Fifo(SchedulerConfig())), 0))
     replica.submit("chat", 3.0, service_class=INTERACTIVE)
     replica.grant("gpu")
-    assert replica.scheduler.floor_news == [FloorNews(DEFAULT_QUEUE, INTERACTIVE, 3.0, False, 0.0)]
+    assert replica.allocator.floor_news == [FloorNews(DEFAULT_QUEUE, INTERACTIVE, 3.0, False, 0.0)]
 
 
 @pytest.mark.parametrize("need", [{"only_on": frozenset({"gpu"})}, {"adapter": "x"}], ids=["pinned", "LoRA"])
@@ -130,15 +131,15 @@ def test_a_job_that_only_one_backend_can_take_earns_too(need):
 @pytest.mark.parametrize("queue_key", ["a", "b"], ids=["of its model", "of another"])
 def test_turns_that_were_earned_elsewhere_leave_no_debt(replica, queue_key):
     for _ in range(100):
-        replica.scheduler.hear(FloorNews(QueueKey(queue_key), INTERACTIVE, TURN_S, False, 0.0))
-        replica.scheduler.hear(FloorNews(QueueKey("a"), BATCH, 1.0, True, TURN_S))
+        replica.allocator.hear(FloorNews(QueueKey(queue_key), INTERACTIVE, TURN_S, False, 0.0))
+        replica.allocator.hear(FloorNews(QueueKey("a"), BATCH, 1.0, True, TURN_S))
     replica.submit("batch", queue_key="a", service_class=BATCH)
     assert others_s_until_lifted(replica, queue_key) == pytest.approx(TURN_S, abs=1)
 
 
 def test_a_wait_that_two_replicas_report_pays_for_one_turn(replica):
-    replica.scheduler.hear(FloorNews(DEFAULT_QUEUE, INTERACTIVE, TURN_S, False, 0.0))
+    replica.allocator.hear(FloorNews(DEFAULT_QUEUE, INTERACTIVE, TURN_S, False, 0.0))
     for _ in range(2):
-        replica.scheduler.hear(FloorNews(DEFAULT_QUEUE, BATCH, 1.0, True, TURN_S))
+        replica.allocator.hear(FloorNews(DEFAULT_QUEUE, BATCH, 1.0, True, TURN_S))
     replica.submit("batch", service_class=BATCH)
     assert others_s_until_lifted(replica) == pytest.approx(2 * TURN_S, abs=1)

@@ -2,6 +2,7 @@ import random
 
 import pytest
 
+from policies import events
 from policies.endpoints.capacity import Capacity
 from policies.job import ServiceClass
 from policies.ordering import POLICIES, Fifo
@@ -31,7 +32,7 @@ def test_waits_count_every_slot_and_no_more():
     for seconds in (10, 4, 1, 20, 1):
         desk.submit("job", seconds)
     assert waits_s(desk) == pytest.approx([4, 5, 10])
-    desk.scheduler.set_capacity("gpu", Capacity(1), 0)
+    desk.scheduler.handle(events.SetCapacity("gpu", Capacity(1)), 0)
     assert waits_s(desk) == pytest.approx([10, 11, 31])
 
 

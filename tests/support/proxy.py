@@ -112,9 +112,10 @@ def settings_for(*backends, **settings):
 
 
 @contextlib.asynccontextmanager
-async def running_proxy(*backends, **settings):
+async def running_proxy(*backends, cluster_timings=None, **settings):
     records = []
-    async with Headway(settings_for(*backends, **settings), records.append) as headway:
+    settings = settings_for(*backends, **settings)
+    async with Headway(settings, records.append, cluster_timings=cluster_timings) as headway:
         # Start-up gives a backend only a moment to be detected, and a busy machine can need longer.
         fleet = headway.fleet.backends.values()
         await eventually(lambda: all(each.problem != NOT_REACHED for each in fleet))

@@ -19,7 +19,7 @@ from policies.endpoints.capacity import Capacity, Load
 from policies.estimates.cost_model import Served
 from policies.job import Job, ServiceClass
 
-LOOK_AGAIN_S = 0.05  # the backlog and the pace change with no event
+LOOK_AGAIN_S = 0.05  # the backlog and the inter-token latency change with no event
 _READING_INTERVAL_S, _TRUSTED_S = 0.25, 3.0
 _HEADROOM, _HEADROOM_IN_USE, _IN_USE_S = 0.04, 0.1, 300.0  # for `interactive`, before and after one is seen
 _FEWEST_PLACES_FOR_HEADROOM = 8  # with fewer, one idle place costs too much of the throughput
@@ -137,9 +137,9 @@ class Batch:
         self.memory.read(load, self.capacity.kv_tokens, self._unallocated_tokens(load, now_s) if load else 0)
         self._set_limit()
         if load:
-            self._read_ceiling(load.running, load.waiting, now_s)
+            self._read_concurrency(load.running, load.waiting, now_s)
 
-    def _read_ceiling(self, running: int, waiting: int, now_s: float) -> None:
+    def _read_concurrency(self, running: int, waiting: int, now_s: float) -> None:
         self._concurrency_limit.read(
             running, waiting, now_s, full=self._is_full(now_s), counted=self._has_metrics
         )
@@ -177,7 +177,7 @@ class Batch:
             # What its metrics would say, going by whose first token is late.
             self._read_s = now_s
             started = self._in_all - len(self.prefills) - len(self._receiving)
-            self._read_ceiling(started, self.prefills.overdue_count(now_s), now_s)
+            self._read_concurrency(started, self.prefills.overdue_count(now_s), now_s)
 
     def _is_too_slow(self, config: SchedulerConfig) -> bool:
         """A target that it misses even at its best is no reason to hold anything back."""

@@ -4,6 +4,7 @@ import heapq
 import math
 from dataclasses import dataclass
 
+from policies import events
 from policies.endpoints.capacity import Capacity
 from policies.estimates.cost_model import Served
 from policies.job import Interruption, Job
@@ -32,22 +33,22 @@ class Answer:
 def waits_s(answers):
     """How long each was held back."""
     scheduler = Scheduler(patient())
-    scheduler.set_capacity("api", Capacity(256, adaptive=True), 0)
-    events = []
+    scheduler.handle(events.SetCapacity("api", Capacity(256, adaptive=True)), 0)
+    due = []
     for place, each in enumerate(answers):
         sizes = {"prompt_tokens": each.prompt_tokens, "length": exactly(each.tokens)}
         job = Job(id=str(place), arrival_s=each.arrival_s, streams=True, progress=each, **sizes)
-        heapq.heappush(events, (each.arrival_s, place, scheduler.submit, job, ()))
-    while events:
-        if (now_s := scheduler.wake_at_s) < events[0][0]:
-            starts = scheduler.tick(now_s)
+        heapq.heappush(due, (each.arrival_s, place, events.Submit(job)))
+    while due:
+        if (now_s := scheduler.wake_at_s) < due[0][0]:
+            starts = scheduler.handle(events.Tick(), now_s)
         else:
-            now_s, _, event, job, more = heapq.heappop(events)
-            starts = event(job, now_s, *more)
+            now_s, _, event = heapq.heappop(due)
+            starts = scheduler.handle(event, now_s)
         for job in (start.job for start in starts):
             each, place = job.progress, int(job.id)
             each.started_s, first_s, decode_s = now_s, now_s + each.ttft_s, each.tokens * each.token_s
             served = Served(each.prompt_tokens, each.tokens, each.ttft_s, decode_s)
-            heapq.heappush(events, (first_s, place, scheduler.first_token, job, ()))
-            heapq.heappush(events, (first_s + decode_s, place, scheduler.finish, job, (served,)))
+            heapq.heappush(due, (first_s, place, events.FirstToken(job)))
+            heapq.heappush(due, (first_s + decode_s, place, events.Finish(job, served)))
     return [each.started_s - each.arrival_s for each in answers]

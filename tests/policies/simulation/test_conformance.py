@@ -36,8 +36,8 @@ def test_every_built_in_policy_passes(policy):
         ({"uses_size": False}, "use of size is declared", "depends on size"),
         ({"outranks": lambda self, job, other: True}, "outranking goes one way", "each other"),
         ({"class_order": Forgetful}, "random traffic", "KeyError"),
+        ({"shared_key": lambda self, job, offset_s: 1 / 0}, "random traffic", "ZeroDivisionError"),
     ],
 )
-def test_a_broken_policy_is_caught(monkeypatch, members, check, complaint):
-    monkeypatch.setattr("policies.simulation.conformance._SEEDS", 1)
-    assert complaint in examine(type("Broken", (Aging,), members))[check]
+def test_a_broken_policy_is_caught(members, check, complaint):
+    assert complaint in examine(type("Broken", (Aging,), members), seeds=1)[check]

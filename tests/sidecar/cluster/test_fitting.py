@@ -10,7 +10,7 @@ from tests.support.proxy import chat, eventually
 async def test_a_long_prompt_waits_for_the_large_backend_that_another_replica_has_filled(serve, replicas):
     small, large = await backends_with(serve, vllm(512), vllm(32768), handler=None)
     one, two = await replicas(2, small, large, policy="fifo")
-    await eventually(lambda: all(each.scheduler.pool.leases.required for each in (one, two)))
+    await eventually(lambda: all(each.headway.cluster.allocator.joined for each in (one, two)))
     one.post(LONG)
     running = await large.next_call()
     await two.enqueue(LONG)
@@ -27,7 +27,7 @@ async def test_a_long_prompt_waits_for_the_large_backend_that_another_replica_ha
 async def test_a_sleeping_llama_server_is_woken_once_another_replica_has_filled_the_rest(serve, replicas):
     asleep, awake = await backends_with(serve, llama(True), llama(False, slots=1), handler=None)
     one, two = await replicas(2, asleep, awake)
-    await eventually(lambda: all(each.scheduler.pool.leases.required for each in (one, two)))
+    await eventually(lambda: all(each.headway.cluster.allocator.joined for each in (one, two)))
     one.post()
     await awake.next_call()
     two.post()

@@ -2,7 +2,6 @@
 
 import pytest
 
-from policies.endpoints.endpoint import Endpoint
 from policies.queue_key import DEFAULT_QUEUE
 from tests.sidecar.cluster.waits import have_called
 from tests.support.load import flawless_load
@@ -22,8 +21,13 @@ LAYOUTS = {  # what each replica gets
 }
 
 
+def keep_to_one_slot(proxy, monkeypatch):
+    """As a batching engine does to a class outside its headroom."""
+    monkeypatch.setattr(proxy.scheduler.pool.endpoints["backend-1"].slots, "limit", lambda queue_key: 1)
+
+
 async def has_earned_a_turn(proxy):
-    await eventually(lambda: any(bid.on_floor for bid in proxy.headway.cluster._told[2]))
+    await eventually(lambda: any(bid.on_floor for bid in proxy.headway.cluster.exchange.told.bids))
     await have_called(proxy)
 
 
@@ -60,19 +64,17 @@ async def test_a_turn_is_owed_only_for_passing_and_until_nothing_waits(replicas,
     call.reply()
     call = await backend.next_call()
     assert call.json == chat("1")
-    assert bool(batch.scheduler._on_floor) is passes
+    assert bool(batch.headway.cluster.allocator.on_floor) is passes
     call.reply()
     await batch.record()
-    await eventually(lambda: not batch.scheduler._floors._accounts)
+    await eventually(lambda: not batch.headway.cluster.allocator.floors.balances_s())
 
 
 async def test_an_engine_that_keeps_a_place_for_interactive_work_drains_for_a_turn(
     replicas, backend, monkeypatch
 ):
-    monkeypatch.setattr(
-        Endpoint, "slots_open_to", lambda _, job, now_s: 1 if job.service_class == "batch" else 2
-    )
     holder, batch = await replicas(slots=2, classes={"batch": {"floor": 0.5}})
+    keep_to_one_slot(batch, monkeypatch)
     for _ in range(2):
         holder.post(headers=INTERACTIVE)
     first, second = [await backend.next_call() for _ in range(2)]
@@ -91,10 +93,8 @@ async def test_an_engine_that_keeps_a_place_for_interactive_work_drains_for_a_tu
 
 
 async def test_a_limit_far_below_the_number_running_drains_nothing(replicas, backend, monkeypatch):
-    monkeypatch.setattr(
-        Endpoint, "slots_open_to", lambda _, job, now_s: 1 if job.service_class == "batch" else 5
-    )
     holder, batch = await replicas(slots=5, classes={"batch": {"floor": 0.5}})
+    keep_to_one_slot(batch, monkeypatch)
     for _ in range(5):
         holder.post(headers=INTERACTIVE)
     calls = [await backend.next_call() for _ in range(5)]
@@ -125,4 +125,4 @@ async def test_a_turn_is_paid_from_the_longest_wait_on_any_replica(replicas, bac
     call.reply()
     assert (await backend.next_call()).json == chat("1")
     await have_called(holder, early, late)
-    assert late.scheduler._floors._accounts[DEFAULT_QUEUE, "batch"].balance_s > 0
+    assert late.headway.cluster.allocator.floors.balances_s()[DEFAULT_QUEUE, "batch"] > 0

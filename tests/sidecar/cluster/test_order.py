@@ -2,7 +2,7 @@
 
 import asyncio
 
-from sidecar.cluster import coordinator
+from sidecar.cluster.exchange import Timings
 from tests.support.proxy import chat, eventually
 
 
@@ -62,22 +62,21 @@ async def test_a_tenants_limit_holds_across_replicas_and_blocks_nobody_else(repl
 
 
 async def test_a_lease_is_not_wasted_behind_a_tenant_that_turns_out_full(replicas, backend, monkeypatch):
-    monkeypatch.setattr(coordinator, "_MUTE_S", 60)
-    one, other = await replicas(slots=2, tenants=[{"name": "etl", "max_running": 1}])
+    one, other = await replicas(
+        slots=2, cluster_timings=Timings(mute_s=60), tenants=[{"name": "etl", "max_running": 1}]
+    )
     etl = {"X-Headway-Tenant": "etl", "X-Headway-Class": "interactive"}
     one.post(chat("1"), headers=etl)
     await backend.next_call()
     with monkeypatch.context() as until_both_wait:
-        until_both_wait.setattr(other.scheduler, "bids", lambda *_: [])
+        until_both_wait.setattr(other.headway.cluster.allocator, "bids", lambda *_: [])
         await other.enqueue(chat("2"), headers=etl)
         await other.enqueue(chat("300"))
     assert text_of(await backend.next_call()) == "300"
 
 
-async def test_a_replica_that_has_used_a_grant_keeps_its_other_bids(replicas, backend, monkeypatch):
-    monkeypatch.setattr(coordinator, "_RENEWAL_S", 60.0)
-    monkeypatch.setattr(coordinator, "LEASE_S", 60.0)
-    holder, other = await replicas(slots=2)
+async def test_a_replica_that_has_used_a_grant_keeps_its_other_bids(replicas, backend):
+    holder, other = await replicas(slots=2, cluster_timings=Timings(lease_s=60, renewal_s=60))
     for _ in range(2):
         holder.post()
     calls = [await backend.next_call() for _ in range(2)]

@@ -6,7 +6,8 @@ import time
 
 import pytest
 
-from sidecar.cluster import coordinator, names
+from sidecar.cluster import names
+from sidecar.cluster.exchange import Timings
 from testbed.servers import Headway
 from tests.sidecar.cluster.waits import have_called
 from tests.support.load import flawless_load
@@ -48,8 +49,7 @@ async def test_a_killed_replicas_slots_return(replicas, redis, backend):
 async def test_a_silent_replica_takes_one_slot_however_many_classes_wait_on_it(
     replicas, backend, monkeypatch
 ):
-    monkeypatch.setattr(coordinator, "LEASE_S", 60.0)
-    survivor, silent = await replicas(slots=2)
+    survivor, silent = await replicas(slots=2, cluster_timings=Timings(lease_s=60))
     for _ in range(2):
         survivor.post()
     calls = [await backend.next_call() for _ in range(2)]
@@ -57,7 +57,7 @@ async def test_a_silent_replica_takes_one_slot_however_many_classes_wait_on_it(
         await silent.enqueue(headers={"X-Headway-Class": name})
     await survivor.enqueue(chat("5000"), headers={"X-Headway-Class": "batch"})
     await have_called(survivor, silent)
-    silent.headway.cluster._talking.cancel()
+    monkeypatch.setattr(silent.headway.cluster.exchange, "message", lambda now_s, renewal: None)
     calls[0].reply()
     await survivor.record()
     await have_called(survivor)

@@ -278,7 +278,7 @@ async def test_another_decoder_takes_over_from_one_that_dies(pools, frames, move
 async def test_a_decoder_that_goes_away_between_the_legs_loses_no_request(pools, decoders):
     async def meanwhile(call):
         endpoints = proxy.scheduler.pool.endpoints
-        await pools.servers[next(name for name in decoders if endpoints[name].running_count)].stop()
+        await pools.servers[next(name for name in decoders if endpoints[name].slots.used)].stop()
         await pools.p.answer(call)
 
     proxy = await pools.open(decoders)

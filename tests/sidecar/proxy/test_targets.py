@@ -32,5 +32,5 @@ async def test_a_slow_answer_is_no_goodput(start, backend):
 
 async def test_the_slots_metric_shows_a_learned_limit(start):
     proxy = await start(slots="auto")
-    proxy.scheduler.pool.endpoints["backend-1"].slots = lambda queue_key: 37
+    proxy.scheduler.pool.endpoints["backend-1"].slots.limit = lambda queue_key: 37
     assert 'headway_backend_slots{backend="backend-1"} 37.0' in (await proxy.admin("/metrics")).text
