@@ -1,16 +1,9 @@
-import sys
-
-from sidecar.overview import HELP
+from sidecar import cli, stdio
 
 
 def main() -> None:
-    if sys.argv[1:] in (["--help"], ["-h"]):
-        print(HELP)
-    else:
-        from sidecar import cli, stdio
-
-        stdio.buffer_stdout()
-        cli.main(prog_name="headway")
+    stdio.buffer_stdout()
+    cli.main(prog_name="headway")
 
 
 if __name__ == "__main__":

@@ -15,7 +15,6 @@ from fastapi import FastAPI
 from gpu_probe.kernels import open_kernels
 from policies.distributed.allocator import LeasedAllocator
 from policies.scheduler import Scheduler
-from sidecar import footprint
 from sidecar.admin.api import create_app
 from sidecar.admin.cluster import Overview
 from sidecar.admin.cluster_sums import summarise
@@ -125,8 +124,7 @@ class Headway:
                 )
                 await stack.enter_async_context(self.cluster)
 
-            with footprint.hidden("pydantic.v1"):
-                admin = self._admin_port(stack)
+            admin = self._admin_port(stack)
             data_room, admin_room = share_out(max_files, lambda: scheduler.waiting_count)
             limit = ConnectionLimit(data_room, functools.partial(identify_holders, self.authenticator))
             self.server = Server(self._data_port(), _server_limits(settings), limit)

@@ -1,30 +1,14 @@
 """Keeps a serving process small. Both steps affect the whole process, so only `headway serve` takes them."""
 
-import contextlib
 import ctypes
 import gc
 import os
 import sys
-from collections.abc import Iterator
 
 
-def leave_out_the_unused() -> None:
-    """Call it before NumPy and httpx are imported."""
-    # Else NumPy starts a thread and a buffer for each core, and no product of ours is large enough to share.
+def limit_blas_threads() -> None:
+    """Call it before NumPy is imported, or that starts a thread and a buffer for each core."""
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-    # httpx imports its own command line, and with it rich and pygments, unless that fails.
-    sys.modules.setdefault("httpx._main", None)  # type: ignore[arg-type]
-
-
-@contextlib.contextmanager
-def hidden(module: str) -> Iterator[None]:
-    """For a library that imports it only in case we use it. A plugin that does can still import it later."""
-    is_ours = sys.modules.setdefault(module, None) is None  # type: ignore[arg-type]
-    try:
-        yield
-    finally:
-        if is_ours:
-            del sys.modules[module]
 
 
 def settle() -> None:

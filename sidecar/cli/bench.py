@@ -12,9 +12,9 @@ import httpx
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
-from sidecar.cli.errors import BadInput
 from sidecar.cli.option_types import OUTPUT_FILE, require_above_zero
 from sidecar.cli.outputs import refuse_to_overwrite
+from sidecar.errors import BadInput
 from sidecar.http.open_files import allow_many_connections
 from sidecar.text import printable
 from sidecar.tools.bench import comparison

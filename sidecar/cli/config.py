@@ -5,8 +5,7 @@ from pathlib import Path
 
 import click
 
-from sidecar.cli.errors import BadInput
-from sidecar.config import ConfigError, load_settings
+from sidecar.config import load_settings
 
 
 @click.group("config")
@@ -19,10 +18,7 @@ def command() -> None:
 @click.option("--json", "as_json", is_flag=True, help="Print every setting in force, with secrets hidden.")
 def check(file: Path, as_json: bool) -> None:
     """Check FILE as `serve` would read it, and name the line and the fix for each fault."""
-    try:
-        settings = load_settings(file, {}, os.environ)
-    except ConfigError as error:
-        raise BadInput(str(error)) from None
+    settings = load_settings(file, {}, os.environ)
     if as_json:
         click.echo(settings.model_dump_json(indent=2, by_alias=True))
         return

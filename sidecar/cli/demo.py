@@ -12,9 +12,9 @@ import click
 from rich.console import Console
 
 from sidecar.app import Headway, run
-from sidecar.cli.errors import BadInput
 from sidecar.cli.options import proxy_options, settings_from
-from sidecar.config import ConfigError, Settings
+from sidecar.config import Settings
+from sidecar.errors import BadInput
 from sidecar.text import printable
 from sidecar.tools.bench.endpoint import Endpoint, EndpointError
 from sidecar.tools.demo import stages
@@ -50,8 +50,6 @@ def command(simulated: bool, fleet: bool, duration_s: float | None, **flags: Any
         with tempfile.TemporaryDirectory(prefix="headway-demo-") as scratch:
             settings = settings.model_copy(update={"state_dir": Path(scratch)})
             run(_demo(settings, simulated, fleet, duration_s, console))
-    except ConfigError as error:
-        raise BadInput(str(error)) from None
     except EndpointError as error:
         raise click.ClickException(f"the model does not answer ({error}); try --simulated") from None
     console.print("\nStopped. To put Headway in front of your own server: headway serve --backend URL")

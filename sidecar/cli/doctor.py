@@ -11,9 +11,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from sidecar.cli.errors import BadInput
 from sidecar.cli.options import proxy_options, settings_from
-from sidecar.config import ConfigError
 from sidecar.text import printable
 from sidecar.tools.doctor import examine
 from sidecar.tools.doctor.finding import Finding, Level
@@ -26,10 +24,7 @@ _COLOURS = {Level.OK: "green", Level.WARNING: "yellow", Level.PROBLEM: "red"}
 @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 def command(as_json: bool, **flags: Any) -> None:
     """Report what `serve` would find with the same flags, and what to change. Exits 1 on a problem."""
-    try:
-        findings = asyncio.run(examine(settings_from(flags)))
-    except ConfigError as error:
-        raise BadInput(str(error)) from None
+    findings = asyncio.run(examine(settings_from(flags)))
     if as_json:
         click.echo(json.dumps({"findings": [dataclasses.asdict(finding) for finding in findings]}, indent=2))
     else:

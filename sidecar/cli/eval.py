@@ -16,9 +16,9 @@ from predictor.evaluation import outcomes_of, train_without
 from predictor.manifest import BUNDLED_DIRECTORY, BundleError
 from predictor.scoring import LONG_FROM_TOKENS, SHORT_BELOW_TOKENS, Outcome, Scores, score
 from predictor.training import TrainingError
-from sidecar.cli.errors import BadInput
-from sidecar.cli.outputs import PLOT_SUFFIXES, writing
+from sidecar.cli.outputs import check_plot, writing
 from sidecar.cli.scanning import gpu_option, scanner_for
+from sidecar.errors import BadInput
 from sidecar.text import printable
 from sidecar.tools.examples import read_examples
 
@@ -59,8 +59,8 @@ def command(
     """
     if model and leave_one_source_out:
         raise BadInput("--leave-one-source-out trains its own models, so it takes no --model")
-    if plot and (plot.suffix.lower() not in PLOT_SUFFIXES or not plot.parent.is_dir()):
-        raise BadInput(f"--plot must end in {', '.join(PLOT_SUFFIXES)}, in a directory that exists")
+    if plot:
+        check_plot(plot)
     try:
         bundle = None if leave_one_source_out else Bundle.load(model or BUNDLED_DIRECTORY)
         outcomes, cut_short = _evaluate(files, bundle, gpu)
@@ -116,7 +116,7 @@ def _evaluate(
 
 
 def _write_plot(outcomes: list[Outcome], path: Path) -> None:
-    from predictor.reliability import plot_reliability  # matplotlib takes a second to import
+    from predictor.reliability import plot_reliability  # matplotlib is optional
 
     with writing(path):
         plot_reliability(outcomes, path)

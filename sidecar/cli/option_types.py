@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from sidecar.cli.errors import BadInput
+from sidecar.errors import BadInput
 
 
 class _Number(click.FloatRange):

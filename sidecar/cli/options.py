@@ -7,8 +7,7 @@ from typing import Any, TypeVar
 
 import click
 
-from sidecar.cli.errors import BadInput
-from sidecar.config import ConfigError, Settings, load_settings
+from sidecar.config import Settings, load_settings
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 
@@ -54,7 +53,4 @@ def overrides_from(flags: dict[str, Any]) -> dict[str, Any]:
 
 
 def settings_from(flags: dict[str, Any]) -> Settings:
-    try:
-        return load_settings(flags.get("config"), overrides_from(flags), os.environ)
-    except ConfigError as error:
-        raise BadInput(str(error)) from None
+    return load_settings(flags.get("config"), overrides_from(flags), os.environ)

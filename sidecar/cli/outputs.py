@@ -1,14 +1,23 @@
 """The files that commands write."""
 
 import contextlib
+import importlib.util
 import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from sidecar.cli.errors import BadInput
+from sidecar.errors import BadInput
 from sidecar.text import printable
 
-PLOT_SUFFIXES = (".png", ".svg", ".pdf")
+_PLOT_SUFFIXES = (".png", ".svg", ".pdf")
+
+
+def check_plot(path: Path) -> None:
+    """Call it before the work, which may be long, so that its plot is not what fails."""
+    if path.suffix.lower() not in _PLOT_SUFFIXES or not path.parent.is_dir():
+        raise BadInput(f"--plot must end in {', '.join(_PLOT_SUFFIXES)}, in a directory that exists")
+    if importlib.util.find_spec("matplotlib") is None:
+        raise BadInput("--plot needs matplotlib; run `pip install matplotlib`, or install headway[plot]")
 
 
 def refuse_to_overwrite(path: Path, keep: Iterable[Path | None]) -> None:

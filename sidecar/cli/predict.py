@@ -8,8 +8,8 @@ import orjson
 
 from predictor.bundle import Bundle
 from predictor.manifest import BUNDLED_DIRECTORY, BundleError
-from sidecar.cli.errors import BadInput
 from sidecar.cli.scanning import gpu_option, scanner_for
+from sidecar.errors import BadInput
 from sidecar.text import printable
 from sidecar.tools.examples import BATCH_PROMPTS, in_batches
 from sidecar.tools.records import read_records

@@ -8,9 +8,8 @@ from typing import Any
 import click
 
 from sidecar import footprint
-from sidecar.cli.errors import BadInput
 from sidecar.cli.options import overrides_from, proxy_options, settings_from
-from sidecar.config import ConfigError, Settings, load_settings
+from sidecar.config import Settings, load_settings
 from sidecar.config.reloading import follow
 from sidecar.logs import Log
 
@@ -19,15 +18,12 @@ from sidecar.logs import Log
 @proxy_options
 def command(**flags: Any) -> None:
     """Run the proxy. Flags beat HEADWAY_* variables, which beat the configuration file."""
-    footprint.leave_out_the_unused()
+    footprint.limit_blas_threads()
     settings = settings_from(flags)
-    from sidecar.app import run
+    from sidecar.app import run  # imports NumPy
 
     with Log().installed() as log:
-        try:
-            run(_serve(settings, flags, log))
-        except ConfigError as error:
-            raise BadInput(str(error)) from None
+        run(_serve(settings, flags, log))
 
 
 async def _serve(settings: Settings, flags: dict[str, Any], log: Log) -> None:

@@ -18,12 +18,12 @@ from policies.simulation.simulator import Result, simulate
 from policies.simulation.slot_engine import EngineSpec
 from policies.simulation.sweep import Sweep
 from policies.simulation.workload import Request
-from sidecar.cli.errors import BadInput
 from sidecar.cli.option_types import ABOVE_ZERO, COUNT, OUTPUT_FILE, ZERO_OR_MORE
 from sidecar.cli.options import settings_from
-from sidecar.cli.outputs import PLOT_SUFFIXES, refuse_to_overwrite, writing
+from sidecar.cli.outputs import check_plot, refuse_to_overwrite, writing
 from sidecar.config import ConfigError, Settings
 from sidecar.config.plugins import policy_class
+from sidecar.errors import BadInput
 from sidecar.text import printable
 from sidecar.tools.simulate import comparison, ratios
 from sidecar.tools.simulate.comparison import ORACLE, Comparison
@@ -103,9 +103,9 @@ def command(
         raise BadInput("--swap-seconds needs --resident-models")
     if check and (files or plot_file or rows_file):
         raise BadInput("--check makes its own traffic, so it takes no FILE, --plot or --rows")
-    if plot_file and plot_file.suffix.lower() not in PLOT_SUFFIXES:
-        raise BadInput(f"--plot must end in {', '.join(PLOT_SUFFIXES)}")
     _check_outputs([plot_file, rows_file], inputs=[*map(Path, files), config])
+    if plot_file:
+        check_plot(plot_file)
     try:
         policies = _policies(names or [*POLICIES, *([] if check else [ORACLE])])
         if check:
@@ -202,7 +202,7 @@ def _report(outcome: Comparison, as_json: bool, plot_file: Path | None, rows_fil
             with writing(rows_file):
                 comparison.export_rows(outcome, rows_file)
         if plot_file:
-            from sidecar.tools.simulate.plot import plot_latencies  # matplotlib takes a second to import
+            from sidecar.tools.simulate.plot import plot_latencies  # matplotlib is optional
 
             with writing(plot_file):
                 plot_latencies(outcome, plot_file)

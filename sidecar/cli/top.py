@@ -11,8 +11,8 @@ import click
 from rich.console import Console
 
 from sidecar.admin.views import Snapshot
-from sidecar.cli.errors import BadInput
 from sidecar.cli.options import config_option, settings_from
+from sidecar.errors import BadInput
 from sidecar.http.origin import Origin, join_address, split_address
 from sidecar.tools.top.feed import FeedError, snapshots
 from sidecar.tools.top.frame import draw

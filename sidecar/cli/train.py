@@ -11,8 +11,8 @@ from predictor.bundle import Bundle
 from predictor.example import balance
 from predictor.manifest import BUNDLED_DIRECTORY, BundleError, prepare_directory
 from predictor.training import STEPS, TrainingError, train
-from sidecar.cli.errors import BadInput
 from sidecar.cli.scanning import gpu_option, scanner_for
+from sidecar.errors import BadInput
 from sidecar.text import printable
 from sidecar.tools.examples import read_examples
 

@@ -7,6 +7,7 @@ from pydantic_core import ErrorDetails
 
 from sidecar.config.fields import Conflict, Location, Section, fields_of, section_of
 from sidecar.config.settings import Settings
+from sidecar.errors import BadInput
 
 _PLAIN_WORDS = {
     "missing": "is required; add it",
@@ -22,7 +23,7 @@ _PLAIN_WORDS = {
 }
 
 
-class ConfigError(Exception):
+class ConfigError(BadInput):
     """A line for each fault, naming the place and the cause."""
 
 

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from enum import Enum, auto
 
 import httpx
+from cachetools import FIFOCache
 
 from policies.job import Job, Phase
 from policies.queue_key import QueueKey
@@ -49,7 +50,8 @@ class SlotSearch:
         self._scheduler = scheduler
         self._on_found = on_found
         self._tasks: dict[QueueKey, asyncio.Task[None]] = {}
-        self._rests: dict[QueueKey, tuple[float, float]] = {}  # by model queue: until when, and for how long
+        # For each queue that was found full: until when it is left alone, and for how long.
+        self._rests: FIFOCache[QueueKey, tuple[float, float]] = FIFOCache(_MAX_QUEUES)
 
     def contended(self, queue_key: QueueKey) -> None:
         """A request has begun to wait in this model queue."""
@@ -85,8 +87,6 @@ class SlotSearch:
             elif finding is _Finding.FULL or unclear > _UNCLEAR_TRIES * len(holders):
                 # A long prefill can also delay a probe, so "full" is only believed for a while.
                 rest_s, unclear = min(rest_s * _REST_GROWTH or _FIRST_REST_S, _MAX_REST_S), 0
-                if len(self._rests) > _MAX_QUEUES:
-                    self.forget()
                 self._rests[queue_key] = loop.time() + rest_s, rest_s
                 self._on_found()
 

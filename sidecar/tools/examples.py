@@ -10,7 +10,7 @@ from gpu_probe.kernels import Kernels
 from predictor import Prompt
 from predictor.example import Example
 from predictor.features import Features, Outline, Scanner, extract_many, outline_of
-from sidecar.cli.errors import BadInput
+from sidecar.errors import BadInput
 from sidecar.tools.records import Record, read_records
 
 Label = TypeVar("Label")

@@ -11,7 +11,7 @@ import orjson
 from pydantic import TypeAdapter, ValidationError
 
 from policies.simulation.report import Row, size
-from sidecar.cli.errors import BadInput
+from sidecar.errors import BadInput
 from sidecar.text import printable
 
 _FORMAT = "headway-bench"

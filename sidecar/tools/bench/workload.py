@@ -10,7 +10,7 @@ from typing import Any
 import orjson
 
 from policies.simulation import arrivals
-from sidecar.cli.errors import BadInput
+from sidecar.errors import BadInput
 from sidecar.text import printable
 from sidecar.tools.records import read_records
 

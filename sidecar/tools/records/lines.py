@@ -9,7 +9,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from sidecar.cli.errors import BadInput
+from sidecar.errors import BadInput
 from sidecar.text import printable
 
 _GZIP_FIRST_BYTE = b"\x1f"  # no text starts with it, and a pipe may offer only one byte to peek at

@@ -6,7 +6,7 @@ import unicodedata
 from typing import Any, NamedTuple
 
 from predictor import Prompt
-from sidecar.cli.errors import BadInput
+from sidecar.errors import BadInput
 from sidecar.protocols import read_prompt
 from sidecar.protocols.reading import ALL_LIMIT_FIELDS, section
 from sidecar.text import printable

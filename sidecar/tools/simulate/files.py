@@ -6,7 +6,7 @@ from datetime import UTC, datetime
 from enum import StrEnum
 
 from policies.job import ServiceClass
-from sidecar.cli.errors import BadInput
+from sidecar.errors import BadInput
 from sidecar.text import printable
 from sidecar.tools.records import Line, Record, name_of, read_lines, records_in
 from sidecar.tools.records.fields import AZURE_TRACE, MOONCAKE_TRACE, OUR_TRACE, PROMPT_FIELDS

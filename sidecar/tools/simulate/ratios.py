@@ -15,7 +15,7 @@ from rich.text import Text
 from policies.config import SchedulerConfig
 from policies.simulation.batching_spec import BatchingSpec
 from policies.simulation.sweep import ON_TARGET_SHARE, Finding, Sweep
-from sidecar.cli.errors import BadInput
+from sidecar.errors import BadInput
 
 _WORTH_A_POOL = 1.05  # a pool is more to run, and a smaller gain is within the search's error
 _MIN_REQUESTS = 100

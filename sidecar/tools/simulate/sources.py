@@ -8,8 +8,8 @@ from policies.queue_key import DEFAULT_QUEUE, QueueKey
 from policies.simulation.slot_engine import EngineSpec
 from policies.simulation.workload import Request
 from predictor import Prompt
-from sidecar.cli.errors import BadInput
 from sidecar.config import Settings
+from sidecar.errors import BadInput
 from sidecar.forecasting.forecaster import Forecaster
 from sidecar.protocols.reading import estimate_prompt_tokens
 from sidecar.text import printable

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from sidecar.cli.errors import BadInput
+from sidecar.errors import BadInput
 from sidecar.tools.examples import read_examples
 from sidecar.tools.records import read_records
 
