@@ -29,8 +29,9 @@ from predictor.learning.accuracy import kendall_tau
 from predictor.learning.observations import Ending
 from sidecar.app import run
 from sidecar.config import Settings
-from sidecar.forecasting.forecaster import Estimate, Forecaster
+from sidecar.forecasting.forecaster import Forecaster
 from sidecar.forecasting.learning.learner import Learner
+from sidecar.record import Estimate
 from sidecar.tools.examples import read_examples
 from sidecar.tools.records import read_records
 

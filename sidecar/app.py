@@ -30,10 +30,11 @@ from sidecar.connections import ConnectionLimit
 from sidecar.dispatcher import Dispatcher
 from sidecar.fleet.backend import tls_context
 from sidecar.fleet.fleet import Fleet
+from sidecar.fleet.timings import FleetTimings
 from sidecar.forecasting.batcher import ForecastBatcher
 from sidecar.forecasting.forecaster import Forecaster
 from sidecar.forecasting.learning.learner import Learner
-from sidecar.http.asgi import serving
+from sidecar.http import asgi
 from sidecar.http.client import describe_failure
 from sidecar.http.open_files import allow_many_connections, share_out
 from sidecar.http.origin import join_address, listen_on
@@ -53,6 +54,7 @@ from sidecar.proxy.settlement import Settlement
 from sidecar.proxy.tracking import Tracker
 from sidecar.record import Record
 from sidecar.telemetry.monitor import Monitor
+from sidecar.telemetry.timings import TelemetryTimings
 
 if TYPE_CHECKING:
     from sidecar.cluster.coordinator import Coordinator
@@ -81,8 +83,16 @@ class Headway:
         on_record: Callable[[Record], None] | None = None,
         *,
         cluster_timings: "Timings | None" = None,
+        fleet_timings: FleetTimings = FleetTimings(),
+        telemetry_timings: TelemetryTimings = TelemetryTimings(),
+        admin_limits: ServerLimits = asgi.LIMITS,
     ) -> None:
-        self.settings, self._timings = in_force(settings), cluster_timings
+        self._fleet_timings, self._telemetry_timings, self._admin_limits = (
+            fleet_timings,
+            telemetry_timings,
+            admin_limits,
+        )
+        self.settings, self._cluster_timings = in_force(settings), cluster_timings
         self.authenticator, self.budget, self.records = Authenticator(), BodyBudget(), Records()
         self.records.readers += [on_record] if on_record else []
         self.cluster: Coordinator | None = None
@@ -103,13 +113,19 @@ class Headway:
             admin_socket = stack.enter_context(_listen("--admin-listen", settings.admin_listen))
             self.url, self.admin_url = _url_of(data_socket), _url_of(admin_socket)
 
-            self.fleet = fleet = Fleet(settings, dispatcher)
+            self.fleet = fleet = Fleet(settings, dispatcher, self._fleet_timings)
             stack.push_async_callback(fleet.close)
             await fleet.membership.assemble()
             self.forecaster = forecaster = Forecaster(settings)
             forecaster.kernels = kernels = await asyncio.to_thread(open_kernels, settings.gpu == "on")
             self.monitor = await stack.enter_async_context(
-                Monitor(fleet.backends, dispatcher.report_conditions, kernels, use_nvml=settings.gpu != "off")
+                Monitor(
+                    fleet.backends,
+                    dispatcher.report_conditions,
+                    kernels,
+                    self._telemetry_timings,
+                    use_nvml=settings.gpu != "off",
+                )
             )
             self.learner = await stack.enter_async_context(Learner(settings, forecaster))
             self.tracker = Tracker(scheduler)
@@ -120,7 +136,7 @@ class Headway:
 
                 link = Link(settings.redis.get_secret_value(), settings.redis_prefix, self._instance_id)
                 self.cluster = coordinator.Coordinator(
-                    link, dispatcher, allocator, fleet.backends, self._timings
+                    link, dispatcher, allocator, fleet.backends, self._cluster_timings
                 )
                 await stack.enter_async_context(self.cluster)
 
@@ -131,7 +147,9 @@ class Headway:
             await self.server.start(data_socket)
             stack.push_async_callback(self._cut_off)
             await fleet.membership.start(self._instance_id)
-            await stack.enter_async_context(serving(admin, admin_socket, ConnectionLimit(admin_room)))
+            await stack.enter_async_context(
+                asgi.serving(admin, admin_socket, ConnectionLimit(admin_room), self._admin_limits)
+            )
             stack.callback(self.dashboard.broadcast.close)  # first, or the port would wait for its streams
             stack.callback(self._drain.done.set)
             self._stack = stack.pop_all()

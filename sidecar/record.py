@@ -3,8 +3,12 @@
 from dataclasses import dataclass
 from enum import StrEnum, auto
 
+from policies.estimates.length import Length
 from policies.job import Job, Outcome, Reason, ServiceClass, SplitReason
-from sidecar.forecasting.forecaster import Estimate
+from predictor import Forecast
+from predictor.features import Features
+from predictor.learning.calibration import Calibration
+from predictor.learning.kinds import Kind
 from sidecar.protocols.unpausable import Unpausable
 
 
@@ -13,6 +17,21 @@ class Fault(StrEnum):
     REJECTED = auto()  # the backend answered with an error that another might not
     BROKEN = auto()
     TIMEOUT = auto()
+
+
+@dataclass(slots=True)
+class Estimate:
+    """What was expected of one answer."""
+
+    length: Length  # for the scheduler: it allows for clients that hang up early
+
+    # For learning.
+    raw: Forecast
+    answer: Forecast  # `raw`, calibrated
+    token_limit: int | None
+    kind: Kind
+    features: Features | None  # None from a custom predictor
+    calibration: Calibration  # of the model that gave `raw`
 
 
 @dataclass(slots=True, kw_only=True)

@@ -37,7 +37,7 @@ from gpu_probe.readings import Reading
 from policies.endpoints.capacity import Condition, Load, Role
 from policies.job import Outcome, ServiceClass, SplitReason
 from predictor.learning.accuracy import Ranking
-from sidecar.forecasting.learning.lineage import Counts
+from sidecar.forecasting.lineage import Counts
 
 _Classed = TypedDict("_Classed", {"class": ServiceClass})
 

@@ -14,11 +14,12 @@ from sidecar.config.settings import Settings
 
 log = logging.getLogger("headway")
 
-_POLL_S = 0.5
 _COMMENT = re.compile(rb"#.*")
 
 
-async def follow(file: Path | None, load: Callable[[], Settings], apply: Callable[[Settings], None]) -> None:
+async def follow(
+    file: Path | None, load: Callable[[], Settings], apply: Callable[[Settings], None], poll_s: float = 0.5
+) -> None:
     """Runs until cancelled. Comparing contents also sees a symbolic link being swapped, as in a ConfigMap."""
     hangup = asyncio.Event()
     if sys.platform != "win32":
@@ -26,7 +27,7 @@ async def follow(file: Path | None, load: Callable[[], Settings], apply: Callabl
     loaded = previous = _contents(file)
     while True:
         with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(hangup.wait(), _POLL_S)
+            await asyncio.wait_for(hangup.wait(), poll_s)
         current = await asyncio.to_thread(_contents, file)
         # Half a file can be valid, and lack the keys; so a change must hold still for one poll.
         if hangup.is_set() or loaded != current == previous:

@@ -43,6 +43,7 @@ class Engine:
     has_metrics = False  # `load` is worth calling
     loads_adapters = False  # it can load LoRA adapters while it runs, at `adapter_path`
     preempts_by_priority = False  # it stops a running request for one that is far enough ahead
+    priority_order: str | None = None  # the `priority` setting that suits it, once known
     priority_header: bytes | None = None  # in lower case; it overrides the body's `priority`
     withheld_headers: frozenset[bytes] = frozenset()  # of a queued request, in lower case
 
@@ -60,7 +61,6 @@ class Engine:
         self.found_slots: dict[QueueKey, int] = {}  # by its `slot_probe`
         self.version = ""
         self.model_list = ModelList()
-        self.priority_order: str | None = None  # the `priority` setting that suits it, if it says
         self.metrics_problem: str | None = None  # why `load` last gave None, as "its metrics ..."
         self._templates: Recent[Hashable, tuple[Unpausable | None, float]] = Recent()
         self.loaded: frozenset[str] = frozenset()  # by an engine that loads models on demand

@@ -31,16 +31,25 @@ class MetricNames:
     progress: tuple[str, ...] = ("prompt_tokens_total", "generation_tokens_total")
 
 
+@dataclass(frozen=True, slots=True)
+class ScrapeTimings:
+    timeout_s: float = 2.0
+    stale_after_s: float = 5.0  # for a page that stands still although answers have ended
+
+
 class MeteredEngine(Engine, ABC):
     has_metrics = reserves_limit = True
     names: ClassVar[MetricNames]  # their prefix is `kind`
 
-    def __init__(self, http: httpx.AsyncClient, slots: int | None) -> None:
+    def __init__(
+        self, http: httpx.AsyncClient, slots: int | None, timings: ScrapeTimings = ScrapeTimings()
+    ) -> None:
         super().__init__(http, slots)
+        self._timings = timings
         self.kv_tokens: int | None = None
         self.max_adapters: int | None = None
         self._parser = MetricsParser(self.kind, (name for names in astuple(self.names) for name in names))
-        self._freshness = Freshness()
+        self._freshness = Freshness(self._timings.stale_after_s)
 
     async def recognises(self) -> bool:
         if self.kind in read_model_list(await self.get("/v1/models")).owners:
@@ -52,7 +61,7 @@ class MeteredEngine(Engine, ABC):
     async def refresh(self) -> None:
         await super().refresh()
         with contextlib.suppress(BadMetrics):
-            self._read_page(await fetch_page(self.http))
+            self._read_page(await fetch_page(self.http, self._timings.timeout_s))
 
     async def load(self, answers: int = 0) -> Load | None:
         try:
@@ -75,14 +84,14 @@ class MeteredEngine(Engine, ABC):
     def forget(self) -> None:
         super().forget()
         self.version, self.kv_tokens, self.max_adapters = "", None, None
-        self._freshness = Freshness()
+        self._freshness = Freshness(self._timings.stale_after_s)
 
     @abstractmethod
     def _read_page(self, page: bytes) -> None:
         """Sets `kv_tokens`, `max_adapters` and `sleep`, where the page gives them. May raise BadMetrics."""
 
     async def _scrape(self) -> Samples:
-        return self._parser.samples(await fetch_page(self.http))
+        return self._parser.samples(await fetch_page(self.http, self._timings.timeout_s))
 
     def _read_load(self, samples: Samples) -> Load:
         names = self.names

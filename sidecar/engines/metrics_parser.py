@@ -14,11 +14,9 @@ from prometheus_client.samples import Sample
 
 from sidecar.http.client import describe_failure
 
-TIMEOUT_S = 2.0
 MAX_PAGE_BYTES = 4 * 2**20
 _MAX_PICKED_BYTES = 2**18
 _MAX_VALUE = 2**63
-STALE_AFTER_S = 5.0
 _BREAKDOWN = r'[^\n]*[{,]priority="-?\d'  # SGLang gives a total, and then the same again by priority
 
 
@@ -61,12 +59,12 @@ def total_of(values: Iterable[float], what: str) -> int:
     return total
 
 
-async def fetch_page(http: httpx.AsyncClient) -> bytes:
+async def fetch_page(http: httpx.AsyncClient, timeout_s: float) -> bytes:
     """Raises BadMetrics."""
     page = bytearray()
     try:
         async with (
-            asyncio.timeout(TIMEOUT_S),
+            asyncio.timeout(timeout_s),
             http.stream("GET", "/metrics", headers={"Accept-Encoding": "identity"}) as response,
         ):
             async for chunk in response.aiter_bytes():
@@ -74,7 +72,7 @@ async def fetch_page(http: httpx.AsyncClient) -> bytes:
                 if len(page) > MAX_PAGE_BYTES:
                     raise BadMetrics("are too large")
     except (TimeoutError, httpx.TimeoutException):
-        raise BadMetrics(f"take over {TIMEOUT_S:g} s to read") from None
+        raise BadMetrics(f"take over {timeout_s:g} s to read") from None
     except httpx.HTTPError as error:
         raise BadMetrics(f"cannot be read ({describe_failure(error)})") from None
     if not response.is_success:
@@ -85,7 +83,8 @@ async def fetch_page(http: httpx.AsyncClient) -> bytes:
 class Freshness:
     """An answer moves an engine's token counters. If they stay still long after one, the page is frozen."""
 
-    def __init__(self) -> None:
+    def __init__(self, stale_after_s: float) -> None:
+        self._stale_after_s = stale_after_s
         self._reading: object = None
         self._answers = 0
         self._owed_since_s: float | None = None
@@ -97,7 +96,7 @@ class Freshness:
         elif self._owed_since_s is None:
             if answers != self._answers:
                 self._answers, self._owed_since_s = answers, now_s
-        elif now_s < self._owed_since_s + STALE_AFTER_S:
+        elif now_s < self._owed_since_s + self._stale_after_s:
             self._answers = answers
         else:
             return answers != self._answers

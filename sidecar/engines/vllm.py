@@ -55,11 +55,9 @@ class Vllm(MeteredEngine):
     context_advice = "Raise --max-model-len."
     wake_advice = "Send it POST /wake_up."
 
-    def __init__(self, http: httpx.AsyncClient, slots: int | None) -> None:
-        super().__init__(http, slots)
-        self.priority_order = "lower-first"
-        self._tells_of_sleep = True  # only in its development mode
-        self._gauge_says_asleep = False
+    priority_order: str | None = "lower-first"
+    _tells_of_sleep = True  # only in its development mode
+    _gauge_says_asleep = False
 
     async def recognises(self) -> bool:
         if await super().recognises():

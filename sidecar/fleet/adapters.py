@@ -14,7 +14,7 @@ from sidecar.protocols import Json
 
 log = logging.getLogger("headway")
 
-_CALL_TIMEOUT_S, _RETRY_S = 120.0, 30.0
+_CALL_TIMEOUT_S = 120.0
 
 
 @dataclass(frozen=True, slots=True)
@@ -77,7 +77,7 @@ class Adapters:
                     log.info(f"{backend.name} has {verb}ed a LoRA adapter", extra=extra)
                 elif name not in tried:
                     log.warning(f"{backend.name} did not {verb} a LoRA adapter: {problem}", extra=extra)
-                tried[name] = asyncio.get_running_loop().time() + _RETRY_S
+                tried[name] = asyncio.get_running_loop().time() + backend.timings.adapter_retry_s
         self._on_change(backend)
 
 

@@ -21,8 +21,8 @@ class Affinity:
 
     def find(self, key: str) -> Backend | None:
         """None if the key is unknown, or its backend has left the fleet, even if another has its name."""
-        home = self._entries[key][0]() if key in self._entries else None
-        return home if home and self._backends.get(home.name) is home else None
+        holder = self._entries[key][0]() if key in self._entries else None
+        return holder if holder and self._backends.get(holder.name) is holder else None
 
     def owner_of(self, key: str) -> str:
         return self._entries[key][1] if self.find(key) else ""

@@ -12,6 +12,7 @@ from sidecar.config.settings import TimeoutSettings
 from sidecar.engines.base import Unhealthy
 from sidecar.engines.registry import detect, engine_class
 from sidecar.fleet.outlier_detection import OutlierDetector
+from sidecar.fleet.timings import FleetTimings
 from sidecar.fleet.transport import AnswerTooLarge, BoundedTransport
 from sidecar.http.client import Client, describe_failure, is_for_lack_of_files
 from sidecar.http.origin import Origin
@@ -25,12 +26,18 @@ _NEVER_FULL_SLOTS = 2**16
 
 class Backend:
     def __init__(
-        self, name: str, settings: BackendSettings, timeouts: TimeoutSettings, address: str | None = None
+        self,
+        name: str,
+        settings: BackendSettings,
+        timeouts: TimeoutSettings,
+        address: str | None = None,
+        timings: FleetTimings = FleetTimings(),
     ) -> None:
         self.name = name
+        self.timings = timings
         self.address = address  # one of those that the URL's host resolves to
         self.origin = Origin.parse(settings.url)
-        self.outlier_detector = OutlierDetector()
+        self.outlier_detector = OutlierDetector(timings)
         self.answers = 0
         self.load: Load | None = None  # at the latest scrape
         self.metrics_problem: str | None = None

@@ -14,6 +14,7 @@ from sidecar.fleet.adapters import Adapters
 from sidecar.fleet.affinity import Affinity
 from sidecar.fleet.backend import Backend
 from sidecar.fleet.membership import Membership
+from sidecar.fleet.timings import FleetTimings
 from sidecar.fleet.watcher import Watcher
 from sidecar.http.messages import HttpError
 from sidecar.http.upstream import Unreachable, UpstreamError, UpstreamTimeout
@@ -25,8 +26,8 @@ _EMPTY_RETRY_AFTER_S = 5.0
 
 
 class Fleet:
-    def __init__(self, settings: Settings, dispatcher: Dispatcher) -> None:
-        self.membership = Membership(settings, dispatcher, self._on_check)
+    def __init__(self, settings: Settings, dispatcher: Dispatcher, timings: FleetTimings) -> None:
+        self.membership = Membership(settings, dispatcher, self._on_check, timings)
         self.backends = self.membership.backends  # every one that may still have work
         self.affinity = Affinity(self.backends)
         self.adapters = Adapters(self.check_soon)

@@ -11,9 +11,8 @@ from sidecar.fleet.waiting import wait_at_most
 
 log = logging.getLogger("headway")
 
-_BUSY_INTERVAL_S, _IDLE_INTERVAL_S, _MAX_RETRY_S = 0.25, 2.0, 30.0
+_IDLE_INTERVAL_S, _MAX_RETRY_S = 2.0, 30.0
 _SCRAPE_TIMEOUT_S = 2.0
-_STEADY_S = 30.0  # an outage is over once the metrics have been good for this long
 
 
 class LoadFeed:
@@ -38,7 +37,7 @@ class LoadFeed:
             else:
                 self._retry_s = 0.0
                 self._report(None)
-            await asyncio.sleep(self._retry_s or _BUSY_INTERVAL_S)
+            await asyncio.sleep(self._retry_s or backend.timings.busy_scrape_s)
             load = backend.load
             if not (endpoints[backend.name].slots.used or (load and load.running + load.waiting)):
                 await wait_at_most(self._has_work, _IDLE_INTERVAL_S)
@@ -50,7 +49,7 @@ class LoadFeed:
                 load, problem = await engine.load(backend.answers), engine.metrics_problem
         except TimeoutError:
             load, problem = None, f"its metrics did not come within {_SCRAPE_TIMEOUT_S:g} s"
-        self._retry_s = 0.0 if load else min(self._retry_s * 2 or _BUSY_INTERVAL_S, _MAX_RETRY_S)
+        self._retry_s = 0.0 if load else min(self._retry_s * 2 or backend.timings.busy_scrape_s, _MAX_RETRY_S)
         self._log_change(None if load else problem or "its metrics cannot be read")
         self._publish()  # a scrape may have shown the size of the KV cache
         self._report(load)
@@ -71,6 +70,6 @@ class LoadFeed:
             self._in_outage, self._good_since_s = True, None
         elif self._good_since_s is None:
             self._good_since_s = now_s
-        elif self._in_outage and now_s - self._good_since_s >= _STEADY_S:
+        elif self._in_outage and now_s - self._good_since_s >= backend.timings.steady_metrics_s:
             self._in_outage = False
             log.info(f"{backend.name}: its metrics are back", extra=extra)

@@ -14,25 +14,31 @@ from sidecar.engines.base import Unhealthy
 from sidecar.fleet.backend import Backend
 from sidecar.fleet.naming import name_members
 from sidecar.fleet.sources import Identity, Member, Source, source_for
+from sidecar.fleet.timings import FleetTimings
 from sidecar.fleet.waiting import wait_at_most
 from sidecar.fleet.watcher import Watcher
 
 log = logging.getLogger("headway")
 
 INSTANCE_PATH = "/headway/instance"
-_REFRESH_INTERVAL_S, _LEAVING_INTERVAL_S = 5.0, 0.1
+_LEAVING_INTERVAL_S = 0.1
 _SELF_CHECK_S, _FIRST_CHECK_S = 1.0, 2.0
 
 
 class Membership:
     def __init__(
-        self, settings: Settings, dispatcher: Dispatcher, on_check: Callable[[Backend], None]
+        self,
+        settings: Settings,
+        dispatcher: Dispatcher,
+        on_check: Callable[[Backend], None],
+        timings: FleetTimings,
     ) -> None:
         self.backends: dict[str, Backend] = {}
         self.watchers: dict[str, Watcher] = {}
         self.sources: dict[str, Source] = {}  # by the name of their entry
         self._dispatcher = dispatcher
         self._on_check = on_check
+        self._timings = timings
         self._instance_id = ""
         self._refused: set[Identity] = set()  # they lead back to this proxy
         self._retired: dict[Watcher, list[Job]] = {}  # out of the fleet; these requests may still use them
@@ -59,7 +65,7 @@ class Membership:
         """The first members. Raises ConfigError."""
         await self._refresh_sources()
         for name, member in self._wanted().items():
-            self._install(Backend(name, member.settings, self._timeouts, member.address))
+            self._install(Backend(name, member.settings, self._timeouts, member.address, self._timings))
 
     async def start(self, instance_id: str) -> None:
         """Gives each backend a moment to be detected, but does not need any to be up. Raises ConfigError."""
@@ -84,14 +90,14 @@ class Membership:
 
     async def _follow_sources(self) -> None:
         loop = asyncio.get_running_loop()
-        due_s = loop.time() + _REFRESH_INTERVAL_S
+        due_s = loop.time() + self._timings.refresh_s
         while True:
             parting = self._retired or any(each.leaving for each in self.backends.values())
             await wait_at_most(self._changed, _LEAVING_INTERVAL_S if parting else due_s - loop.time())
             try:
                 if self._changed.is_set() or loop.time() >= due_s:
                     self._changed.clear()
-                    due_s = loop.time() + _REFRESH_INTERVAL_S
+                    due_s = loop.time() + self._timings.refresh_s
                     await self._refresh_sources()
                     self._listen_to_sources()
                     await self._reconcile()
@@ -107,7 +113,9 @@ class Membership:
             self._following.pop(source).cancel()
         for source in self.sources.values():
             if source not in self._following:
-                self._following[source] = asyncio.create_task(source.follow(self._on_pods_changed))
+                self._following[source] = asyncio.create_task(
+                    source.follow(self._on_pods_changed, self._timings)
+                )
 
     def _on_pods_changed(self) -> None:
         """A pod that is ending must get no more work, even while a newcomer is slow to answer its probe."""
@@ -146,7 +154,7 @@ class Membership:
     async def _vetted(self, name: str, member: Member) -> Backend | None:
         """It is probed before it joins, so that the others carry on until it can take over."""
         try:
-            backend = Backend(name, member.settings, self._timeouts, member.address)
+            backend = Backend(name, member.settings, self._timeouts, member.address, self._timings)
         except ConfigError as error:
             self._refused.add(member.identity)
             log.error(f"leaving a backend out: {error}")

@@ -3,15 +3,17 @@
 from collections.abc import Iterable
 
 from policies.job import Job
+from sidecar.fleet.timings import FleetTimings
 
 _STRIKES = 3
-_FIRST_REST_S, _MAX_REST_S = 10.0, 300.0
-_MIN_PATIENCE_S, _LOADING_PATIENCE_S, _TIMES_USUAL = 30.0, 120.0, 10.0
+_MAX_REST_S = 300.0
+_LOADING_PATIENCE_S, _TIMES_USUAL = 120.0, 10.0
 _USUAL_DECAY = 0.98  # at each look that finds progress
 
 
 class OutlierDetector:
-    def __init__(self) -> None:
+    def __init__(self, timings: FleetTimings) -> None:
+        self._timings = timings
         self.ejection: str | None = None  # continues "the backend ..."
         self.rest_until_s = 0.0
         self.strikes = 0  # failures since its last whole answer
@@ -56,7 +58,7 @@ class OutlierDetector:
             self._suspicion += max(wait_s / self._patience_s(job, loading) for wait_s, job in waits)
 
     def abandoned(self, began_s: float, now_s: float, patience_s: float) -> None:
-        """A prefill leg's client left. These add up too, but time that several of them share counts once."""
+        """A client left during a remote prefill. Such silences add up, but shared time counts once."""
         silent_s, self._abandoned_s = now_s - max(began_s, self._abandoned_s), now_s
         self._silent_s += silent_s
         self._suspicion += silent_s / patience_s
@@ -72,7 +74,7 @@ class OutlierDetector:
         return f"failed {self.strikes} requests in a row" if self.strikes >= _STRIKES else None
 
     def eject(self, now_s: float) -> None:
-        self._rest_s = min(self._rest_s * 2 or _FIRST_REST_S, _MAX_REST_S)
+        self._rest_s = min(self._rest_s * 2 or self._timings.first_ejection_s, _MAX_REST_S)
         self.ejection = f"{self.charge()}, and is ejected for {self._rest_s:g} s"
         self.rest_until_s = now_s + self._rest_s
         self._ejected_as_hung = self._suspicion >= 1
@@ -85,4 +87,4 @@ class OutlierDetector:
 
     def _patience_s(self, job: Job, loading: bool) -> float:
         usual_s = self._usual_silence_s if job.streams else max(self._usual_silence_s, job.size_s)
-        return max(_LOADING_PATIENCE_S if loading else _MIN_PATIENCE_S, _TIMES_USUAL * usual_s)
+        return max(_LOADING_PATIENCE_S if loading else self._timings.min_silence_s, _TIMES_USUAL * usual_s)

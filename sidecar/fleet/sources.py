@@ -10,6 +10,7 @@ from http import HTTPStatus
 from sidecar.config import BackendSettings
 from sidecar.fleet.kubernetes import ApiError, list_slices, watch_slices
 from sidecar.fleet.pods import ready_pods
+from sidecar.fleet.timings import FleetTimings
 from sidecar.http.client import describe_failure
 from sidecar.http.origin import Origin
 from sidecar.protocols import Json
@@ -17,7 +18,6 @@ from sidecar.protocols import Json
 log = logging.getLogger("headway")
 
 _LOOKUP_TIMEOUT_S = 2.0
-_FIRST_RETRY_S, _MAX_RETRY_S = 0.25, 5.0
 
 Identity = tuple[object, ...]
 
@@ -48,7 +48,7 @@ class Source:
     async def refresh(self) -> None:
         """Brings `members` up to date. Never raises."""
 
-    async def follow(self, on_change: Callable[[], None]) -> None:
+    async def follow(self, on_change: Callable[[], None], timings: FleetTimings) -> None:
         """For one that hears of changes, and so need not wait for `refresh`. Runs until it is cancelled."""
 
 
@@ -105,8 +105,8 @@ class Service(Source):
             except Exception as error:
                 self._failed(error)
 
-    async def follow(self, on_change: Callable[[], None]) -> None:
-        retry_s = _FIRST_RETRY_S
+    async def follow(self, on_change: Callable[[], None], timings: FleetTimings) -> None:
+        retry_s = first_s = timings.first_watch_retry_s
         while True:
             try:
                 if self._version is None:
@@ -116,9 +116,9 @@ class Service(Source):
             except Exception as error:
                 self._version = None
                 if not (isinstance(error, ApiError) and error.status == HTTPStatus.GONE):
-                    retry_s = min(2 * retry_s, _MAX_RETRY_S) if self._failure else _FIRST_RETRY_S
+                    retry_s = min(2 * retry_s, timings.max_watch_retry_s) if self._failure else first_s
                     self._failed(error)
-            await asyncio.sleep(retry_s if self._failure else _FIRST_RETRY_S)
+            await asyncio.sleep(retry_s if self._failure else first_s)
 
     async def _list(self) -> None:
         listing = await list_slices(self._service)

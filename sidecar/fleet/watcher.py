@@ -16,8 +16,7 @@ from sidecar.fleet.waiting import wait_at_most
 
 log = logging.getLogger("headway")
 
-_HEALTHY_INTERVAL_S, _UNHEALTHY_INTERVAL_S, _LOADING_INTERVAL_S = 5.0, 0.5, 0.2
-_ASLEEP_INTERVAL_S, _FRESH_CHECK_S = 1.0, 2.0
+_LOADING_INTERVAL_S, _ASLEEP_INTERVAL_S, _FRESH_CHECK_S = 0.2, 1.0, 2.0
 
 
 class Watcher:
@@ -120,10 +119,10 @@ class Watcher:
         if self._is_loading:
             return _LOADING_INTERVAL_S
         if self.backend.problem:
-            return _UNHEALTHY_INTERVAL_S
+            return self.backend.timings.unhealthy_probe_s
         sleep = self.backend.engine.sleep
         may_wake = sleep is Sleep.UNTIL_WOKEN or (sleep and self._endpoint.slots.running)
-        return _ASLEEP_INTERVAL_S if may_wake else _HEALTHY_INTERVAL_S
+        return _ASLEEP_INTERVAL_S if may_wake else self.backend.timings.healthy_probe_s
 
     def _judge(self) -> None:
         outlier_detector, now_s = self.backend.outlier_detector, asyncio.get_running_loop().time()

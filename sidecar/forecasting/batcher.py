@@ -4,7 +4,8 @@ import asyncio
 from collections.abc import Callable
 
 from predictor import Prompt
-from sidecar.forecasting.forecaster import Estimate, Forecaster
+from sidecar.forecasting.forecaster import Forecaster
+from sidecar.record import Estimate
 
 _MAX_BATCH = 64  # so that a thousand arrivals do not hold the loop in one piece
 

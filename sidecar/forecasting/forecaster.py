@@ -4,7 +4,6 @@ import contextlib
 import logging
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from gpu_probe.kernels import Kernels
 from policies.estimates.length import Length
@@ -12,27 +11,13 @@ from predictor import BundleError, Forecast, Predictor, Prompt, load_predictor
 from predictor.bundle import Bundle
 from predictor.features import Features, extract_features, extract_many, outline_of
 from predictor.learning.calibration import Calibration
-from predictor.learning.kinds import Kind, kind_of
+from predictor.learning.kinds import kind_of
 from sidecar.config import ConfigError, Settings
 from sidecar.config.plugins import import_class
-from sidecar.forecasting.learning.lineage import Generation
+from sidecar.forecasting.lineage import Generation
+from sidecar.record import Estimate
 
 log = logging.getLogger("headway")
-
-
-@dataclass(slots=True)
-class Estimate:
-    """What was expected of one answer."""
-
-    length: Length  # for the scheduler: it allows for clients that hang up early
-
-    # For learning.
-    raw: Forecast
-    answer: Forecast  # `raw`, calibrated
-    token_limit: int | None
-    kind: Kind
-    features: Features | None  # None from a custom predictor
-    calibration: Calibration  # of the model that gave `raw`
 
 
 class Forecaster:

@@ -8,10 +8,9 @@ from collections.abc import AsyncIterator
 import orjson
 from starlette.types import ASGIApp, Message, Scope
 
-from sidecar.http.crowding import Crowd
 from sidecar.http.exchange import Exchange
 from sidecar.http.messages import HttpError, reason_of
-from sidecar.http.server import Server, ServerLimits
+from sidecar.http.server import Limiter, Server, ServerLimits
 
 LIMITS = ServerLimits(max_head_bytes=2**16, read_timeout_s=10.0, write_timeout_s=30.0, keep_alive_s=75.0)
 _MAX_BODY_BYTES = 2**16
@@ -19,9 +18,11 @@ _GOODBYE_S = 1.0
 
 
 @contextlib.asynccontextmanager
-async def serving(app: ASGIApp, listener: socket.socket, crowd: Crowd) -> AsyncIterator[None]:
+async def serving(
+    app: ASGIApp, listener: socket.socket, limiter: Limiter, limits: ServerLimits
+) -> AsyncIterator[None]:
     handler = _Handler(app, listener.getsockname()[:2])
-    server = Server(handler, LIMITS, crowd)
+    server = Server(handler, limits, limiter)
     await server.start(listener)
     try:
         yield

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 from sidecar.http.messages import (
     CHUNK,
@@ -15,10 +15,18 @@ from sidecar.http.messages import (
     reason_of,
 )
 
-if TYPE_CHECKING:
-    from sidecar.http.server import ClientConnection
-
 _STRIDE_BYTES = 2**16  # the read timeout starts afresh after this much, so that a drip does not last for ever
+
+
+class Connection(Protocol):
+    peer: str
+    congested: bool
+
+    def send(self, data: bytes) -> None: ...
+    def send_last(self, data: bytes) -> None: ...
+    def expect_body(self, waited_s: float, /) -> None: ...
+    def consumed(self, byte_count: int, /) -> None: ...
+    def slim_down(self) -> None: ...
 
 
 class Exchange:
@@ -45,7 +53,7 @@ class Exchange:
         ),
     )
 
-    def __init__(self, connection: "ClientConnection", head: RequestHead, http11: bool, keep_alive: bool):
+    def __init__(self, connection: Connection, head: RequestHead, http11: bool, keep_alive: bool):
         self.head = head
         self.peer = connection.peer
         self.keep_alive = keep_alive

@@ -30,7 +30,7 @@ class HttpError(Exception):
         self.retry_after_s = retry_after_s
 
     def bare(self) -> "HttpError":
-        """A copy to keep. A traceback would hold its keeper in a cycle, and with it a body."""
+        """A copy to keep. A traceback would hold whoever keeps it in a cycle, and with it a body."""
         return HttpError(self.status, self.message, self.retry_after_s)
 
     def headers(self) -> Headers:

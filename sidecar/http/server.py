@@ -7,7 +7,6 @@ from collections.abc import Awaitable
 from dataclasses import dataclass
 from typing import Protocol, cast
 
-from sidecar.http.crowding import Crowd
 from sidecar.http.exchange import Exchange
 from sidecar.http.messages import HttpError, RequestHead
 from sidecar.http.open_files import too_many_connections
@@ -32,6 +31,17 @@ class Handler(Protocol):
     def refuse(self, exchange: Exchange, error: HttpError) -> None: ...
 
 
+class Limiter(Protocol):
+    """A limit on connections."""
+
+    def arrive(self, connection: "ClientConnection") -> None: ...
+
+    def lets_in(self, connection: "ClientConnection", head: RequestHead) -> bool:
+        """Asked for each request. One that is not let in gets 503."""
+
+    def leave(self, connection: "ClientConnection") -> None: ...
+
+
 @dataclass(frozen=True, slots=True)
 class ServerLimits:
     max_head_bytes: int
@@ -41,11 +51,11 @@ class ServerLimits:
 
 
 class Server:
-    def __init__(self, handler: Handler, limits: ServerLimits, crowd: Crowd | None = None) -> None:
+    def __init__(self, handler: Handler, limits: ServerLimits, limiter: Limiter | None = None) -> None:
         self.handler = handler
         self.limits = limits
         self.connections: set[ClientConnection] = set()
-        self.crowd = crowd
+        self.limiter = limiter
         self.tasks: set[asyncio.Task[None]] = set()
         self.coalescer = WriteCoalescer()
         self._listener: asyncio.Server | None = None
@@ -96,8 +106,8 @@ class ClientConnection(asyncio.Protocol):
         server = self._server
         server.connections.add(self)
         self.review()
-        if server.crowd:
-            server.crowd.arrive(self)
+        if server.limiter:
+            server.limiter.arrive(self)
 
     def data_received(self, data: bytes) -> None:
         if self._parser is None:
@@ -118,8 +128,8 @@ class ClientConnection(asyncio.Protocol):
         self._read_watchdog.close()
         self._write_watchdog.close()
         self._server.connections.discard(self)
-        if self._server.crowd:
-            self._server.crowd.leave(self)
+        if self._server.limiter:
+            self._server.limiter.leave(self)
         del self._exchanges[1 if self._task else 0 :]  # each refers to us, and may hold some of a body
         self._receiving = self._bad_head = None
         self._cancel_task()
@@ -231,8 +241,8 @@ class ClientConnection(asyncio.Protocol):
     def _require_room(self, head: RequestHead) -> None:
         if len(self._exchanges) >= _MAX_UNANSWERED:
             raise HttpError(429, f"more than {_MAX_UNANSWERED} requests are pipelined on this connection", 1)
-        crowd = self._server.crowd
-        if crowd and not crowd.lets_in(self, head):
+        limiter = self._server.limiter
+        if limiter and not limiter.lets_in(self, head):
             raise too_many_connections()
 
     def _cancel_task(self) -> None:

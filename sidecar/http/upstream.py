@@ -12,8 +12,6 @@ from sidecar.http.messages import Headers, ResponseHead, has_body
 from sidecar.http.watchdog import Watchdog
 
 _MAX_FRAMING_BYTES = 2**18  # in a row: heads, chunk extensions or trailers
-# A server that closes any later had begun the work, and the request may be what crashed it.
-_STALE_WITHIN_S = 1.0
 _NOT_HTTP = "sent something that is not HTTP"
 
 
@@ -56,6 +54,8 @@ class UpstreamLimits:
     response_timeout_s: float
     stall_timeout_s: float
     answer_timeout_s: float = math.inf
+    # A server that closes any later had begun the work, and the request may be what crashed it.
+    stale_within_s: float = 1.0
 
 
 class UpstreamConnection(asyncio.Protocol):
@@ -219,7 +219,7 @@ class UpstreamConnection(asyncio.Protocol):
         return value
 
     def _unanswered(self) -> UpstreamError:
-        at_once = not self._framing_bytes and self._loop.time() - self._began_s < _STALE_WITHIN_S
+        at_once = not self._framing_bytes and self._loop.time() - self._began_s < self._limits.stale_within_s
         kind = StaleConnection if at_once and self._requests > 1 else UpstreamError
         return kind("closed the connection without answering")
 

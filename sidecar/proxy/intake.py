@@ -13,7 +13,6 @@ from sidecar.config import Settings
 from sidecar.dispatcher import Dispatcher
 from sidecar.fleet.fleet import Fleet
 from sidecar.forecasting.batcher import ForecastBatcher
-from sidecar.forecasting.forecaster import Estimate
 from sidecar.http.exchange import Exchange
 from sidecar.protocols import Json, Route, Work
 from sidecar.protocols.blocks import BLOCK_TOKENS, prompt_blocks
@@ -33,6 +32,7 @@ from sidecar.proxy.retry import RetryBudget
 from sidecar.proxy.tracking import Tracker
 from sidecar.proxy.unqueued.call import Call
 from sidecar.proxy.unqueued.objects import holder_of
+from sidecar.record import Estimate
 
 
 class Intake:

@@ -6,7 +6,6 @@ from policies.decisions import Decision
 from policies.job import Job, Outcome, SplitReason
 from sidecar.fleet.backend import Backend
 from sidecar.forecasting.batcher import ForecastBatcher
-from sidecar.forecasting.forecaster import Estimate
 from sidecar.http.exchange import Exchange
 from sidecar.http.messages import HttpError
 from sidecar.protocols import Route
@@ -15,7 +14,7 @@ from sidecar.proxy.lifecycle import Lifecycle
 from sidecar.proxy.outgoing import Outgoing
 from sidecar.proxy.response import Response
 from sidecar.proxy.resuming import Resumer
-from sidecar.record import Fault
+from sidecar.record import Estimate, Fault
 
 
 class Request:

@@ -11,13 +11,11 @@ from policies.endpoints.capacity import Condition
 from sidecar.fleet.backend import Backend
 from sidecar.telemetry.history import History, Sample, condition, means
 from sidecar.telemetry.sampler import Sampler
-from sidecar.telemetry.snapshot import STALE_AFTER_S, Snapshot, encode
+from sidecar.telemetry.snapshot import Snapshot, encode
+from sidecar.telemetry.timings import TelemetryTimings
 from sidecar.telemetry.track import Track
 
 log = logging.getLogger("headway")
-
-INTERVAL_S = 1.0
-_MAX_BACKENDS_ON_LOOP = 64  # for fewer, a thread costs about as much as the summary
 
 
 class Monitor:
@@ -28,6 +26,7 @@ class Monitor:
         backends: Mapping[str, Backend],
         report: Callable[[Mapping[str, Condition]], None],
         kernels: Kernels,
+        timings: TelemetryTimings,
         *,
         use_nvml: bool,
     ) -> None:
@@ -35,12 +34,13 @@ class Monitor:
         self._backends = backends
         self._report = report
         self._kernels = kernels
+        self._timings = timings
         self._use_nvml = use_nvml
         self._history = History()
         self._was_informed = False
 
     async def __aenter__(self) -> Self:
-        self._sampler = Sampler(INTERVAL_S) if self._use_nvml else None
+        self._sampler = Sampler(self._timings) if self._use_nvml else None
         self._follow_fleet()
         self._task = asyncio.create_task(self._run())
         return self
@@ -66,7 +66,7 @@ class Monitor:
     async def _run(self) -> None:
         was_broken = False
         while True:
-            await asyncio.sleep(INTERVAL_S)
+            await asyncio.sleep(self._timings.interval_s)
             try:
                 await self._tick()
                 was_broken = False
@@ -91,14 +91,14 @@ class Monitor:
         window = self._history.add(
             {each: Sample.of(each.snapshot.readings, each.backend.load) for each in tracks}
         )
-        if len(tracks) <= _MAX_BACKENDS_ON_LOOP and not self._kernels.gpu_name:
+        if len(tracks) <= self._timings.max_backends_on_loop and not self._kernels.gpu_name:
             summary = self._kernels.summarise(window)
         else:
-            async with asyncio.timeout(STALE_AFTER_S):  # a GPU can hang
+            async with asyncio.timeout(self._timings.stale_after_s):  # a GPU can hang
                 summary = await asyncio.to_thread(self._kernels.summarise, window)
         for row, track in enumerate(tracks):
             track.means = means(summary, row)
-            track.condition = condition(summary, row, INTERVAL_S, failing=track.failing)
+            track.condition = condition(summary, row, self._timings.interval_s, failing=track.failing)
         self._was_informed = True
         self._tell_scheduler()
 
@@ -108,7 +108,7 @@ class Monitor:
                 self.tracks.pop(name).close()
         for name, backend in self._backends.items():
             if name not in self.tracks:
-                self.tracks[name] = Track(backend)
+                self.tracks[name] = Track(backend, self._timings)
 
     def _forget(self) -> None:
         self._history, self._was_informed = History(), False

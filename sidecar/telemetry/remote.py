@@ -7,16 +7,18 @@ import httpx
 
 from sidecar.fleet.backend import Backend
 from sidecar.http.client import describe_failure
-from sidecar.telemetry.snapshot import GPUS_PATH, STALE_AFTER_S, Snapshot, decode
+from sidecar.telemetry.snapshot import GPUS_PATH, Snapshot, decode
+from sidecar.telemetry.timings import TelemetryTimings
 
 _TIMEOUT_S, _MAX_BYTES = 2.0, 2**16
-_SELDOM_S, _RARELY_S = 5.0, 900.0  # for a sidecar with nothing to give; for any other server
+_RARELY_S = 900.0  # for a server that is no sidecar
 
 
 class RemoteFeed:
-    def __init__(self, backend: Backend) -> None:
+    def __init__(self, backend: Backend, timings: TelemetryTimings) -> None:
         self.is_sidecar = False
         self._backend = backend
+        self._timings = timings
         self._snapshot = Snapshot()
         self._problem: str | None = None
         self._due_s = 0.0
@@ -25,14 +27,14 @@ class RemoteFeed:
 
     def latest(self, now_s: float) -> Snapshot:
         snapshot = self._snapshot
-        if snapshot.readings and now_s - snapshot.taken_s > STALE_AFTER_S:
+        if snapshot.readings and now_s - snapshot.taken_s > self._timings.stale_after_s:
             return Snapshot(problem=self._problem or "its GPU readings are stale")
         return snapshot if snapshot.readings or not self._problem else Snapshot(problem=self._problem)
 
     def poll(self, now_s: float) -> None:
         """Starts a fetch if one is due."""
         if not self._backend.is_up:  # it may come back as a sidecar
-            self._due_s = min(self._due_s, now_s + _SELDOM_S)
+            self._due_s = min(self._due_s, now_s + self._timings.idle_sidecar_s)
         elif now_s >= self._due_s and (self._task is None or self._task.done()):
             self._task = asyncio.create_task(self._fetch(now_s))
 
@@ -70,7 +72,7 @@ class RemoteFeed:
         if status == httpx.codes.OK:
             self._snapshot = decode(body, asked_s)
             self.is_sidecar, self._problem, self._retry_s = True, None, 0.0
-            return 0.0 if self._snapshot.readings else _SELDOM_S
+            return 0.0 if self._snapshot.readings else self._timings.idle_sidecar_s
         if status == httpx.codes.NOT_FOUND:
             self.is_sidecar, self._problem, self._snapshot = False, None, Snapshot()
             return _RARELY_S
@@ -79,5 +81,7 @@ class RemoteFeed:
 
     def _failed(self, why: str) -> float:
         self._problem = f"its GPU readings cannot be had: {why}"
-        self._retry_s = min(2 * self._retry_s or 1.0, _SELDOM_S if self.is_sidecar else _RARELY_S)
+        self._retry_s = min(
+            2 * self._retry_s or 1.0, self._timings.idle_sidecar_s if self.is_sidecar else _RARELY_S
+        )
         return self._retry_s

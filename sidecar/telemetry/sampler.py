@@ -4,21 +4,22 @@ import threading
 import time
 
 from gpu_probe.nvml import Probe
-from sidecar.telemetry.snapshot import MAX_GPUS, STALE_AFTER_S, Snapshot
+from sidecar.telemetry.snapshot import MAX_GPUS, Snapshot
+from sidecar.telemetry.timings import TelemetryTimings
 
 
 class Sampler:
-    def __init__(self, interval_s: float) -> None:
+    def __init__(self, timings: TelemetryTimings) -> None:
         self.sampled = threading.Event()
         self.installed = True  # until NVML proves to be missing, which ends the thread
-        self._interval_s = interval_s
+        self._timings = timings
         self._latest = Snapshot(taken_s=time.monotonic())
         self._stop = threading.Event()
         threading.Thread(target=self._run, name="nvml", daemon=True).start()
 
     def latest(self, now_s: float) -> Snapshot:
         snapshot = self._latest
-        if self.installed and now_s - snapshot.taken_s > STALE_AFTER_S:
+        if self.installed and now_s - snapshot.taken_s > self._timings.stale_after_s:
             return Snapshot(problem="NVML is not answering")
         return snapshot
 
@@ -34,5 +35,5 @@ class Sampler:
             self.installed = probe.installed
             self.sampled.set()
             if self.installed:
-                self._stop.wait(self._interval_s)
+                self._stop.wait(self._timings.interval_s)
         probe.close()

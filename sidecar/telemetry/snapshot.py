@@ -10,7 +10,6 @@ from gpu_probe.readings import Reading
 from sidecar.text import printable
 
 GPUS_PATH = "/headway/gpus"
-STALE_AFTER_S = 5.0
 MAX_GPUS = 64
 _MAX_NAME_CHARS, _MAX_PROBLEM_CHARS, _MAX_NUMBER = 96, 300, 2**63
 

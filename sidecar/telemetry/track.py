@@ -8,14 +8,13 @@ from sidecar.fleet.backend import Backend
 from sidecar.http.origin import is_loopback
 from sidecar.telemetry.remote import RemoteFeed
 from sidecar.telemetry.snapshot import Snapshot
+from sidecar.telemetry.timings import TelemetryTimings
 
 log = logging.getLogger("headway")
 
-QUIET_S = 60.0  # a GPU is failing until it has shown no fault for this long
-
 
 class Track:
-    def __init__(self, backend: Backend) -> None:
+    def __init__(self, backend: Backend, timings: TelemetryTimings) -> None:
         self.backend = backend
         self.snapshot = Snapshot()
         self.failing = False
@@ -23,7 +22,8 @@ class Track:
         self.means: dict[str, float] = {}  # of the signals that are known
         self._made_for = backend.settings.gpus, backend.authorization
         self._on_loopback = is_loopback(backend.address or backend.origin.host)
-        self._feed = RemoteFeed(backend)
+        self._feed = RemoteFeed(backend, timings)
+        self._quiet_s = timings.quiet_s
         self._was_sidecar = False
         self._errors: dict[int, int] = {}  # uncorrected, by GPU
         self._faulted_s = -math.inf
@@ -45,13 +45,13 @@ class Track:
         fault = self._new_fault()
         if fault:
             self._faulted_s = now_s
-        was_failing, self.failing = self.failing, now_s < self._faulted_s + QUIET_S
+        was_failing, self.failing = self.failing, now_s < self._faulted_s + self._quiet_s
         if self.failing != was_failing:
             name, extra = self.backend.name, {"fields": self.backend.log_fields()}
             if fault:
                 log.warning(f"{name}: {fault}, so other backends are preferred", extra=extra)
             else:
-                log.info(f"{name}: its GPUs have shown no fault for {QUIET_S:g} s", extra=extra)
+                log.info(f"{name}: its GPUs have shown no fault for {self._quiet_s:g} s", extra=extra)
 
     def close(self) -> None:
         self._feed.close()

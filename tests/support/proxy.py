@@ -112,10 +112,12 @@ def settings_for(*backends, **settings):
 
 
 @contextlib.asynccontextmanager
-async def running_proxy(*backends, cluster_timings=None, **settings):
+async def running_proxy(*backends, **settings):
+    """Keywords that end in `_timings` or `_limits` go to `Headway`, and the rest are settings."""
     records = []
+    injected = {name: settings.pop(name) for name in list(settings) if name.endswith(("_timings", "_limits"))}
     settings = settings_for(*backends, **settings)
-    async with Headway(settings, records.append, cluster_timings=cluster_timings) as headway:
+    async with Headway(settings, records.append, **injected) as headway:
         # Start-up gives a backend only a moment to be detected, and a busy machine can need longer.
         fleet = headway.fleet.backends.values()
         await eventually(lambda: all(each.problem != NOT_REACHED for each in fleet))

@@ -16,12 +16,12 @@ from predictor.learning.accuracy import LiveAccuracy, Ranking
 from predictor.learning.observations import Ending, Observation, Observations
 from predictor.learning.promotion import Verdict
 from sidecar.config import Settings
-from sidecar.forecasting.forecaster import Estimate, Forecaster
+from sidecar.forecasting.forecaster import Forecaster
 from sidecar.forecasting.learning.child import RetrainingFailed, retrain_in_child
-from sidecar.forecasting.learning.lineage import Counts, Generation
 from sidecar.forecasting.learning.store import Snapshot
 from sidecar.forecasting.learning.store_thread import StoreThread
-from sidecar.record import Record
+from sidecar.forecasting.lineage import Counts, Generation
+from sidecar.record import Estimate, Record
 
 log = logging.getLogger("headway")
 

@@ -28,7 +28,7 @@ from predictor.learning.kinds import Kind
 from predictor.learning.observations import Ending, Observation
 from predictor.manifest import FORMAT_VERSION as FEATURES_VERSION
 from predictor.manifest import read_files
-from sidecar.forecasting.learning.lineage import Counts, Generation, fingerprint
+from sidecar.forecasting.lineage import Counts, Generation, fingerprint
 
 FORMAT_VERSION = 1
 DATABASE = "learning.sqlite3"

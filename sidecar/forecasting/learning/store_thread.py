@@ -5,8 +5,8 @@ import logging
 from concurrent.futures import ThreadPoolExecutor
 
 from sidecar.config import Settings
-from sidecar.forecasting.learning.lineage import Generation
 from sidecar.forecasting.learning.store import Damaged, NotOurs, Snapshot, Store, Stored, StoreError
+from sidecar.forecasting.lineage import Generation
 
 log = logging.getLogger("headway")
 

@@ -21,7 +21,7 @@ _OLLAMA_OPTIONS = {
 
 
 @dataclass(slots=True)
-class Tally:
+class Usage:
     """What a streamed answer has shown so far."""
 
     chunks: int = 0  # frames that carried text, thinking or a tool call
@@ -41,7 +41,7 @@ class Api(Protocol):
     def request(self, body: Body) -> dict[str, Any]:
         """The streamed form of `body` in this API."""
 
-    def read_line(self, line: bytes, tally: Tally) -> None:
+    def read_line(self, line: bytes, seen: Usage) -> None:
         """Count one line of the answer. Raises one of `UNREADABLE` if it has another shape."""
 
     def model_names(self, listing: Any) -> list[str]: ...
@@ -64,7 +64,7 @@ class OpenAi:
                     request.setdefault(name, options[option])
         return request
 
-    def read_line(self, line: bytes, tally: Tally) -> None:
+    def read_line(self, line: bytes, seen: Usage) -> None:
         if not line.startswith(b"data:"):
             return
         data = line.removeprefix(b"data:").strip()
@@ -72,11 +72,11 @@ class OpenAi:
             return
         frame = _frame(data)
         for choice in frame.get("choices") or ():
-            tally.chunks += _has_output(choice.get("delta") or {})
-            tally.finished |= bool(choice.get("finish_reason"))
+            seen.chunks += _has_output(choice.get("delta") or {})
+            seen.finished |= bool(choice.get("finish_reason"))
         if usage := frame.get("usage"):
-            tally.prompt_tokens = _count(usage.get("prompt_tokens"))
-            tally.output_tokens = _count(usage.get("completion_tokens"))
+            seen.prompt_tokens = _count(usage.get("prompt_tokens"))
+            seen.output_tokens = _count(usage.get("completion_tokens"))
 
     def model_names(self, listing: Any) -> list[str]:
         return [str(model["id"]) for model in listing["data"] or ()]
@@ -96,15 +96,15 @@ class Ollama:
             request["options"] = options | moved if isinstance(options, dict) else moved
         return request
 
-    def read_line(self, line: bytes, tally: Tally) -> None:
+    def read_line(self, line: bytes, seen: Usage) -> None:
         if not line.strip():
             return
         frame = _frame(line)
-        tally.chunks += _has_output(frame.get("message") or {})
+        seen.chunks += _has_output(frame.get("message") or {})
         if frame.get("done"):
-            tally.finished = True
-            tally.prompt_tokens = _count(frame.get("prompt_eval_count"))
-            tally.output_tokens = _count(frame.get("eval_count"))
+            seen.finished = True
+            seen.prompt_tokens = _count(frame.get("prompt_eval_count"))
+            seen.output_tokens = _count(frame.get("eval_count"))
 
     def model_names(self, listing: Any) -> list[str]:
         return [str(model["name"]) for model in listing["models"] or ()]

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 import httpx
 
 from policies.simulation.report import Row
-from sidecar.tools.bench.apis import APIS, UNREADABLE, StreamError, Tally
+from sidecar.tools.bench.apis import APIS, UNREADABLE, StreamError, Usage
 from sidecar.tools.bench.endpoint import (
     Endpoint,
     EndpointError,
@@ -95,7 +95,7 @@ async def _send(
 ) -> Row:
     api = APIS[endpoint.api]
     due_s = start_s + arrival_s
-    tally = Tally()
+    seen = Usage()
     ttft_s = error = None
     try:
         async with (
@@ -109,10 +109,10 @@ async def _send(
         ):
             if response.is_success:
                 async for line in _lines(response):
-                    api.read_line(line, tally)
-                    if ttft_s is None and tally.chunks:
+                    api.read_line(line, seen)
+                    if ttft_s is None and seen.chunks:
                         ttft_s = time.perf_counter() - due_s
-                if not tally.finished:
+                if not seen.finished:
                     error = "the stream ended before the answer did"
             else:
                 await response.aread()
@@ -126,8 +126,8 @@ async def _send(
     latency_s = time.perf_counter() - due_s
     await turn.wait()  # one that was never written must not let the next jump the order
     turn.written.set()
-    output_tokens = tally.chunks if tally.output_tokens is None else tally.output_tokens
-    return Row(index, arrival_s, ttft_s, latency_s, tally.prompt_tokens, output_tokens, error)
+    output_tokens = seen.chunks if seen.output_tokens is None else seen.output_tokens
+    return Row(index, arrival_s, ttft_s, latency_s, seen.prompt_tokens, output_tokens, error)
 
 
 async def _lines(response: httpx.Response) -> AsyncIterator[bytes]:

@@ -6,6 +6,7 @@ from sidecar.config import Settings
 from sidecar.fleet.backend import Backend
 from sidecar.fleet.naming import name_members
 from sidecar.fleet.sources import source_for
+from sidecar.telemetry.timings import TelemetryTimings
 from sidecar.tools.doctor.backend import examine_backend
 from sidecar.tools.doctor.batching import examine_batching
 from sidecar.tools.doctor.finding import Finding, Level
@@ -14,7 +15,7 @@ from sidecar.tools.doctor.pausing import examine_pausing, unpausable_seconds
 from sidecar.tools.doctor.proxy import examine_ports, examine_predictor, examine_state
 
 
-async def examine(settings: Settings) -> list[Finding]:
+async def examine(settings: Settings, timings: TelemetryTimings = TelemetryTimings()) -> list[Finding]:
     sources = {name: source_for(each, ()) for name, each in settings.named_backends().items()}
     await asyncio.gather(*(source.refresh() for source in sources.values()))
     findings = [
@@ -39,7 +40,7 @@ async def examine(settings: Settings) -> list[Finding]:
                 findings += await examine_pausing(backend, lost_s)
         finally:
             await backend.close()
-    findings += await examine_gpus(settings)
+    findings += await examine_gpus(settings, timings)
     if settings.redis:
         from sidecar.tools.doctor.cluster import examine_redis  # Redis's client is slow to import
 

@@ -5,20 +5,19 @@ import time
 
 from gpu_probe.readings import Reading
 from sidecar.config import Settings
-from sidecar.telemetry.monitor import INTERVAL_S
 from sidecar.telemetry.sampler import Sampler
-from sidecar.telemetry.snapshot import STALE_AFTER_S
+from sidecar.telemetry.timings import TelemetryTimings
 from sidecar.tools.doctor.finding import Finding, Level
 
 _SLOW_SHARE = 0.75  # a busy GPU at its power cap commonly runs somewhat under its top clock
 
 
-async def examine_gpus(settings: Settings) -> list[Finding]:
+async def examine_gpus(settings: Settings, timings: TelemetryTimings) -> list[Finding]:
     if settings.gpu == "off":
         return [Finding(Level.OK, "GPU", "not read, since gpu is off")]
-    sampler = Sampler(INTERVAL_S)
+    sampler = Sampler(timings)
     try:
-        await asyncio.to_thread(sampler.sampled.wait, STALE_AFTER_S)
+        await asyncio.to_thread(sampler.sampled.wait, timings.stale_after_s)
     finally:
         sampler.close()
     snapshot = sampler.latest(time.monotonic())

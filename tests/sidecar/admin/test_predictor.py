@@ -2,7 +2,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from predictor import load_predictor
-from sidecar.forecasting.learning.lineage import Generation
+from sidecar.forecasting.lineage import Generation
 from tests.support.proxy import chat, eventually, wire
 
 ROLLBACK = "/api/v1/predictor/rollback"

@@ -12,11 +12,12 @@ from tests.support.proxy import CHAT, chat, eventually, settings_for
 
 
 @pytest.fixture
-async def followed(tmp_path, monkeypatch):
-    monkeypatch.setattr(reloading, "_POLL_S", 0.02)
+async def followed(tmp_path):
     (file := tmp_path / "h.yaml").write_text("policy: fair")
     applied = []
-    task = asyncio.create_task(reloading.follow(file, lambda: load_settings(file, {}, {}), applied.append))
+    task = asyncio.create_task(
+        reloading.follow(file, lambda: load_settings(file, {}, {}), applied.append, poll_s=0.02)
+    )
     await asyncio.sleep(0)
     yield file, applied
     task.cancel()

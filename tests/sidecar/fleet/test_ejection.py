@@ -3,8 +3,8 @@ import asyncio
 import pytest
 
 from policies.job import Job
-from sidecar.fleet import outlier_detection, watcher
 from sidecar.fleet.outlier_detection import OutlierDetector
+from sidecar.fleet.timings import FleetTimings
 from tests.support.proxy import chat, eventually
 
 ONE_TRY = {"retries": {"max_retries": 0}, "routing": "round-robin"}
@@ -25,14 +25,11 @@ async def breaks(call):
 
 
 @pytest.mark.parametrize("fault", [errs, breaks])
-async def test_a_backend_that_fails_traffic_rests_ever_longer_and_traffic_clears_it(
-    start, serve, monkeypatch, fault
-):
-    monkeypatch.setattr(outlier_detection, "_FIRST_REST_S", 0.4)
-    monkeypatch.setattr(watcher, "_UNHEALTHY_INTERVAL_S", 0.02)
+async def test_a_backend_that_fails_traffic_rests_ever_longer_and_traffic_clears_it(start, serve, fault):
     bad, good = await serve(), await serve()
     bad.handler, good.handler = fault, fine
-    proxy = await start(bad, good, **ONE_TRY)
+    timings = FleetTimings(first_ejection_s=0.4, unhealthy_probe_s=0.02)
+    proxy = await start(bad, good, fleet_timings=timings, **ONE_TRY)
     suspect = proxy.fleet.backends["backend-1"]
 
     async def until_ejected():
@@ -94,10 +91,9 @@ async def test_a_backend_of_another_model_is_no_stand_in(start, serve):
     assert proxy.fleet.backends["backend-1"].problem is None
 
 
-async def test_a_silent_backend_is_ejected_until_it_shows_that_it_was_only_slow(start, serve, monkeypatch):
-    monkeypatch.setattr(outlier_detection, "_MIN_PATIENCE_S", 0.1)
-    monkeypatch.setattr(watcher, "_HEALTHY_INTERVAL_S", 0.05)
-    proxy = await start(slow := await serve(), await serve(), **ONE_TRY)
+async def test_a_silent_backend_is_ejected_until_it_shows_that_it_was_only_slow(start, serve):
+    timings = FleetTimings(min_silence_s=0.1, healthy_probe_s=0.05)
+    proxy = await start(slow := await serve(), await serve(), fleet_timings=timings, **ONE_TRY)
     suspect = proxy.fleet.backends["backend-1"]
     pending, call = proxy.post(chat(stream=True)), await slow.next_call()
     assert "produced nothing" in await eventually(lambda: suspect.problem)
@@ -125,15 +121,19 @@ def charged_at_s(judge, jobs_at, from_s=0, loading=False):
 )
 def test_a_cold_load_and_a_long_unstreamed_answer_get_more_patience(fields, loading, patience_s):
     job = held(**fields)
-    assert patience_s <= charged_at_s(OutlierDetector(), lambda _: [job], loading=loading) <= patience_s + 5
+    assert (
+        patience_s
+        <= charged_at_s(OutlierDetector(FleetTimings()), lambda _: [job], loading=loading)
+        <= patience_s + 5
+    )
 
 
 def test_silence_adds_up_though_each_client_gives_up_early():
-    assert charged_at_s(OutlierDetector(), lambda now_s: [held(now_s - 4)]) == 40
+    assert charged_at_s(OutlierDetector(FleetTimings()), lambda now_s: [held(now_s - 4)]) == 40
 
 
 def test_one_silent_request_costs_one_rest_and_a_slow_backend_earns_patience():
-    judge, job = OutlierDetector(), held()
+    judge, job = OutlierDetector(FleetTimings()), held()
     judge.eject(now_s := charged_at_s(judge, lambda _: [job]))
     judge.answered(now_s)
     assert judge.ejection is None

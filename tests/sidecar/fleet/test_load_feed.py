@@ -4,19 +4,19 @@ import logging
 import pytest
 
 from policies.endpoints.capacity import Load
-from sidecar.fleet import load_feed
+from sidecar.fleet.timings import FleetTimings
 from tests.support.proxy import eventually
 
 GOOD = b"vllm:num_requests_running 2\nvllm:num_requests_waiting 3\n"
 
 
 @pytest.fixture
-async def fed(start, serve, monkeypatch):
+async def fed(start, serve):
     """A vLLM, the proxy before it, and the loads that the scheduler has been given."""
-    monkeypatch.setattr(load_feed, "_BUSY_INTERVAL_S", 0.01)
-    monkeypatch.setattr(load_feed, "_STEADY_S", 0.5)
     vllm, loads = await serve("vllm"), []
-    proxy = await start(vllm, slots="auto")
+    proxy = await start(
+        vllm, slots="auto", fleet_timings=FleetTimings(busy_scrape_s=0.01, steady_metrics_s=0.5)
+    )
     report = proxy.scheduler.report_load
 
     def spy(name, load, now_s):

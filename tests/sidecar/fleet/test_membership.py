@@ -6,7 +6,8 @@ import pytest
 import trustme
 
 from sidecar.config import ConfigError
-from sidecar.fleet import membership, sources
+from sidecar.fleet import sources
+from sidecar.fleet.timings import FleetTimings
 from sidecar.tools.doctor import examine
 from tests.support.proxy import eventually, settings_for
 
@@ -90,7 +91,6 @@ def dns(monkeypatch):
         return list(addresses)
 
     monkeypatch.setattr(sources, "look_up", look_up)
-    monkeypatch.setattr(membership, "_REFRESH_INTERVAL_S", 0.02)
     return addresses
 
 
@@ -102,7 +102,7 @@ async def test_a_dns_name_is_followed_and_stays_the_name_in_host_and_tls(start, 
     second = await serve(tls=tls, host="127.0.0.2", port=first.port)
     dns += ["127.0.0.3", "::1"]
     entry = {"url": f"https://pool.test:{first.port}", "name": "pool", "resolve": True, "ca_file": ca_file}
-    proxy = await start(backends=[entry])
+    proxy = await start(backends=[entry], fleet_timings=FleetTimings(refresh_s=0.02))
     assert list(proxy.fleet.backends) == ["pool-1"] and proxy.fleet.ready
     pending, call = proxy.post(), await first.next_call()
     assert {each.header("host") for each in (call, *first.probed)} == {f"pool.test:{first.port}"}
@@ -122,7 +122,10 @@ async def test_a_dns_name_is_followed_and_stays_the_name_in_host_and_tls(start, 
 
 
 async def test_an_empty_fleet_says_why_and_serves_once_it_has_a_member(start, backend, dns):
-    proxy = await start(backends=[{"url": f"http://pool.test:{backend.port}", "resolve": True}])
+    proxy = await start(
+        backends=[{"url": f"http://pool.test:{backend.port}", "resolve": True}],
+        fleet_timings=FleetTimings(refresh_s=0.02),
+    )
     for response in (await proxy.post(), await proxy.http.get("/api/tags"), await proxy.admin("/readyz")):
         assert response.status_code == 503
         assert "there is no backend; backend-1: its name does not resolve" in response.text

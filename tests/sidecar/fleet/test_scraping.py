@@ -5,8 +5,10 @@ import pytest
 
 from policies.endpoints.capacity import Load
 from sidecar.engines import metrics_parser
-from sidecar.engines.metrics_parser import STALE_AFTER_S, Freshness
+from sidecar.engines.metered import ScrapeTimings
+from sidecar.engines.metrics_parser import Freshness
 from sidecar.engines.registry import engine_class
+from sidecar.engines.vllm import Vllm
 from tests.sidecar.fleet.canned import captured_vllm, client_for, engine_for
 
 GOOD = "vllm:num_requests_running 2\nvllm:num_requests_waiting 3\n"
@@ -97,12 +99,12 @@ BAD_PAGES = {
 
 
 @pytest.mark.parametrize("fault", BAD_PAGES)
-async def test_a_bad_page_gives_no_load_says_why_and_is_not_ill_health(fault, monkeypatch):
-    if fault == "hanging":
-        monkeypatch.setattr(metrics_parser, "TIMEOUT_S", 0.01)
+async def test_a_bad_page_gives_no_load_says_why_and_is_not_ill_health(fault):
     page, problem = BAD_PAGES[fault]
     pages = captured_vllm() | {"/metrics": page}
-    engine = await engine_for(pages)
+    engine = Vllm(client_for(pages), None, ScrapeTimings(timeout_s=0.01 if fault == "hanging" else 2))
+    assert await engine.recognises()
+    await engine.refresh()
     assert await engine.load() is None
     assert problem in engine.metrics_problem
 
@@ -110,10 +112,9 @@ async def test_a_bad_page_gives_no_load_says_why_and_is_not_ill_health(fault, mo
     assert (await engine.load(), engine.metrics_problem) == (Load(2, 3), None)
 
 
-async def test_a_page_is_stale_until_its_token_count_moves(monkeypatch):
-    monkeypatch.setattr(metrics_parser, "STALE_AFTER_S", 0)
+async def test_a_page_is_stale_until_its_token_count_moves():
     pages = {"/metrics": GOOD + "vllm:generation_tokens_total 5\n"}
-    engine = await engine_for(pages)
+    engine = Vllm(client_for(pages), None, ScrapeTimings(stale_after_s=0))
     assert [await engine.load(answers) for answers in (0, 1, 2, 2)] == [Load(2, 3), Load(2, 3), None, None]
     assert "stale" in engine.metrics_problem
     pages["/metrics"] = GOOD + "vllm:generation_tokens_total 6\n"
@@ -122,7 +123,7 @@ async def test_a_page_is_stale_until_its_token_count_moves(monkeypatch):
 
 @pytest.mark.parametrize("answers", [(0, 0, 0, 0), (0, 1, 2, 2)], ids=["idle", "counted before they arrived"])
 def test_a_page_may_stand_still_with_good_reason(answers):
-    freshness, times_s = Freshness(), (0, 0.25, 0.5, 100 * STALE_AFTER_S)
+    freshness, times_s = Freshness(stale_after_s=5), (0, 0.25, 0.5, 500)
     assert not any(freshness.is_stale("same", *moment) for moment in zip(answers, times_s, strict=True))
 
 

@@ -1,6 +1,7 @@
 """Faults that a real API server does not produce on demand. tests/k8s has the real one."""
 
 import asyncio
+import functools
 import json
 import ssl
 
@@ -9,8 +10,8 @@ import pytest
 import trustme
 
 from sidecar.config import BackendSettings
-from sidecar.fleet import sources
 from sidecar.fleet.pods import ready_pods
+from sidecar.fleet.timings import FleetTimings
 from tests.support.backend import ScriptedBackend
 from tests.support.pods import endpoint, endpoint_slice, mount_account
 from tests.support.proxy import eventually, settings_for
@@ -47,9 +48,14 @@ def warnings(caplog):
 
 
 @pytest.fixture
+def start(start):
+    return functools.partial(
+        start, fleet_timings=FleetTimings(first_watch_retry_s=0.01, max_watch_retry_s=0.02)
+    )
+
+
+@pytest.fixture
 async def api(monkeypatch, tmp_path):
-    monkeypatch.setattr(sources, "_FIRST_RETRY_S", 0.01)
-    monkeypatch.setattr(sources, "_MAX_RETRY_S", 0.02)
     authority, tls = trustme.CA(), ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     authority.issue_cert("127.0.0.1").configure_cert(tls)
     async with ScriptedApi(tls) as server:

@@ -14,11 +14,9 @@ POST = b"POST /api/v1/policy HTTP/1.1\r\nHost: localhost\r\n"
 
 
 @pytest.fixture
-async def connect(start, monkeypatch):
-    monkeypatch.setattr(
-        asgi, "LIMITS", dataclasses.replace(asgi.LIMITS, read_timeout_s=0.2, write_timeout_s=0.2)
-    )
-    proxy, writers = await start(), []
+async def connect(start):
+    limits = dataclasses.replace(asgi.LIMITS, read_timeout_s=0.2, write_timeout_s=0.2)
+    proxy, writers = await start(admin_limits=limits), []
 
     async def connect_and_send(data):
         reader, writer = await asyncio.open_connection("127.0.0.1", httpx.URL(proxy.headway.admin_url).port)

@@ -2,11 +2,11 @@ import asyncio
 import contextlib
 import socket
 import time
+from dataclasses import replace
 
 import pytest
 
 from sidecar.app import run
-from sidecar.http import upstream
 from sidecar.http.client import Client
 from sidecar.http.origin import Origin
 from sidecar.http.upstream import UpstreamError, UpstreamLimits
@@ -56,9 +56,9 @@ async def kept_alive():
         client.close()
 
 
-async def test_a_request_that_meets_a_closing_connection_is_sent_again(kept_alive, monkeypatch):
-    monkeypatch.setattr(upstream, "_STALE_WITHIN_S", 60)
+async def test_a_request_that_meets_a_closing_connection_is_sent_again(kept_alive):
     backend, client = kept_alive
+    client.limits = replace(client.limits, stale_within_s=60)
     request = post(client)
     (await backend.next_call()).die()
     again = await backend.next_call()
@@ -67,9 +67,9 @@ async def test_a_request_that_meets_a_closing_connection_is_sent_again(kept_aliv
     assert again.connection == 2
 
 
-async def test_a_request_that_the_server_worked_on_is_not_sent_again(kept_alive, monkeypatch):
-    monkeypatch.setattr(upstream, "_STALE_WITHIN_S", 0.01, raising=False)
+async def test_a_request_that_the_server_worked_on_is_not_sent_again(kept_alive):
     backend, client = kept_alive
+    client.limits = replace(client.limits, stale_within_s=0.01)
     request = post(client)
     call = await backend.next_call()
     await asyncio.sleep(0.05)

@@ -1,16 +1,23 @@
+import functools
+from dataclasses import replace
+
 import pytest
 
-from sidecar.fleet import adapters, watcher
+from sidecar.fleet.timings import FleetTimings
 from tests.support.proxy import eventually, settings_for
 
 LOAD, UNLOAD = "/v1/load_lora_adapter", "/v1/unload_lora_adapter"
 SQL = {"lora_name": "sql", "lora_path": "/adapters/sql"}
+QUICK = FleetTimings(healthy_probe_s=0.1, unhealthy_probe_s=0.05)
 
 
 @pytest.fixture
-def engine(serve, monkeypatch):
-    monkeypatch.setattr(watcher, "_HEALTHY_INTERVAL_S", 0.1)
-    monkeypatch.setattr(watcher, "_UNHEALTHY_INTERVAL_S", 0.05)
+def start(start):
+    return functools.partial(start, fleet_timings=QUICK)
+
+
+@pytest.fixture
+def engine(serve):
 
     async def serve_engine(base="m", kind="vllm"):
         server = await serve("vllm")
@@ -59,10 +66,9 @@ async def test_an_adapter_reaches_its_base_models_backends_later_and_restarted_o
     assert not proxy.fleet.adapters.wanted
 
 
-async def test_a_partial_failure_is_named_and_mended(start, engine, monkeypatch):
-    monkeypatch.setattr(adapters, "_RETRY_S", 0.05)
+async def test_a_partial_failure_is_named_and_mended(start, engine):
     a, b = await engine(), await engine()
-    proxy, b.broken = await start(a, b), True
+    proxy, b.broken = await start(a, b, fleet_timings=replace(QUICK, adapter_retry_s=0.05)), True
     response = await proxy.post(SQL, LOAD)
     assert response.status_code == 502
     assert "done on backend-1, but backend-2 answered 400 (not now)" in response.text

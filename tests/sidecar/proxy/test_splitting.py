@@ -10,6 +10,7 @@ from pydantic import ValidationError
 
 from policies.job import Outcome, SplitReason
 from policies.simulation.batching_engine import BatchingSpec
+from sidecar.fleet.timings import FleetTimings
 from sidecar.tools.demo.server import MODEL, SimulatedServer
 from tests.support.engine import events_in, replies, streams, text_in
 from tests.support.nixl import ANSWER, Fabric, NixlServer
@@ -318,7 +319,7 @@ async def test_a_hung_prefiller_is_ejected_though_no_client_waits_for_the_timeou
     assert proxy.fleet.backends["p"].problem
 
 
-async def test_a_long_prefill_is_pinged_through_and_is_not_silence(pools, monkeypatch):
+async def test_a_long_prefill_is_pinged_through_and_is_not_silence(pools):
     async def slow(call):
         for _ in range(3):
             await asyncio.sleep(0.04)
@@ -326,8 +327,10 @@ async def test_a_long_prefill_is_pinged_through_and_is_not_silence(pools, monkey
         problems.extend(each.problem for each in proxy.fleet.backends.values())
         await pools.p.answer(call)
 
-    monkeypatch.setattr("sidecar.fleet.outlier_detection._MIN_PATIENCE_S", 0.01)
-    proxy, problems = await pools.open(queue={"ping_interval_s": 0.03}), []
+    proxy, problems = (
+        await pools.open(queue={"ping_interval_s": 0.03}, fleet_timings=FleetTimings(min_silence_s=0.01)),
+        [],
+    )
     pools.p.faults = [slow]
     before, _, after = (await proxy.post(chat(stream=True))).content.rpartition(b": waiting\n\n")
     assert before.startswith(b": waiting")

@@ -1,13 +1,15 @@
 import pynvml
 
+from sidecar.telemetry.timings import TelemetryTimings
 from sidecar.tools.doctor import examine
 from sidecar.tools.doctor.finding import Level
 from tests.support.nvml import no_nvml
 from tests.support.proxy import settings_for
 
 
-async def findings(backend, **entry):
-    found = await examine(settings_for(backends=[{"url": backend.url, **entry}], gpu="auto"))
+async def findings(backend, stale_after_s=5.0, **entry):
+    settings = settings_for(backends=[{"url": backend.url, **entry}], gpu="auto")
+    found = await examine(settings, TelemetryTimings(stale_after_s=stale_after_s))
     return {each.subject: (each.level, each.found) for each in found if "gpu" in each.subject.lower()}
 
 
@@ -33,8 +35,6 @@ async def test_no_driver_is_fine_but_a_broken_one_is_not(backend, nvml):
     assert await findings(backend) == {"GPU": (Level.WARNING, "NVML failed: Driver Not Loaded")}
 
 
-async def test_it_does_not_wait_for_a_hung_driver(backend, nvml, monkeypatch):
-    monkeypatch.setattr("sidecar.tools.doctor.gpus.STALE_AFTER_S", 0.2)
-    monkeypatch.setattr("sidecar.telemetry.sampler.STALE_AFTER_S", 0.1)
+async def test_it_does_not_wait_for_a_hung_driver(backend, nvml):
     nvml.hang = True
-    assert await findings(backend) == {"GPU": (Level.WARNING, "NVML is not answering")}
+    assert await findings(backend, stale_after_s=0.1) == {"GPU": (Level.WARNING, "NVML is not answering")}

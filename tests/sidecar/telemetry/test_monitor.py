@@ -1,4 +1,5 @@
 import asyncio
+import functools
 import os
 import subprocess
 import sys
@@ -11,10 +12,17 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from policies.endpoints.capacity import Condition
 from sidecar.telemetry.snapshot import GPUS_PATH
+from sidecar.telemetry.timings import TelemetryTimings
 from tests.support.nvml import build, no_nvml
 from tests.support.proxy import eventually, settings_for
 
 THERMAL = pynvml.nvmlClocksEventReasonSwThermalSlowdown
+quick = functools.partial(TelemetryTimings, interval_s=0.02, idle_sidecar_s=0.05)
+
+
+@pytest.fixture
+def start(start):
+    return functools.partial(start, telemetry_timings=quick())
 
 
 def track(proxy, name="backend-1"):
@@ -84,10 +92,9 @@ async def test_with_no_driver_nothing_is_summarised_logged_or_left_running(
     assert not [each for each in caplog.records if each.levelname in ("WARNING", "ERROR")]
 
 
-async def test_only_new_errors_are_failing_and_that_clears_after_a_quiet_while(start, nvml, monkeypatch):
-    monkeypatch.setattr("sidecar.telemetry.track.QUIET_S", 0.3)
+async def test_only_new_errors_are_failing_and_that_clears_after_a_quiet_while(start, nvml):
     nvml.gpus[0].uncorrected = 4
-    proxy = await start(gpu="auto")
+    proxy = await start(gpu="auto", telemetry_timings=quick(quiet_s=0.3))
     await eventually(lambda: track(proxy).means)
     nvml.gpus[0].corrected = 9
     await eventually(lambda: track(proxy).snapshot.readings[0].corrected_errors)
@@ -97,10 +104,9 @@ async def test_only_new_errors_are_failing_and_that_clears_after_a_quiet_while(s
     await eventually(lambda: not told(proxy).failing)
 
 
-async def test_while_nvml_hangs_nothing_is_known_here_or_at_a_gateway(start, backend, nvml, monkeypatch):
-    monkeypatch.setattr("sidecar.telemetry.sampler.STALE_AFTER_S", 0.3)
+async def test_while_nvml_hangs_nothing_is_known_here_or_at_a_gateway(start, backend, nvml):
     throttle(nvml.gpus[0])
-    sidecar = await start(gpu="auto")
+    sidecar = await start(gpu="auto", telemetry_timings=quick(stale_after_s=0.3))
     gateway = await start(SimpleNamespace(url=sidecar.headway.url))
     await eventually(lambda: told(gateway).speed_share < 1)
     nvml.hang = True
@@ -159,11 +165,10 @@ async def test_a_sidecar_gives_its_own_backends_gpus_to_a_gateway_with_a_key(sta
     ],
     ids=["garbled", "large", "old"],
 )
-async def test_bad_readings_count_as_unknown_until_good_ones_come(start, backend, monkeypatch, answer, why):
-    monkeypatch.setattr("sidecar.telemetry.remote.STALE_AFTER_S", 0.3)
+async def test_bad_readings_count_as_unknown_until_good_ones_come(start, backend, answer, why):
     slow = {"version": 1, "age_s": 0, "gpus": [{"index": 0, "throttles": ["hardware"]}]}
     backend.probes[GPUS_PATH] = slow
-    proxy = await start()
+    proxy = await start(telemetry_timings=quick(stale_after_s=0.3))
     await eventually(lambda: told(proxy).speed_share == 0.5)
     backend.probes[GPUS_PATH] = answer
     await eventually(lambda: told(proxy) == Condition())
@@ -173,12 +178,11 @@ async def test_bad_readings_count_as_unknown_until_good_ones_come(start, backend
 
 
 async def test_telemetry_follows_a_reload_and_is_summarised_off_the_loop_when_large(
-    start, backend, serve, nvml, monkeypatch
+    start, backend, serve, nvml
 ):
-    monkeypatch.setattr("sidecar.telemetry.monitor._MAX_BACKENDS_ON_LOOP", 0)
     throttle(nvml.gpus[0])
     first, other = {"url": backend.url, "name": "a", "gpus": [0]}, await serve()
-    proxy = await start(backends=[first], gpu="auto")
+    proxy = await start(backends=[first], gpu="auto", telemetry_timings=quick(max_backends_on_loop=0))
     await eventually(lambda: told(proxy, "a").speed_share == 0.25)
     backends = [first | {"gpus": [1]}, {"url": other.url, "name": "b", "gpus": [0, 3]}]
     proxy.headway.reconfigure(settings_for(backends=backends, gpu="auto"))
@@ -200,10 +204,9 @@ async def test_a_broken_kernel_leaves_no_old_condition_behind(start, nvml, monke
     await eventually(lambda: told(proxy).speed_share < 1)
 
 
-async def test_a_kernel_that_hangs_on_a_gpu_stalls_neither_the_loop_nor_conditions(start, nvml, monkeypatch):
-    monkeypatch.setattr("sidecar.telemetry.monitor.STALE_AFTER_S", 0.2)
+async def test_a_kernel_that_hangs_on_a_gpu_stalls_neither_the_loop_nor_conditions(start, nvml):
     throttle(nvml.gpus[0])
-    proxy, released = await start(gpu="auto"), threading.Event()
+    proxy, released = await start(gpu="auto", telemetry_timings=quick(stale_after_s=0.2)), threading.Event()
     await eventually(lambda: told(proxy).speed_share < 1)
     kernels = proxy.headway.forecaster.kernels
     kernels.gpu_name, kernels.summarise = "hung", lambda _: released.wait(20)

@@ -1,0 +1,17 @@
+"""How often the fleet looks at its backends, and how long it waits. Tests shorten these; users cannot."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, slots=True)
+class FleetTimings:
+    healthy_probe_s: float = 5.0  # between probes of a backend
+    unhealthy_probe_s: float = 0.5
+    busy_scrape_s: float = 0.25  # between scrapes of a working engine's metrics
+    steady_metrics_s: float = 30.0  # an outage is over once the metrics have been good for this long
+    first_ejection_s: float = 10.0
+    min_silence_s: float = 30.0  # before a backend that produces nothing is taken to hang
+    refresh_s: float = 5.0  # between look-ups of a DNS name
+    first_watch_retry_s: float = 0.25  # of the Kubernetes API
+    max_watch_retry_s: float = 5.0
+    adapter_retry_s: float = 30.0
