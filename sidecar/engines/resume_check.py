@@ -1,7 +1,7 @@
 """Proves that an engine would carry an answer on, by having it render the prompt with and without the text.
 
 A template that closes the last turn would start the answer again under status 200, and an Ollama that is
-short of context would drop the user's message without a word. Both show in the rendered prompt.
+short of context would silently drop the user's message. Both show in the rendered prompt.
 """
 
 import asyncio

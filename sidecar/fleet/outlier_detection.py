@@ -1,4 +1,4 @@
-"""Judges a backend by its real traffic, which can fail while its probes pass. Takes the time as given."""
+"""Judges a backend by its real traffic, which can fail while its probes pass."""
 
 from collections.abc import Iterable
 
@@ -18,10 +18,10 @@ class OutlierDetector:
         self.rest_until_s = 0.0
         self.strikes = 0  # failures since its last whole answer
         self._rest_s = 0.0
-        self._on_trial = False  # back from a rest, and has not answered since
+        self._on_trial = False  # readmitted, and has not answered since
         self._ejected_as_hung = False
         self._tokens: dict[Job, float] = {}
-        self._excused: set[Job] = set()  # their silence has been paid for with a rest
+        self._excused: set[Job] = set()  # their silence has already caused one ejection
         self._looked_s = self._silent_s = self._usual_silence_s = 0.0
         self._abandoned_s = 0.0
         self._suspicion = 0.0  # the share of our patience that its silence has used up
@@ -63,8 +63,7 @@ class OutlierDetector:
         self._silent_s += silent_s
         self._suspicion += silent_s / patience_s
 
-    def charge(self) -> str | None:
-        """Why it deserves a rest, if it does."""
+    def reason_to_eject(self) -> str | None:
         if self.ejection is not None:
             return None
         if self._suspicion >= 1:
@@ -75,7 +74,7 @@ class OutlierDetector:
 
     def eject(self, now_s: float) -> None:
         self._rest_s = min(self._rest_s * 2 or self._timings.first_ejection_s, _MAX_REST_S)
-        self.ejection = f"{self.charge()}, and is ejected for {self._rest_s:g} s"
+        self.ejection = f"{self.reason_to_eject()}, and is ejected for {self._rest_s:g} s"
         self.rest_until_s = now_s + self._rest_s
         self._ejected_as_hung = self._suspicion >= 1
         self._excused = set(self._tokens)

@@ -106,7 +106,7 @@ class Watcher:
             checked, self._next_check = self._next_check, asyncio.Event()
             at_work, self._answered = self._answered or self._streaming_loader(), None
             await backend.check()
-            self._judge()
+            self._check_for_silence()
             self.follow_engine()
             self._publish()
             self._dispatcher.observe(backend.name, aliases.resident(backend.engine.loaded, at_work))
@@ -124,7 +124,7 @@ class Watcher:
         may_wake = sleep is Sleep.UNTIL_WOKEN or (sleep and self._endpoint.slots.running)
         return _ASLEEP_INTERVAL_S if may_wake else self.backend.timings.healthy_probe_s
 
-    def _judge(self) -> None:
+    def _check_for_silence(self) -> None:
         outlier_detector, now_s = self.backend.outlier_detector, asyncio.get_running_loop().time()
         # A remote prefill is silent on both of its backends, and has a timeout of its own.
         running = (

@@ -75,7 +75,7 @@ class Server:
             await asyncio.sleep(0.02)
 
     async def abort(self) -> None:
-        """Cancels every request, lets each say its last words, and closes."""
+        """Cancels every request, lets each write its final error, and closes."""
         for task in self.tasks:
             task.cancel()
         await asyncio.gather(*self.tasks, return_exceptions=True)

@@ -1,4 +1,4 @@
-"""Fetches the readings of a backend that is itself a sidecar, and leaves any other in peace."""
+"""Fetches the readings of a backend that is itself a sidecar, and rarely asks any other server."""
 
 import asyncio
 import time

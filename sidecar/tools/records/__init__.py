@@ -1,4 +1,4 @@
-"""The one reader of users' files: JSON Lines, a JSON array, a batch file or a table, told by content.
+"""The one reader of users' files: JSON Lines, a JSON array, a batch file or a table, recognised by content.
 
 Every form of a file gives the same records. What could be read in two ways raises `BadInput`, which
 names the file, the line and the cause.

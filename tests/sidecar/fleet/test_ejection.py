@@ -110,7 +110,7 @@ def held(since_s=0.0, **fields):
 def charged_at_s(judge, jobs_at, from_s=0, loading=False):
     for now_s in range(from_s + 5, from_s + 1000, 5):
         judge.look(jobs_at(now_s), now_s, loading=loading)
-        if judge.charge():
+        if judge.reason_to_eject():
             return now_s - from_s
     return None
 
