@@ -19,13 +19,13 @@ import httpx
 from fastapi import FastAPI, Request
 from fastapi.responses import JSONResponse
 
+from policies import events
 from policies.config import UNLIMITED
 from policies.distributed.allocator import LeasedAllocator
 from policies.endpoints.capacity import Capacity
 from policies.estimates.cost_model import Served
 from policies.job import Job
 from policies.ordering import Fair
-from policies.scheduler import Scheduler
 from predictor import Forecast, Prompt
 from sidecar.app import run
 from sidecar.cluster.coordinator import Coordinator
@@ -138,16 +138,17 @@ async def decide(redis: Redis, replica_count: int, backend_count: int) -> None:
 
     def submit(dispatcher: Dispatcher) -> None:
         job = Job(id="", arrival_s=loop.time(), tenant=str(rng.randrange(20)))
-        dispatcher.submit(job, lambda _: started.put_nowait((dispatcher, job)))
+        dispatcher.listen(job, lambda _: started.put_nowait((dispatcher, job)))
+        dispatcher.send(events.Submit(job))
 
     async with contextlib.AsyncExitStack() as stack:
         coordinators = []
         for number in range(replica_count):
-            dispatcher = Dispatcher(Scheduler(Fair(UNLIMITED), allocator := LeasedAllocator()))
+            dispatcher = Dispatcher(Fair(UNLIMITED), allocator := LeasedAllocator())
             stack.callback(dispatcher.close)
             allocator.go_alone(replica_count, {})  # the quick way to fill the fleet evenly
             for name in backends:
-                dispatcher.set_capacity(name, Capacity(replica_count))
+                dispatcher.send(events.SetCapacity(name, Capacity(replica_count)))
                 submit(dispatcher)
             link = Link(redis.url, f"fleet{backend_count}", str(number))
             coordinators.append(
@@ -163,7 +164,7 @@ async def decide(redis: Redis, replica_count: int, backend_count: int) -> None:
             until_s = loop.time() + DECIDING_S
             for decisions in itertools.count(1):  # noqa: B007
                 dispatcher, job = running.pop(rng.randrange(len(running)))
-                dispatcher.finish(job, Served(0, 0, whole=False))
+                dispatcher.send(events.Finish(job, Served(0, 0, whole=False)))
                 running.append(await started.get())
                 submit(running[-1][0])
                 await asyncio.sleep(0.002)  # or the winner's next bid would ride on the next release

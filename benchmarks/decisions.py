@@ -21,6 +21,7 @@ from policies.scheduler import Scheduler
 from policies.simulation.simulator import simulate
 from policies.simulation.slot_engine import EngineSpec
 from policies.simulation.workload import as_poisson, exactly
+from policies.view import SchedulerView
 from sidecar.tools.simulate.sample import sample_requests
 
 SMALL, HUGE = (1000, 10), (100_000, 1000)  # waiting jobs, and tenants
@@ -56,11 +57,10 @@ def decision_s(policy: Policy, waiting: int, tenants: int) -> float:
         now_s += running.size_s
         newcomer, served = new_job(running.service_class), Served(200, running.expected_tokens)
         began_s = time.perf_counter()
-        (decision,) = scheduler.handle(events.Finish(running, served), now_s) + scheduler.handle(
-            events.Submit(newcomer), now_s
-        )
+        (decision,) = scheduler.handle(events.Finish(running, served), now_s)
+        scheduler.handle(events.Submit(newcomer), now_s)
         spent_s += time.perf_counter() - began_s
-        assert isinstance(decision, Start) and scheduler.waiting_count == waiting
+        assert isinstance(decision, Start) and SchedulerView(scheduler).waiting_count == waiting
         running = decision.job
     return spent_s / TURNS
 

@@ -8,14 +8,15 @@ from policies.job import Interruption, Job, Outcome
 
 @dataclass(slots=True)
 class Start:
-    """Begin an attempt on `job.assignments`. The driver may decline it."""
+    """Begin an attempt. The driver may take it back with `Requeue`."""
 
     job: Job
+    backend: str
 
 
 @dataclass(slots=True)
 class Stop:
-    """End the running attempt if that can be done safely, and answer `stopped` or `keep_running`."""
+    """End the running attempt if that can be done safely, and answer `Stopped` or `KeepRunning`."""
 
     job: Job
     how: Interruption

@@ -4,7 +4,6 @@ import math
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, Flag, StrEnum, auto
-from typing import Protocol
 
 from policies.admission.shares import Holders
 from policies.estimates.length import UNFORECAST, Length
@@ -115,50 +114,22 @@ class Interruption(Enum):
     RESTART = auto()  # its client has seen nothing, so it can run again
 
 
-class Progress(Protocol):
-    """The driver's live view of a running answer."""
+@dataclass(slots=True)
+class Progress:
+    """How a running answer stands. The driver keeps it up to date, and the scheduler only reads it."""
 
-    def produced_tokens(self, now_s: float) -> float:
-        """Over all attempts; but zero while the running one is still in its prefill."""
-
-    def interruption(self) -> Interruption:
-        """How it could be stopped now."""
+    tokens: float = 0  # over all attempts; but zero while the running one is still in its prefill
+    interruption: Interruption = Interruption.NONE  # how it could be stopped now
 
 
 _NO_WAIT_REASONS = WaitReason(0)
 
 
-@dataclass(slots=True, eq=False, kw_only=True)
-class Job:
-    # Set by the driver, before it submits the job.
-    id: str
-    key: str = ""  # unique, unlike the id that a client chose
-    arrival_s: float
-    tenant: str = "default"
-    quota: Quota = Quota()
-    holders: Holders = ()  # whose share of a full queue it counts against; by default its tenant's
-    service_class: ServiceClass = ServiceClass.STANDARD
-    model: str = ""
-    queue_key: QueueKey = DEFAULT_QUEUE
-    adapter: str | None = None  # a LoRA adapter of the model queue's model
-    only_on: frozenset[str] | None = None  # backends; the driver may narrow this before it declines a start
-    blocks: Sequence[int] = ()  # a hash for each whole block of the prompt, covering all before it too
-    block_tokens: float = 0.0
-    may_split: bool = False  # its prefill may run on another backend; only a first attempt's ever does
-    streams: bool = False  # the driver will report its first token
-    session: Hashable | None = None  # each job of a session extends the prompt of the one before
-    deadline_s: float | None = None  # on the same clock as `arrival_s`
-    body_bytes: int = 0
-    prompt_tokens: int = 0
-    answers: int = 1  # 0 for an embedding
-    length: Length = UNFORECAST
-    predicted_tokens: int | None = None  # the forecast median, for people; None if `length` is a stand-in
-    progress: Progress | None = None
+@dataclass(slots=True)
+class JobState:
+    """The scheduler's bookkeeping for one job. Others may read it, and only the scheduler writes it."""
 
-    # Written by the scheduler alone.
     phase: Phase = Phase.NEW
-    size_s: float = 0.0  # expected backend time, fixed at enqueue
-    cached_tokens: int = 0  # of the prompt, as far as we can tell
     order: tuple[float, int] = (0.0, 0)  # the policy's key, then a count of arrivals; smaller goes first
     late: bool = False  # it could no longer meet its first-token target, and yielded
     promoted: bool = False  # by an operator
@@ -170,9 +141,8 @@ class Job:
     split_for: SplitReason | None = None  # None in a fleet with no prefill pool
     charged_s: float = 0.0  # to its tenant and class, for the running attempt
     started_s: float | None = None  # of the latest attempt
-    assignments: tuple[
-        str, ...
-    ] = ()  # the backend that answers; then the one that reads its prompt, while one does
+    backend: str | None = None  # while it runs
+    prefill_worker: str | None = None  # while another backend reads its prompt
     served_s: float = 0.0  # by the attempts that are over
     pauses: int = 0
     paused_s: float = 0.0
@@ -181,8 +151,9 @@ class Job:
     restarted: bool = False
 
     @property
-    def expected_tokens(self) -> float:
-        return self.length.mean * self.answers
+    def backends(self) -> tuple[str, ...]:
+        """Those on which it holds a slot."""
+        return tuple(name for name in (self.backend, self.prefill_worker) if name is not None)
 
     @property
     def goes_next(self) -> bool:
@@ -193,5 +164,43 @@ class Job:
         """For another's sake. Not once its answer has begun."""
         return self.started_s is None and not self.promoted
 
-    def produced_tokens(self, now_s: float) -> float:
-        return self.progress.produced_tokens(now_s) if self.progress else 0.0
+
+@dataclass(slots=True, eq=False, kw_only=True)
+class Job:
+    """What a request asks for. A policy makes its key from this."""
+
+    # Set by the driver, before it submits the job.
+    id: str
+    key: str = ""  # unique, unlike the id that a client chose
+    arrival_s: float
+    tenant: str = "default"
+    quota: Quota = Quota()
+    holders: Holders = ()  # whose share of a full queue it counts against; by default its tenant's
+    service_class: ServiceClass = ServiceClass.STANDARD
+    model: str = ""
+    queue_key: QueueKey = DEFAULT_QUEUE
+    adapter: str | None = None  # a LoRA adapter of the model queue's model
+    only_on: frozenset[str] | None = None  # backends; the driver may narrow this before it requeues the job
+    blocks: Sequence[int] = ()  # a hash for each whole block of the prompt, covering all before it too
+    block_tokens: float = 0.0
+    may_split: bool = False  # its prefill may run on another backend; only a first attempt's ever does
+    streams: bool = False  # the driver will report its first token
+    session: Hashable | None = None  # each job of a session extends the prompt of the one before
+    deadline_s: float | None = None  # on the same clock as `arrival_s`
+    body_bytes: int = 0
+    prompt_tokens: int = 0
+    answers: int = 1  # 0 for an embedding
+    length: Length = UNFORECAST
+    predicted_tokens: int | None = None  # the forecast median, for people; None if `length` is a stand-in
+
+    # Set by the scheduler, before it asks for a key.
+    size_s: float = 0.0  # expected backend time
+    cached_tokens: int = 0  # of the prompt, as far as we can tell
+
+    # These change while it runs, and are not for policies.
+    progress: Progress = field(default_factory=Progress)
+    state: JobState = field(default_factory=JobState)
+
+    @property
+    def expected_tokens(self) -> float:
+        return self.length.mean * self.answers

@@ -12,7 +12,7 @@ PROMOTED, ON_FLOOR = -math.inf, -1.0
 
 
 def rank(job: Job, *, by_class: bool = True, on_floor: bool = False) -> float:
-    if job.goes_next:
+    if job.state.goes_next:
         return PROMOTED
     if on_floor:
         return ON_FLOOR

@@ -6,24 +6,21 @@ when to send a `Tick` if nothing else happens first.
 
 import itertools
 import math
-from collections.abc import Iterator
 from typing import assert_never
 
 from policies import events
 from policies.admission.quotas import TenantLimits
 from policies.allocator import LocalAllocator, SlotAllocator
-from policies.decisions import Decision, Refuse, Start
+from policies.decisions import Decision, Start
 from policies.endpoints.capacity import Condition
 from policies.endpoints.endpoint import Endpoint
 from policies.endpoints.pool import Pool
-from policies.estimates import wait_estimator
 from policies.estimates.cost_model import CostModels, Served
 from policies.job import Interruption, Job, Phase, Reason, SplitReason, Wait, WaitReason
 from policies.offer import Offer
 from policies.ordering import Policy
 from policies.preemption.pauses import Pauses
 from policies.preemption.victims import Waiter
-from policies.queue_key import QueueKey
 from policies.queueing.queues import Queues
 from policies.routing.picker import Pick, Picker
 from policies.routing.prefill_decode import PrefillDecodeRouter
@@ -42,80 +39,20 @@ class Scheduler:
         self._adopt(policy)
         self.running_count = 0
         self._starts = itertools.count(1)
-        self._pauses = Pauses(self.pool, self.costs)
+        self.pauses = Pauses(self.pool, self.costs)
         self._arrivals = itertools.count()
         self._look_at_s = math.inf  # when a waiting job may start, though no event has come
 
-    # Questions
-
     @property
     def wake_at_s(self) -> float:
-        if not (self._model_queues or self._pauses.paused):
+        if not (self._model_queues or self.pauses.paused):
             return math.inf
-        return min(self._admission.next_expiry_s, self._look_at_s, self._pauses.look_at_s)
-
-    @property
-    def waiting_count(self) -> int:
-        return len(self._admission.waiting)
-
-    @property
-    def paused_count(self) -> int:
-        return len(self._pauses.paused)
-
-    def waiting_and_paused(self) -> tuple[list[Job], list[Job]]:
-        """In no order, which is far cheaper than `waiting`."""
-        return list(self._admission.waiting), list(self._pauses.paused)
-
-    def has_waiters(self, queue_key: QueueKey) -> bool:
-        return queue_key in self._model_queues
-
-    def is_idle(self, backend: str) -> bool:
-        """Nothing runs on it, and no paused job waits to."""
-        endpoint = self.pool.endpoints[backend]
-        return not endpoint.slots.used and all(
-            each.endpoint is not endpoint for each in self._pauses.paused.values()
-        )
-
-    def is_stopping(self, job: Job) -> bool:
-        """The driver has yet to answer a Stop."""
-        return self._pauses.is_stopping(job)
-
-    def still_wants_stopped(self, job: Job) -> bool:
-        """A Stop takes a while to carry out, and the reason for it may be gone by then."""
-        return self.preempts and self._pauses.is_awaited(job)
-
-    def refusal(self, job: Job, now_s: float) -> Refuse | None:
-        """Whether `submit` would turn away a job that has to wait. Needs only the request's headers."""
-        refusal = self._admission.over_rate(job, now_s) or self._admission.no_room(job)
-        return refusal if refusal and refusal.job is job else None
-
-    def waiting_count_of(self, tenant: str) -> int:
-        return self._admission.count_of(tenant)
-
-    def wait_reasons_now(self, job: Job) -> WaitReason:
-        """What a waiting job's tenant has against it. `job.wait_reasons` has what it has met so far."""
-        if job.tenant in self.tenants.at_limit:
-            return WaitReason.TENANT_LIMIT
-        return WaitReason.TENANT_DEBT if self._model_queues[job.queue_key].is_in_debt(job) else WaitReason(0)
-
-    def waiting(self, now_s: float, limit: int | None = None) -> Iterator[tuple[Job, int, float]]:
-        """Each waiting job, its position in its queue from 1, and its expected wait. A paused one is at 0.
-
-        The model queues share a `limit`, and the cost then does not grow with the queue. Events may come
-        between two items, and then some may be missed, or be waiting no longer.
-        """
-        for job, paused in list(self._pauses.paused.items()):
-            ends_s = (
-                wait_estimator.remaining_s(each, self.costs, now_s)
-                for each in paused.endpoint.slots.holders(job.queue_key)
-            )
-            yield job, 0, min(ends_s, default=0.0)
-        yield from self._queues.ranked(now_s, limit)
+        return min(self._admission.next_expiry_s, self._look_at_s, self.pauses.look_at_s)
 
     def handle(self, event: events.Event, now_s: float) -> list[Decision]:
         match event:  # the most frequent first
             case events.Finish():
-                if event.job.phase in (Phase.NEW, Phase.DONE):
+                if event.job.state.phase in (Phase.NEW, Phase.DONE):
                     return []
                 self._end(event.job, event.served or _NOTHING, now_s)
             case events.TryStart():
@@ -134,13 +71,13 @@ class Scheduler:
             case events.Prefilled():
                 return self._prefilled(event.job, now_s, ok=event.ok)
             case events.Promote():
-                self._queues.promote(event.job)
+                self.queues.promote(event.job)
             case events.Requeue():
                 self._requeue(event.job, now_s)
             case events.Stopped():
                 self._stopped(event.job, event.served, now_s)
             case events.KeepRunning():
-                self._pauses.keep_running(event.job, now_s)
+                self.pauses.keep_running(event.job, now_s)
             case events.ReportLoad():
                 self.pool.endpoints[event.backend].read_load(event.load, now_s)
             case events.ReportResident():
@@ -170,7 +107,7 @@ class Scheduler:
 
     def _submit(self, job: Job, now_s: float) -> list[Decision]:
         if refusal := self._admission.over_rate(job, now_s):
-            job.phase = Phase.DONE
+            job.state.phase = Phase.DONE
             return [refusal]
         self._admit(job, now_s)
         if pick := self._uncontended(job, now_s):
@@ -178,14 +115,14 @@ class Scheduler:
 
         no_room = self._admission.no_room(job)
         if job.tenant in self.tenants.at_limit:
-            job.wait_reasons |= WaitReason.TENANT_LIMIT
-        self._queues.add(job, now_s)
+            job.state.wait_reasons |= WaitReason.TENANT_LIMIT
+        self.queues.add(job, now_s)
         decisions = self._dispatch(now_s)
-        if job.phase is not Phase.WAITING:
+        if job.state.phase is not Phase.WAITING:
             return decisions
         ahead = self._model_queues[job.queue_key].before(job)
         refusal = self._admission.hopeless(job, ahead, now_s) or no_room
-        if refusal and refusal.job.phase is Phase.WAITING:  # a flooder's job may just have started
+        if refusal and refusal.job.state.phase is Phase.WAITING:  # a flooder's job may just have started
             self._end(refusal.job, _NOTHING, now_s)
             decisions += [refusal, *self._dispatch(now_s)]  # others may have waited for the sake of its model
         return decisions
@@ -197,31 +134,31 @@ class Scheduler:
     def _requeue(self, job: Job, now_s: float) -> None:
         self._release_slot(job, _NOTHING, now_s)
         self._release_tenant(job)
-        self._queues.add(job, now_s)
+        self.queues.add(job, now_s)
 
     def _stopped(self, job: Job, served: Served, now_s: float) -> None:
-        if self._pauses.asked_of(job).how is Interruption.RESTART:
-            job.restarted = True
+        if self.pauses.asked_of(job).how is Interruption.RESTART:
+            job.state.restarted = True
             self._requeue(job, now_s)
             return
         self._learn_resume(job, served)
-        self._pauses.pause(job, self.pool.endpoints[job.assignments[0]], now_s)
-        job.phase = Phase.PAUSED
+        self.pauses.pause(job, self._endpoint_of(job), now_s)
+        job.state.phase = Phase.PAUSED
         self._release_slot(job, _NOTHING, now_s)
 
     def _first_token(self, job: Job, now_s: float) -> list[Decision]:
-        if not job.assignments:
+        if job.state.backend is None:
             return []
-        (endpoint := self.pool.endpoints[job.assignments[0]]).first_token(job, now_s)
+        (endpoint := self._endpoint_of(job)).first_token(job, now_s)
         return self._dispatch(now_s) if endpoint.batch else []
 
     def _prefilled(self, job: Job, now_s: float, *, ok: bool) -> list[Decision]:
-        if not job.assignments or (ok and len(job.assignments) == 1):
+        if job.state.backend is None or (ok and job.state.prefill_worker is None):
             return []
         self._release_prefill_worker(job, now_s, ok=ok)
-        self.pool.endpoints[job.assignments[0]].take_over(job, now_s, ok=ok)
+        self._endpoint_of(job).take_over(job, now_s, ok=ok)
         if not ok:
-            job.split_for = SplitReason.PREFILL_FAILED
+            job.state.split_for = SplitReason.PREFILL_FAILED
         return self._dispatch(now_s)
 
     def _expire(self, now_s: float) -> list[Decision]:
@@ -233,21 +170,21 @@ class Scheduler:
 
     def _set_policy(self, policy: Policy, now_s: float) -> None:
         # Keys come first, so that a policy which raises changes nothing.
-        keys = {job: -math.inf if job.promoted else policy.key(job) for job in self._admission.waiting}
+        keys = {job: -math.inf if job.state.promoted else policy.key(job) for job in self._admission.waiting}
         self._adopt(policy)
         for job, key in keys.items():
-            job.order, job.late = (key, job.order[1]), False
-            self._queues.add(job, now_s)
+            job.state.order, job.state.late = (key, job.state.order[1]), False
+            self.queues.add(job, now_s)
 
     def _adopt(self, policy: Policy) -> None:
         self.policy, exclusive = policy, self._allocator.exclusive
         self.preempts = exclusive and policy.config.pausing is not None and policy.uses_size
         self._router = Router(self.pool, self.costs, policy, exclusive=exclusive)
         self._pd_router = PrefillDecodeRouter(self._router, self.pool, self.costs, policy)
-        self._queues = Queues(policy, self.tenants, self.pool, self.costs)
-        self._model_queues, self._admission = self._queues.model_queues, self._queues.admission
-        self._picker = Picker(self._queues, self._pd_router)
-        self._allocator.attach(self._queues, self._pd_router)
+        self.queues = Queues(policy, self.tenants, self.pool, self.costs)
+        self._model_queues, self._admission = self.queues.model_queues, self.queues.admission
+        self._picker = Picker(self.queues, self._pd_router)
+        self._allocator.attach(self.queues, self._pd_router)
 
     # Choosing
 
@@ -266,33 +203,33 @@ class Scheduler:
     def _dispatch(self, now_s: float, granted: Offer | None = None) -> list[Decision]:
         """Starts all that can start, and then stops what should make way."""
         decisions: list[Decision] = []
-        self._look_at_s = self._pauses.look_at_s = math.inf
-        if not (self._model_queues or self._pauses.paused):
+        self._look_at_s = self.pauses.look_at_s = math.inf
+        if not (self._model_queues or self.pauses.paused):
             return decisions
-        self._queues.demote_late(now_s)
+        self.queues.demote_late(now_s)
         offer = granted or self._allocator.offer
         while isinstance(result := self._pick(offer, now_s), Pick):
-            if result.job.phase is Phase.WAITING:
-                self._queues.remove(result.job)
+            if result.job.state.phase is Phase.WAITING:
+                self.queues.remove(result.job)
             decisions.append(self._start(result, offer, now_s))
             offer = self._allocator.offer
         self._look_at_s = result.until_s
-        if self.preempts and (self._model_queues or self._pauses.paused):
+        if self.preempts and (self._model_queues or self.pauses.paused):
             waiters = [
-                Waiter(job, len(self._model_queues[name]) - 1, self._pauses.owed_s(name))
-                for name, job in self._queues.firsts().items()
+                Waiter(job, len(self._model_queues[name]) - 1, self.pauses.owed_s(name))
+                for name, job in self.queues.firsts().items()
             ]
-            decisions += self._pauses.stops(waiters, self.policy, now_s)
+            decisions += self.pauses.stops(waiters, self.policy, now_s)
         return decisions
 
     def _pick(self, offer: Offer, now_s: float) -> Pick | Wait:
-        if self._pauses.paused and (resumed := self._pauses.next_on_free_slot(self._queues.first, now_s)):
+        if self.pauses.paused and (resumed := self.pauses.next_on_free_slot(self.queues.first, now_s)):
             return self._with_split_decided(*resumed, offer, now_s)
         return self._picker.pick(offer, now_s) if self._model_queues else Wait(math.inf)
 
     def _with_split_decided(self, job: Job, endpoint: Endpoint, offer: Offer, now_s: float) -> Pick:
         """For a slot that a pause has freed. It is too dear to leave idle while the prefill pool is busy."""
-        if job.phase is Phase.PAUSED or not self.pool.has_prefill_pool:
+        if job.state.phase is Phase.PAUSED or not self.pool.has_prefill_pool:
             return Pick(job, endpoint)
         route = self._pd_router.route(job, {}, offer, now_s)
         if route.endpoints:
@@ -305,45 +242,47 @@ class Scheduler:
         for each in self.pool.serving(job.queue_key):
             each.arrived(job)
         self._resize(job)
-        job.order = self.policy.key(job), next(self._arrivals)
+        job.state.order = self.policy.key(job), next(self._arrivals)
         self.tenants.admit(job, now_s)
 
     def _start(self, pick: Pick, offer: Offer, now_s: float) -> Start:
         job, endpoint, route = pick.job, pick.endpoint, pick.route
         self._allocator.acquire(job, offer)
-        if job.phase is Phase.PAUSED:  # it has kept its place in its tenant's limit
-            self._pauses.unpause(job, now_s)
-            job.placed_for = Reason.RESUMED
+        if job.state.phase is Phase.PAUSED:  # it has kept its place in its tenant's limit
+            self.pauses.unpause(job, now_s)
+            job.state.placed_for = Reason.RESUMED
         else:
             self.tenants.claim(job)
-            job.placed_for = self._router.reason(job, endpoint)
-            job.placed_on = endpoint.name, job.placed_for
+            job.state.placed_for = self._router.reason(job, endpoint)
+            job.state.placed_on = endpoint.name, job.state.placed_for
         endpoint.last_turn = next(self._starts)
-        job.phase, job.started_s, job.assignments, job.charged_s = Phase.RUNNING, now_s, (endpoint.name,), 0.0
+        job.state.phase, job.state.started_s, job.state.backend, job.state.charged_s = (
+            Phase.RUNNING,
+            now_s,
+            endpoint.name,
+            0.0,
+        )
         if route:
-            job.split_for = job.split_for or route.split_for  # a later attempt is never split
+            job.state.split_for = job.state.split_for or route.split_for  # a later attempt is never split
             if prefill_worker := route.prefill_worker:
-                job.assignments, prefill_worker.last_turn = (
-                    (endpoint.name, prefill_worker.name),
-                    endpoint.last_turn,
-                )
+                job.state.prefill_worker, prefill_worker.last_turn = prefill_worker.name, endpoint.last_turn
                 prefill_worker.begin_remote_prefill(job)
         endpoint.started(job, now_s)
         self.running_count += 1
-        job.loaded_model |= job in endpoint.residency.loaders
+        job.state.loaded_model |= job in endpoint.residency.loaders
         if model_queue := self._model_queues.get(job.queue_key):
-            model_queue.passed_over_since_s, job.charged_s = now_s, job.size_s
+            model_queue.passed_over_since_s, job.state.charged_s = now_s, job.size_s
             model_queue.note_passed_by(job)
             model_queue.started(job, self.costs.of(job.queue_key).typical_s)
-        return Start(job)
+        return Start(job, endpoint.name)
 
     def _release_slot(self, job: Job, served: Served, now_s: float) -> None:
-        assert job.started_s is not None
-        elapsed_s = now_s - job.started_s
-        endpoint, cost = self.pool.endpoints[job.assignments[0]], self.costs.of(job.queue_key)
-        if len(job.assignments) > 1:
+        assert job.state.started_s is not None
+        elapsed_s = now_s - job.state.started_s
+        endpoint, cost = self._endpoint_of(job), self.costs.of(job.queue_key)
+        if job.state.prefill_worker is not None:
             self._release_prefill_worker(job, now_s, ok=False)
-        if served.whole and job.served_s == 0:
+        if served.whole and job.state.served_s == 0:
             # Only a choice between backends needs each one's own speed.
             learners = (self.costs, endpoint.costs) if len(self.pool.endpoints) > 1 else (self.costs,)
             endpoint.learn(job, served, elapsed_s, learners)
@@ -357,42 +296,48 @@ class Scheduler:
             if endpoint.batch
             else elapsed_s
         )
-        job.assignments, job.served_s = (), job.served_s + elapsed_s
-        self._pauses.attempt_ended(job)
+        job.state.backend, job.state.served_s = None, job.state.served_s + elapsed_s
+        self.pauses.attempt_ended(job)
         self._allocator.release(job, used_s)
         if model_queue := self._model_queues.get(job.queue_key):
-            model_queue.corrected(job, used_s - job.charged_s, self.costs.of(job.queue_key).typical_s)
+            model_queue.corrected(job, used_s - job.state.charged_s, self.costs.of(job.queue_key).typical_s)
 
     def _charged_output(self, job: Job, served: Served, now_s: float) -> float:
         """What nobody could count is charged as the tokens that the backend writes in that time."""
         least, most = served.uncounted_tokens
-        if least < most and job.started_s is not None:
-            timed = self.costs.of(job.queue_key).output_tokens_in(now_s - job.started_s, served.prompt_tokens)
+        if least < most and job.state.started_s is not None:
+            timed = self.costs.of(job.queue_key).output_tokens_in(
+                now_s - job.state.started_s, served.prompt_tokens
+            )
             least = min(max(timed, least), most)
         return served.output_tokens + least
 
     def _release_prefill_worker(self, job: Job, now_s: float, *, ok: bool) -> None:
-        for name in job.assignments[1:]:
-            self.pool.endpoints[name].end_remote_prefill(job, now_s, ok=ok)
-        job.assignments = job.assignments[:1]
+        if job.state.prefill_worker is not None:
+            self.pool.endpoints[job.state.prefill_worker].end_remote_prefill(job, now_s, ok=ok)
+            job.state.prefill_worker = None
+
+    def _endpoint_of(self, job: Job) -> Endpoint:
+        assert job.state.backend is not None
+        return self.pool.endpoints[job.state.backend]
 
     def _release_tenant(self, job: Job) -> None:
         if self.tenants.release(job):
-            self._queues.reopen(job.tenant)
+            self.queues.reopen(job.tenant)
 
     def _learn_resume(self, job: Job, served: Served) -> None:
-        if job.pauses and served.prefill_s is not None:
-            self.costs.of(job.queue_key).learn_resume(job.resumed_tokens, served.prefill_s)
+        if job.state.pauses and served.prefill_s is not None:
+            self.costs.of(job.queue_key).learn_resume(job.state.resumed_tokens, served.prefill_s)
 
     def _end(self, job: Job, served: Served, now_s: float) -> None:
-        if job.phase is Phase.WAITING:
-            self._queues.remove(job)
-        elif job.phase is Phase.PAUSED:
-            self._pauses.unpause(job, now_s)
+        if job.state.phase is Phase.WAITING:
+            self.queues.remove(job)
+        elif job.state.phase is Phase.PAUSED:
+            self.pauses.unpause(job, now_s)
             self._release_tenant(job)
         else:
             self._learn_resume(job, served)
             self._release_slot(job, served, now_s)
             self._release_tenant(job)
-        job.phase, job.progress = Phase.DONE, None
+        job.state.phase = Phase.DONE
         self.tenants.settle(job, served.prompt_tokens + self._charged_output(job, served, now_s), now_s)

@@ -13,8 +13,8 @@ from typing import TYPE_CHECKING, Any, Protocol, Self, TypeVar
 from fastapi import FastAPI
 
 from gpu_probe.kernels import open_kernels
+from policies import events
 from policies.distributed.allocator import LeasedAllocator
-from policies.scheduler import Scheduler
 from sidecar.admin.api import create_app
 from sidecar.admin.cluster import Overview
 from sidecar.admin.cluster_sums import summarise
@@ -106,8 +106,7 @@ class Headway:
         async with contextlib.AsyncExitStack() as stack:
             policy = make_policy(settings.policy, settings.scheduler_config())
             allocator = LeasedAllocator() if settings.redis else None
-            scheduler = Scheduler(policy, allocator)
-            self.dispatcher = dispatcher = Dispatcher(scheduler)
+            self.dispatcher = dispatcher = Dispatcher(policy, allocator)
             stack.callback(dispatcher.close)
             data_socket = stack.enter_context(_listen("--listen", settings.listen))
             admin_socket = stack.enter_context(_listen("--admin-listen", settings.admin_listen))
@@ -121,14 +120,14 @@ class Headway:
             self.monitor = await stack.enter_async_context(
                 Monitor(
                     fleet.backends,
-                    dispatcher.report_conditions,
+                    lambda conditions: dispatcher.send(events.ReportConditions(conditions)),
                     kernels,
                     self._telemetry_timings,
                     use_nvml=settings.gpu != "off",
                 )
             )
             self.learner = await stack.enter_async_context(Learner(settings, forecaster))
-            self.tracker = Tracker(scheduler)
+            self.tracker = Tracker(dispatcher.view)
             if settings.redis and allocator:
                 # Redis's client is slow to import.
                 from sidecar.cluster import coordinator
@@ -141,7 +140,7 @@ class Headway:
                 await stack.enter_async_context(self.cluster)
 
             admin = self._admin_port(stack)
-            data_room, admin_room = share_out(max_files, lambda: scheduler.waiting_count)
+            data_room, admin_room = share_out(max_files, lambda: dispatcher.view.waiting_count)
             limit = ConnectionLimit(data_room, functools.partial(identify_holders, self.authenticator))
             self.server = Server(self._data_port(), _server_limits(settings), limit)
             await self.server.start(data_socket)
@@ -165,7 +164,7 @@ class Headway:
         cors, retry_budget, batcher = Cors(fleet), RetryBudget(), ForecastBatcher(self.forecaster)
         intake = Intake(dispatcher, fleet, authenticator, self.budget, retry_budget, batcher, tracker)
         prefiller = Prefiller(dispatcher, fleet)
-        retry = RetryPolicy(fleet, dispatcher.scheduler.pool, retry_budget)
+        retry = RetryPolicy(fleet, dispatcher.view, retry_budget)
         settlement = Settlement(dispatcher, fleet, tracker, self.records, cors)
         runner = Runner(dispatcher, fleet, intake, prefiller, retry, settlement, self._drain)
         handler = Handler(
@@ -185,10 +184,8 @@ class Headway:
     def _admin_port(self, stack: contextlib.AsyncExitStack) -> FastAPI:
         dispatcher, fleet, monitor, records = self.dispatcher, self.fleet, self.monitor, self.records
         instance, learner, drain = self._instance_id, self.learner, self._drain
-        metrics = Metrics(
-            dispatcher.scheduler, fleet, monitor, self.authenticator, self.budget, self.forecaster
-        )
-        own_summary = functools.partial(summarise, instance, dispatcher.scheduler, fleet, drain)
+        metrics = Metrics(dispatcher.view, fleet, monitor, self.authenticator, self.budget, self.forecaster)
+        own_summary = functools.partial(summarise, instance, dispatcher.view, fleet, drain)
         overview = Overview(instance, own_summary, self.cluster)
         stack.push_async_callback(overview.close)
         self._follow_settings(access := Access(), metrics)

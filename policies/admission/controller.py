@@ -77,7 +77,7 @@ class AdmissionController:
         return self._no(job, Outcome.WAITED_TOO_LONG, f"no slot came free within {self._max_wait_s(job):g} s")
 
     def _longest_wait_ends_s(self, job: Job) -> float:
-        return job.arrival_s + job.served_s + job.paused_s + self._max_wait_s(job)
+        return job.arrival_s + job.state.served_s + job.state.paused_s + self._max_wait_s(job)
 
     def _max_wait_s(self, job: Job) -> float:
         return self._policy.config.classes[job.service_class].max_wait_s

@@ -52,7 +52,7 @@ class Occupancy:
     def victim_for(self, newcomer: Job) -> Job | None:
         """The newest job of whoever holds most for their weight, if that is more than the newcomer would."""
         victims = self._shares.victims(holders_with_class(newcomer))
-        return next((job for job in victims if job.may_be_shed), None)
+        return next((job for job in victims if job.state.may_be_shed), None)
 
 
 class RateLimit:

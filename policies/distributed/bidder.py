@@ -66,7 +66,7 @@ class Bidder:
             max(policy.rank(job), _LEAST_RANK),
             self._has_earned(job),
             (model_queue.count_like(job) if self._bids_for_class(job) else len(model_queue)) > 1,
-            None if job.promoted else account_of(job, policy),
+            None if job.state.promoted else account_of(job, policy),
             min(max(policy.shared_key(job, clock_offset_s), -_FARTHEST_KEY), _FARTHEST_KEY),
             counted_tenant(job),
             job.quota.max_running,
@@ -75,11 +75,11 @@ class Bidder:
         )
 
     def _bids_for_class(self, job: Job) -> bool:
-        return self._floors is not None and not job.promoted
+        return self._floors is not None and not job.state.promoted
 
     def _has_earned(self, job: Job) -> bool:
         floor = self._queues.policy.config.classes[job.service_class].floor
-        return self._floors is not None and not job.promoted and self._floors.has_earned(job, floor)
+        return self._floors is not None and not job.state.promoted and self._floors.has_earned(job, floor)
 
 
 def _open_to(job: Job, endpoint: Endpoint, now_s: float) -> int:

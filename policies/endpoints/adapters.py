@@ -24,7 +24,7 @@ class Adapters:
     def admits(self, job: Job) -> bool:
         if job.adapter is None or self.limit is None:
             return True
-        if self._next and self._next.phase is not Phase.WAITING:
+        if self._next and self._next.state.phase is not Phase.WAITING:
             self._next = self._leaving = None
         if job.adapter in self._running:
             return job.adapter != self._leaving
@@ -35,7 +35,7 @@ class Adapters:
         """For a job that it does not admit. Returns when to ask again."""
         turn_s = min(config.classes[job.service_class].ttft_s / 2, config.max_warm_wait_s)
         oldest = self._kept_out.get(job.adapter)
-        if oldest is None or oldest.phase is not Phase.WAITING:
+        if oldest is None or oldest.state.phase is not Phase.WAITING:
             self._kept_out[job.adapter] = oldest = job
         if (due_s := max(oldest.arrival_s, self._changed_s) + turn_s) > now_s:
             return due_s

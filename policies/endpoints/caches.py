@@ -56,7 +56,7 @@ class PromptCaches:
 
     def arrived(self, job: Job) -> None:
         session = self._session_of(job)
-        if session and (session.next_job is None or session.next_job.phase is Phase.DONE):
+        if session and (session.next_job is None or session.next_job.state.phase is Phase.DONE):
             session.next_job, session.gap_s = job, job.arrival_s - session.ended_s
 
     def started(self, job: Job, free_slots: int) -> None:
@@ -102,7 +102,7 @@ class PromptCaches:
                 or policy.outranks(first, step or session.last_job)
             ):
                 continue
-            if step and step.phase is Phase.WAITING and self.cached_tokens(step):
+            if step and step.state.phase is Phase.WAITING and self.cached_tokens(step):
                 return step
             if step is None and session.gap_s < eviction_s:
                 keep_s = max(_GAP_MARGIN * session.gap_s, _MIN_KEEP_S)

@@ -35,6 +35,8 @@ class Capacity:
     keeps_prompts: bool = False  # if `per_model`: it caches more than the one prompt in each slot
     one_model_at_a_time: bool = False  # said in advance; otherwise each pair is tried
     slots_by_queue: Mapping[QueueKey, int] = field(default_factory=dict)  # those that differ from `slots`
+    # While the driver is still searching for its slots: the model queues that were found to have no more.
+    found_full: frozenset[QueueKey] | None = None
     installed: frozenset[str] = frozenset()  # the models that it loads on demand
     models: frozenset[str] = frozenset()  # the base models that it always has; empty if it takes any name
     adapters: frozenset[str] = frozenset()  # the LoRA adapters that it has
@@ -47,6 +49,9 @@ class Capacity:
     healthy: bool = True
     sleep: Sleep = Sleep.AWAKE
     draining: bool = False  # it finishes what it has, and gets only what can run nowhere else
+
+    def may_have_more_slots(self, queue_key: QueueKey) -> bool:
+        return self.found_full is not None and queue_key not in self.found_full
 
 
 @dataclass(frozen=True, slots=True)

@@ -149,7 +149,7 @@ class Residency:
         """When the challenger takes the turn from a loaded model queue."""
         policy, defender = context.policy, context.firsts.get(holder)
         if not policy.keeps_warm:
-            return math.inf if defender and defender.order < challenger.order else context.now_s
+            return math.inf if defender and defender.state.order < challenger.state.order else context.now_s
         waiting_since_s = max(
             context.model_queues[challenger.queue_key].passed_over_since_s, self.loaded[holder]
         )

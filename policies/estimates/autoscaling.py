@@ -10,10 +10,9 @@ from statistics import fmean
 from typing import NamedTuple
 
 from policies.endpoints.capacity import Capacity, Load
-from policies.endpoints.endpoint import Endpoint
 from policies.job import Job, WaitReason
 from policies.queue_key import QueueKey
-from policies.scheduler import Scheduler
+from policies.view import BackendView, SchedulerView
 
 
 class EndpointLoad(NamedTuple):
@@ -29,18 +28,18 @@ class AutoscalingSignal(NamedTuple):
 
 
 def measure(
-    scheduler: Scheduler, engines: Mapping[str, EndpointLoad], target_wait_s: float
+    scheduler: SchedulerView, engines: Mapping[str, EndpointLoad], target_wait_s: float
 ) -> AutoscalingSignal:
     """The backends that are in use, and enough more to get through the queue within `target_wait_s`."""
     queued, limited = _waiting_by_queue(scheduler)
-    backlog = {endpoint for queue_key in queued for endpoint in scheduler.pool.serving(queue_key)}
+    backlog = {endpoint.name for queue_key in queued for endpoint in scheduler.serving(queue_key)}
 
-    def places(endpoint: Endpoint, queue_key: QueueKey) -> float:
-        sharers = scheduler.costs.of(queue_key).sharers
-        return _places(endpoint, engines[endpoint.name], queue_key, sharers, is_full=endpoint in backlog)
+    def places(endpoint: BackendView, queue_key: QueueKey) -> float:
+        sharers = scheduler.cost_model(queue_key).sharers
+        return _places(endpoint, engines[endpoint.name], queue_key, sharers, is_full=endpoint.name in backlog)
 
     backends = 0.0
-    for endpoint in scheduler.pool.endpoints.values():
+    for endpoint in scheduler.backends():
         used = 0.0
         for queue_key, jobs in _rivals(endpoint, engines[endpoint.name].capacity):
             room = places(endpoint, queue_key)
@@ -51,7 +50,7 @@ def measure(
 
     queued_s = 0.0
     for queue_key in queued.keys() | limited.keys():
-        room = fmean([places(endpoint, queue_key) for endpoint in scheduler.pool.serving(queue_key)] or [1.0])
+        room = fmean([places(endpoint, queue_key) for endpoint in scheduler.serving(queue_key)] or [1.0])
         queued_s += (sum(queued[queue_key]) + limited[queue_key]) / room
         # However long a request is, it can use only one place.
         backends += sum(min(size_s, target_wait_s) for size_s in queued[queue_key]) / target_wait_s / room
@@ -59,7 +58,7 @@ def measure(
 
 
 def _waiting_by_queue(
-    scheduler: Scheduler,
+    scheduler: SchedulerView,
 ) -> tuple[defaultdict[QueueKey, list[float]], defaultdict[QueueKey, float]]:
     """The sizes that another backend would help; and the sum of those held by their tenant's own limit."""
     queued: defaultdict[QueueKey, list[float]] = defaultdict(list)
@@ -74,23 +73,20 @@ def _waiting_by_queue(
         else:
             queued[job.queue_key].append(job.size_s)
     for job in paused:
-        queued[job.queue_key].append(max(job.size_s - job.served_s, job.size_s / 4))
+        queued[job.queue_key].append(max(job.size_s - job.state.served_s, job.size_s / 4))
     return queued, limited
 
 
-def _rivals(endpoint: Endpoint, capacity: Capacity) -> Iterator[tuple[QueueKey, list[Job]]]:
+def _rivals(endpoint: BackendView, capacity: Capacity) -> Iterator[tuple[QueueKey, list[Job]]]:
     """The running jobs, in groups that share places."""
-    if capacity.per_model:
-        yield from ((queue_key, list(jobs)) for queue_key, jobs in endpoint.slots.running.items())
-    elif endpoint.slots.running:
-        yield (
-            next(iter(endpoint.slots.running)),
-            [job for jobs in endpoint.slots.running.values() for job in jobs],
-        )
+    groups: dict[QueueKey | None, list[Job]] = {}
+    for job in endpoint.running():
+        groups.setdefault(job.queue_key if capacity.per_model else None, []).append(job)
+    return ((jobs[0].queue_key, jobs) for jobs in groups.values())
 
 
 def _places(
-    endpoint: Endpoint, engine: EndpointLoad, queue_key: QueueKey, sharers: float, *, is_full: bool
+    endpoint: BackendView, engine: EndpointLoad, queue_key: QueueKey, sharers: float, *, is_full: bool
 ) -> float:
     """How many requests it runs at once. A batching engine often fills up well short of its limit."""
     capacity, load = engine
@@ -98,8 +94,8 @@ def _places(
         return capacity.slots_by_queue.get(queue_key, capacity.slots)
     if load and load.waiting:
         return max(load.running, sharers)
-    running = max(load.running if load else 0, endpoint.slots.used, 1)  # its own count has every replica's
+    running = max(load.running if load else 0, endpoint.running_count, 1)  # its own count has every replica's
     if is_full:
         return max(running, sharers)
-    limit = max(endpoint.batch.limit if endpoint.batch else capacity.slots, running)
+    limit = max(endpoint.slots(queue_key) if endpoint.capacity.adaptive else capacity.slots, running)
     return min(limit, running / load.kv_used) if load and load.kv_used else limit

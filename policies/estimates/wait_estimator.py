@@ -20,9 +20,9 @@ def remaining_s(job: Job, costs: CostModels, now_s: float) -> float:
 
 
 def _remaining_s(job: Job, cost: CostModel, now_s: float) -> float:
-    if tokens := job.produced_tokens(now_s):
+    if tokens := job.progress.tokens:
         return cost.seconds(0, job.length.remaining(tokens))
-    elapsed_s = now_s - job.started_s if job.started_s is not None else 0.0
+    elapsed_s = now_s - job.state.started_s if job.state.started_s is not None else 0.0
     return max(job.size_s - elapsed_s, job.size_s / 4)
 
 

@@ -54,6 +54,8 @@ class Pauses:
                 if endpoint.adapters.admits(waiter.job)
                 for job in endpoint.slots.running.get(queue_key, ())
                 if self._is_rested(job, now_s)
+                and job.state.prefill_worker is None
+                and not endpoint.capacity.may_have_more_slots(queue_key)
             ]
             choice = victims.choose_stop(waiter, running, self._costs.of(queue_key), policy, now_s)
             if isinstance(choice, Stop):
@@ -93,18 +95,18 @@ class Pauses:
 
     def is_awaited(self, job: Job) -> bool:
         """Whether the job for whose sake this one is being stopped still has no slot."""
-        return job in self._stopping and self._stopping[job][1].phase in (Phase.WAITING, Phase.PAUSED)
+        return job in self._stopping and self._stopping[job][1].state.phase in (Phase.WAITING, Phase.PAUSED)
 
     def pause(self, job: Job, endpoint: Endpoint, now_s: float) -> None:
         _, waiter, config = self._stopping[job]
         self.paused[job] = victims.pause(job, endpoint, waiter, self._costs.of(job.queue_key), config, now_s)
 
     def unpause(self, job: Job, now_s: float) -> None:
-        job.paused_s += now_s - self.paused.pop(job).since_s
+        job.state.paused_s += now_s - self.paused.pop(job).since_s
 
     def keep_running(self, job: Job, now_s: float) -> None:
-        if self._stopping.pop(job, None) and job.started_s is not None:
-            self._resting_until_s[job] = now_s + max(_MIN_REST_S, (now_s - job.started_s) / 4)
+        if self._stopping.pop(job, None) and job.state.started_s is not None:
+            self._resting_until_s[job] = now_s + max(_MIN_REST_S, (now_s - job.state.started_s) / 4)
 
     def attempt_ended(self, job: Job) -> None:
         self._stopping.pop(job, None)

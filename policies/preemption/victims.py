@@ -51,13 +51,16 @@ def choose_stop(
     look_at_s, config = math.inf, policy.config.pausing
     assert config
     for job in running:
-        how = job.progress.interruption() if job.progress else Interruption.NONE
+        how = job.progress.interruption
         if not _may_stop(waiter.job, job, how, policy, config):
             continue
         if how is Interruption.RESTART and not _can_queue_again(job, policy, now_s + waiter.job.size_s):
             continue
-        assert job.started_s is not None
-        elapsed_s, prefill_s = now_s - job.started_s, cost.seconds(job.prompt_tokens - job.cached_tokens, 0)
+        assert job.state.started_s is not None
+        elapsed_s, prefill_s = (
+            now_s - job.state.started_s,
+            cost.seconds(job.prompt_tokens - job.cached_tokens, 0),
+        )
         # The longer an answer has run, the longer it takes for that to change the picture.
         look_at_s = min(
             look_at_s,
@@ -76,12 +79,12 @@ def choose_stop(
 def pause(
     job: Job, endpoint: Endpoint, waiter: Job, cost: CostModel, config: PauseConfig, now_s: float
 ) -> Paused:
-    tokens = job.produced_tokens(now_s)
+    tokens = job.progress.tokens
     price_s = cost.resume_s(job.prompt_tokens + tokens)
     due_s = now_s + _allowance_s(job, waiter, tokens, cost, config, now_s) - price_s
-    job.pauses += 1
-    job.resumed_tokens = job.prompt_tokens + tokens
-    job.repeated_s += price_s
+    job.state.pauses += 1
+    job.state.resumed_tokens = job.prompt_tokens + tokens
+    job.state.repeated_s += price_s
     job.size_s = price_s + cost.cost_s(0, job.length.remaining(tokens))
     return Paused(job, endpoint, now_s, due_s, price_s + cost.seconds(0, job.length.index(tokens)))
 
@@ -93,7 +96,7 @@ def yields_to(paused: Paused, first: Job, owed_s: float, now_s: float) -> bool:
     rank, own_rank = precedence.rank(first), precedence.rank(paused.job)
     if rank != own_rank:
         return rank < own_rank
-    return first.order < paused.job.order and _ADVANTAGE * first.size_s < paused.index_s
+    return first.state.order < paused.job.state.order and _ADVANTAGE * first.size_s < paused.index_s
 
 
 def _may_stop(waiter: Job, job: Job, how: Interruption, policy: Policy, config: PauseConfig) -> bool:
@@ -104,10 +107,11 @@ def _may_stop(waiter: Job, job: Job, how: Interruption, policy: Policy, config: 
         return (
             classes == (ServiceClass.INTERACTIVE, ServiceClass.BATCH)
             and policy.outranks(waiter, job)
-            and not job.restarted
+            and not job.state.restarted
         )
     return (
-        CLASS_RANK[waiter.service_class] <= CLASS_RANK[job.service_class] and job.pauses < config.max_pauses
+        CLASS_RANK[waiter.service_class] <= CLASS_RANK[job.service_class]
+        and job.state.pauses < config.max_pauses
     )
 
 
@@ -126,12 +130,14 @@ def _restart_gain_s(waiter: Waiter, job: Job, cost: CostModel, decoding_s: float
 
 def _pause_gain_s(waiter: Waiter, job: Job, cost: CostModel, config: PauseConfig, now_s: float) -> float:
     """The wait that a pause would save, or zero if it would cost too much."""
-    tokens = job.produced_tokens(now_s)
+    tokens = job.progress.tokens
     if not tokens:
         return 0.0
     price_s = cost.resume_s(job.prompt_tokens + tokens)
     left_s = cost.seconds(0, job.length.index(tokens))
-    if job.repeated_s + price_s > _MAX_REPEATED_SHARE * (cost.seconds(job.prompt_tokens, tokens) + left_s):
+    if job.state.repeated_s + price_s > _MAX_REPEATED_SHARE * (
+        cost.seconds(job.prompt_tokens, tokens) + left_s
+    ):
         return 0.0
     if waiter.job.size_s + waiter.owed_s + price_s > _allowance_s(
         job, waiter.job, tokens, cost, config, now_s
@@ -139,7 +145,7 @@ def _pause_gain_s(waiter: Waiter, job: Job, cost: CostModel, config: PauseConfig
         return 0.0
     if waiter.overdue_on or waiter.job.service_class is not job.service_class:
         return left_s if left_s > price_s else 0.0
-    if job.order < waiter.job.order:  # it has aged past being overtaken
+    if job.state.order < waiter.job.state.order:  # it has aged past being overtaken
         return 0.0
     worth_it = left_s > _ADVANTAGE * waiter.job.size_s + (_PRICE_WEIGHT + waiter.others) * price_s
     return left_s if worth_it else 0.0
@@ -149,10 +155,10 @@ def _allowance_s(
     job: Job, waiter: Job, tokens: float, cost: CostModel, config: PauseConfig, now_s: float
 ) -> float:
     """How long the job's stream may fall silent now."""
-    allowance_s = config.max_paused_s - job.paused_s
+    allowance_s = config.max_paused_s - job.state.paused_s
     if job.deadline_s is not None:
         allowance_s = min(allowance_s, job.deadline_s - now_s - cost.seconds(0, job.length.remaining(tokens)))
     if job.service_class is waiter.service_class is ServiceClass.INTERACTIVE:
-        unread_s = tokens / _READING_TOKENS_PER_S - cost.seconds(0, tokens) - job.paused_s
+        unread_s = tokens / _READING_TOKENS_PER_S - cost.seconds(0, tokens) - job.state.paused_s
         return min(allowance_s, max(unread_s, config.reader_grace_s))
     return allowance_s

@@ -62,7 +62,7 @@ class BlockedQueue:
             key = awaited, None, job.service_class
         if key not in self._heaps:
             self._heaps[key] = Heap()
-        self._heaps[key].push(job, job.order)
+        self._heaps[key].push(job, job.state.order)
         self._keys[job] = key
         self.work_s[awaited] = self.work_s.get(awaited, 0.0) + job.size_s
 

@@ -44,13 +44,13 @@ class Floors(Strict):
 
     def started(self, job: Job, waiting: Collection[ServiceClass]) -> None:
         if passed := any(CLASS_RANK[other] < CLASS_RANK[job.service_class] for other in waiting):
-            self._on_floor.add(job.order[1])
+            self._on_floor.add(job.state.order[1])
         self._accounts[job.service_class].started(job.size_s, passed=passed)
         self._pay_others(job, job.size_s, waiting)
 
     def corrected(self, job: Job, extra_s: float, waiting: Collection[ServiceClass]) -> None:
-        self._accounts[job.service_class].corrected(extra_s, passed=job.order[1] in self._on_floor)
-        self._on_floor.discard(job.order[1])
+        self._accounts[job.service_class].corrected(extra_s, passed=job.state.order[1] in self._on_floor)
+        self._on_floor.discard(job.state.order[1])
         self._pay_others(job, extra_s, waiting)
 
     def _pay_others(self, job: Job, seconds: float, waiting: Collection[ServiceClass]) -> None:

@@ -37,7 +37,7 @@ class _ClassQueue:
         return bool(self._in_credit or self._debtors)
 
     def push(self, job: Job) -> None:
-        (self.jobs.get(job.tenant) or self.jobs.setdefault(job.tenant, Heap())).push(job, job.order)
+        (self.jobs.get(job.tenant) or self.jobs.setdefault(job.tenant, Heap())).push(job, job.state.order)
         self.file(job.tenant)
 
     def discard(self, job: Job) -> None:
@@ -107,13 +107,13 @@ class _ClassQueue:
 
     def note_debtors_passed_by(self, job: Job) -> None:
         for tenant in islice(self._debtors, _MAX_DEBTORS_NOTED):
-            if tenant != job.tenant and (first := self.jobs[tenant].first()) and first[0] < job.order:
-                first[1].wait_reasons |= WaitReason.TENANT_DEBT
+            if tenant != job.tenant and (first := self.jobs[tenant].first()) and first[0] < job.state.order:
+                first[1].state.wait_reasons |= WaitReason.TENANT_DEBT
 
 
 def _queue_of(job: Job) -> ServiceClass | None:
     """Promoted jobs have a queue of their own, in which nobody is ever charged."""
-    return None if job.promoted else job.service_class
+    return None if job.state.promoted else job.service_class
 
 
 def _unseen(jobs: Iterator[Job], seen: set[Job]) -> Iterator[Job]:
@@ -143,7 +143,7 @@ class ModelQueue:
 
     def add(self, job: Job) -> None:
         self._count += 1
-        self._promotions += job.promoted
+        self._promotions += job.state.promoted
         queue = self._queues.get(_queue_of(job)) or self._queues.setdefault(_queue_of(job), _ClassQueue())
         queue.count += 1
         queue.push(job)
@@ -168,7 +168,7 @@ class ModelQueue:
         queue = self._queues[_queue_of(job)]
         if job in self.blocked:
             self.blocked.remove(job)
-        job.order = order
+        job.state.order = order
         queue.push(job)
 
     def first(self, at_limit: Container[str], typical_s: float) -> Job | None:
@@ -193,14 +193,14 @@ class ModelQueue:
     def before(self, job: Job) -> Iterator[Job]:
         """The jobs with a smaller key, of tenants that can run."""
         for queue in self._queues.values():
-            yield from queue.before(job.order)
+            yield from queue.before(job.state.order)
 
     def reopen(self, tenant: str) -> None:
         """The tenant is no longer at its limit."""
         for queue in self._queues.values():
             queue.file(tenant)
             if (jobs := queue.jobs.get(tenant)) and (first := jobs.first()):
-                first[1].wait_reasons |= WaitReason.TENANT_LIMIT
+                first[1].state.wait_reasons |= WaitReason.TENANT_LIMIT
 
     def note_passed_by(self, job: Job) -> None:
         """Call before `started`."""
@@ -265,7 +265,7 @@ class ModelQueue:
             yield job
 
     def _order(self, first: Job) -> tuple[float, Order]:
-        return self.class_order.rank(first), first.order
+        return self.class_order.rank(first), first.state.order
 
     def _charge_tenant(self, job: Job, seconds: float, typical_s: float) -> None:
         if self._policy.shares_by_tenant and (queue := self._queues.get(job.service_class)):

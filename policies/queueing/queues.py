@@ -33,7 +33,7 @@ class Queues:
         self._patience_ends: Heap[float, Job] = Heap()
 
     def add(self, job: Job, now_s: float) -> None:
-        job.phase = Phase.WAITING
+        job.state.phase = Phase.WAITING
         if job.queue_key not in self.model_queues:
             self.model_queues[job.queue_key] = ModelQueue(
                 self.policy, self._class_order(self.policy.config), now_s
@@ -56,7 +56,7 @@ class Queues:
         self._patience_ends.discard(job)
         self._late_at.discard(job)
         model_queue.remove(job)
-        job.promoted, job.order = True, (-math.inf, job.order[1])
+        job.state.promoted, job.state.order = True, (-math.inf, job.state.order[1])
         model_queue.add(job)
 
     def first(self, name: QueueKey) -> Job | None:
@@ -112,18 +112,18 @@ class Queues:
 
     def set_aside(self, job: Job, awaited: Awaited, until_s: float) -> None:
         if isinstance(awaited, BetterBackend):
-            job.wait_reasons |= WaitReason.BETTER_BACKEND
-            job.set_aside_until_s = min(job.set_aside_until_s, until_s)
-            self._patience_ends.push(job, job.set_aside_until_s)
+            job.state.wait_reasons |= WaitReason.BETTER_BACKEND
+            job.state.set_aside_until_s = min(job.state.set_aside_until_s, until_s)
+            self._patience_ends.push(job, job.state.set_aside_until_s)
         else:
-            job.wait_reasons |= WaitReason.OWN_BACKEND
+            job.state.wait_reasons |= WaitReason.OWN_BACKEND
         self.model_queues[job.queue_key].set_aside(job, awaited)
 
     def recall_impatient(self, now_s: float) -> float:
         """Returns to their queues the jobs that will wait no longer for a better backend. Says when next."""
         while (first := self._patience_ends.first()) and first[0] <= now_s:
             self._patience_ends.discard(job := first[1])
-            self.model_queues[job.queue_key].refile(job, job.order)
+            self.model_queues[job.queue_key].refile(job, job.state.order)
         return first[0] if first else math.inf
 
     def demote_late(self, now_s: float) -> None:
@@ -132,14 +132,14 @@ class Queues:
             job = first[1]
             self._late_at.discard(job)
             max_wait_s = self.policy.config.classes[job.service_class].max_wait_s
-            job.late = True
+            job.state.late = True
             self.model_queues[job.queue_key].refile(
-                job, (job.order[0] + min(max_wait_s, _LONGEST_YIELD_S), job.order[1])
+                job, (job.state.order[0] + min(max_wait_s, _LONGEST_YIELD_S), job.state.order[1])
             )
 
     def _late_at_s(self, job: Job) -> float:
         """With a few slots most waits are longer than any target, and yielding would only undo the aging."""
-        if not self.policy.yields_when_late or job.started_s is not None or job.promoted:
+        if not self.policy.yields_when_late or job.state.started_s is not None or job.state.promoted:
             return math.inf
         batches = [endpoint.batch for endpoint in self.pool.serving(job.queue_key) if endpoint.batch]
         if not batches:

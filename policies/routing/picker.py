@@ -52,7 +52,7 @@ class Picker:
             for job in model_queue.blocked.firsts():
                 route = self._router.route(job, model_queue.blocked.work_s, offer, now_s)
                 if route.endpoints:
-                    model_queue.refile(job, job.order)
+                    model_queue.refile(job, job.state.order)
                 look_at_s = min(look_at_s, route.look_at_s)
         return look_at_s
 
@@ -79,10 +79,10 @@ class Picker:
                 elif taker is first or not self._may_run(taker, endpoint):
                     return Pick(first, endpoint, route)
                 else:
-                    first.wait_reasons |= WaitReason.KEPT_SLOT
+                    first.state.wait_reasons |= WaitReason.KEPT_SLOT
                     return Pick(taker, endpoint)
-            if reason and reason not in first.wait_reasons:
-                first.wait_reasons |= reason
+            if reason and reason not in first.state.wait_reasons:
+                first.state.wait_reasons |= reason
             if len(firsts) > 1 and not route.endpoints:
                 spoken_for.update(each for each in queues.pool.candidates(first) if each.batch)
         return Wait(look_at_s)
@@ -99,9 +99,9 @@ def _order(first: Job, context: PickContext) -> tuple[float, float, tuple[float,
     """Between model queues, one that has been passed over for too long comes next after the promoted."""
     policy, since_s = context.policy, context.model_queues[first.queue_key].passed_over_since_s
     if (rank := policy.rank(first)) == precedence.PROMOTED:
-        return rank, rank, first.order
+        return rank, rank, first.state.order
     overdue = policy.keeps_warm and context.now_s - since_s >= policy.config.max_warm_wait_s
-    return since_s if overdue else math.inf, rank, first.order
+    return since_s if overdue else math.inf, rank, first.state.order
 
 
 def _taker_of(endpoint: Endpoint, first: Job, offer: Offer, context: PickContext) -> Job | Wait:

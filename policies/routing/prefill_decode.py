@@ -64,7 +64,7 @@ class PrefillDecodeRouter:
     def _ruled_out(self, job: Job, pool: list[Endpoint]) -> SplitReason | None:
         if self._config.split_mode is SplitMode.NEVER:
             return SplitReason.NEVER
-        if not job.may_split or job.started_s is not None:
+        if not job.may_split or job.state.started_s is not None:
             return SplitReason.INELIGIBLE
         return None if pool else SplitReason.POOL_DOWN
 

@@ -145,8 +145,8 @@ class Router:
         patience_s = self._config.max_warm_wait_s
         if free.batch:
             patience_s = min(patience_s, _PATIENCE_SHARE * self._config.classes[job.service_class].ttft_s)
-        until_s = min(job.arrival_s + patience_s, job.set_aside_until_s)
-        if not self._may_wait or until_s <= now_s or job.deadline_s is not None or job.promoted:
+        until_s = min(job.arrival_s + patience_s, job.state.set_aside_until_s)
+        if not self._may_wait or until_s <= now_s or job.deadline_s is not None or job.state.promoted:
             return None
         best, best_gain_s = None, 0.0
         for endpoint, saving_s in savings_s.items():
@@ -156,7 +156,9 @@ class Router:
             ):
                 continue
             ahead_s = (
-                0.0 if job.set_aside_until_s < math.inf else awaited_s.get(BetterBackend(endpoint.name), 0.0)
+                0.0
+                if job.state.set_aside_until_s < math.inf
+                else awaited_s.get(BetterBackend(endpoint.name), 0.0)
             )
             gain_s = saving_s - wait_estimator.next_free_s(
                 endpoint, job.queue_key, ahead_s, self._cost_model(job, endpoint), now_s

@@ -1,10 +1,10 @@
-"""One simulated request, as the proxy's relay would carry it."""
+"""One simulated request, as the proxy would carry it."""
 
 from dataclasses import dataclass
 
 from policies.config import ClassConfig
 from policies.estimates.cost_model import Served
-from policies.job import Interruption, Job, Outcome, ServiceClass
+from policies.job import Interruption, Job, Outcome, Progress, ServiceClass
 from policies.simulation.engine_model import EngineJob, EngineModel
 from policies.simulation.report import Row
 from policies.simulation.workload import Request
@@ -39,6 +39,7 @@ class Call:
         self._backend_s = 0.0
         self._first_start_s: float | None = None
         self._first_token_s: float | None = None
+        streams = request.streams and request.output_tokens > 0
         self.job = Job(
             id=str(place),
             arrival_s=now_s,
@@ -50,40 +51,37 @@ class Call:
             adapter=request.adapter,
             blocks=request.blocks,
             block_tokens=request.block_tokens,
-            streams=request.streams and request.output_tokens > 0,
+            streams=streams,
             may_split=request.output_tokens > 0,
             session=request.session,
             deadline_s=None if request.deadline_s is None else now_s + request.deadline_s,
             prompt_tokens=request.prompt_tokens,
             answers=1 if request.output_tokens else 0,
             length=request.length,
-            progress=self,
+            progress=Progress(interruption=Interruption.PAUSE if streams else Interruption.NONE),
         )
 
-    def produced_tokens(self, now_s: float) -> float:
-        if self.attempt is None or not self._request.streams:
-            return self._tokens
-        tokens = self._backend.tokens_produced(self.attempt, now_s)
-        return self._tokens + tokens if tokens else 0
-
-    def interruption(self) -> Interruption:
-        return Interruption.PAUSE if self.job.streams else Interruption.NONE
+    def push_progress(self, now_s: float) -> None:
+        """An unstreamed answer shows nothing while it runs."""
+        if self.attempt and self.job.streams:
+            tokens = self._backend.tokens_produced(self.attempt, now_s)
+            self.job.progress.tokens = self._tokens + tokens if tokens else 0
 
     def begin_remote_prefill(self, worker: EngineModel, now_s: float) -> EngineJob:
-        """The prefill leg of a split attempt. Its one token is thrown away."""
+        """The remote prefill of a split attempt. Its one token is thrown away."""
         request, self._first_start_s, self._split = self._request, now_s, True
-        leg = EngineJob(
+        prefill = EngineJob(
             request.prompt_tokens,
             1,
             blocks=request.blocks,
             block_tokens=request.block_tokens,
             adapter=request.adapter,
         )
-        worker.submit(leg, now_s)
-        return leg
+        worker.submit(prefill, now_s)
+        return prefill
 
     def begin_attempt(self, backend: EngineModel, now_s: float) -> EngineJob:
-        request, self._backend, self._backend_name = self._request, backend, self.job.assignments[0]
+        request, self._backend, self._backend_name = self._request, backend, self.job.state.backends[0]
         if self._first_start_s is None:
             self._first_start_s = now_s
         self.attempt = EngineJob(
@@ -97,15 +95,17 @@ class Call:
             received_tokens=request.prompt_tokens if self._split and not self._tokens else 0,
         )
         self._backend.submit(self.attempt, now_s)
+        self.job.progress.tokens = 0
         return self.attempt
 
     def end_attempt(self, now_s: float) -> Served:
         """Cuts the attempt off if it is still running."""
-        attempt, started_s = self.attempt, self.job.started_s
+        attempt, started_s = self.attempt, self.job.state.started_s
         assert attempt and started_s is not None
         self._backend.cancel(attempt, now_s)
         self.attempt = None
         self._tokens += attempt.final_tokens
+        self.job.progress.tokens = self._tokens
         self._backend_s += now_s - started_s
         whole = self._tokens == self._request.output_tokens
         served = Served(attempt.prompt_tokens, attempt.final_tokens, whole=whole)
@@ -133,6 +133,6 @@ class Call:
             backend=self._backend_name,
             cached_tokens=self._cached_tokens,
             split=self._split,
-            pauses=job.pauses,
-            paused_s=job.paused_s,
+            pauses=job.state.pauses,
+            paused_s=job.state.paused_s,
         )

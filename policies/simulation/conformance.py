@@ -44,7 +44,7 @@ def _keys_repeat(policy: type[Policy]) -> None:
 def _jobs_are_untouched(policy: type[Policy]) -> None:
     instance = policy(CONFIG)
     for job in _jobs():
-        before = replace(job)
+        before = replace(job, progress=replace(job.progress), state=replace(job.state))
         instance.key(job)
         for name in (field.name for field in fields(Job)):
             require(getattr(job, name) == getattr(before, name), f"key() changed job.{name}")

@@ -30,6 +30,7 @@ from policies.queue_key import QueueKey
 from policies.scheduler import Scheduler
 from policies.simulation.grantor import Grantor
 from policies.simulation.workload import exactly
+from policies.view import SchedulerView
 
 CONFIG = SchedulerConfig(
     stretch=2.0,
@@ -107,6 +108,7 @@ class InvariantFuzzer:
         self._schedulers = [Scheduler(policies[0](CONFIG), each) for each in allocators] or [
             Scheduler(policies[0](CONFIG))
         ]
+        self._views = list(map(SchedulerView, self._schedulers))
         self._owners: dict[Job, Scheduler] = {}
         self._waiting: list[Job] = []
         self._ended: list[Job] = []
@@ -167,12 +169,11 @@ class InvariantFuzzer:
         if self._swaps_models:
             job.queue_key, job.session = rng.choice(_QUEUE_KEYS), rng.choice((None, 1, 2))
         self._owners[job] = scheduler = rng.choice(self._schedulers)
-        most = max(
-            CONFIG.max_requests, scheduler.waiting_count
-        )  # a requeued job returns even to a full queue
+        view = SchedulerView(scheduler)
+        most = max(CONFIG.max_requests, view.waiting_count)  # a requeued job returns even to a full queue
         self._waiting.append(job)
         self._tell(events.Submit(job))
-        require(scheduler.waiting_count <= most, "the queue grew past its limit")
+        require(view.waiting_count <= most, "the queue grew past its limit")
 
     def _complete(self) -> None:
         if running := self._running():
@@ -225,23 +226,25 @@ class InvariantFuzzer:
         for decision in scheduler.handle(event, self._now_s):
             require(decision.job in self._waiting, "a request that was not waiting was started or refused")
             if isinstance(decision, Start):
-                self._start(decision.job)
+                self._start(decision.job, decision.backend)
             elif isinstance(decision, Refuse):
                 self._end(decision.job, decision.outcome)
 
     def _settle(self) -> None:
         if self._grantor:
             self._grantor.settle(self._now_s)
-        waiting_count = sum(each.waiting_count for each in self._schedulers)
+        waiting_count = sum(each.waiting_count for each in self._views)
         require(waiting_count == len(self._waiting), "a waiting request was lost")
-        running = {job for each in self._schedulers for job in each.pool.running()}
+        running = {job for each in self._views for job in each.running()}
         require(running == set(self._running()), "a slot leaked")
-        require(all(job.phase is Phase.DONE for job in self._ended[-8:]), "a request outlived its ending")
+        require(
+            all(job.state.phase is Phase.DONE for job in self._ended[-8:]), "a request outlived its ending"
+        )
         self._check_idle_slots()
 
-    def _start(self, job: Job) -> None:
-        backend = self._backends[job.assignments[0]]
-        require(job.assignments[0] in self._usable(), "a request went to an unhealthy backend")
+    def _start(self, job: Job, name: str) -> None:
+        backend = self._backends[name]
+        require(name in self._usable(), "a request went to an unhealthy backend")
         require(backend.has_slot(job.queue_key), "a backend was given more than its slots")
         require(self._under_limit(job), "a tenant ran more than its limit")
         self._waiting.remove(job)
@@ -252,7 +255,7 @@ class InvariantFuzzer:
             return
         for other in self._waiting:
             if self._line_of(other) == self._line_of(job) and not self._awaits_a_better_backend(other):
-                require(job.order < other.order, "a request went ahead of a smaller key")
+                require(job.state.order < other.state.order, "a request went ahead of a smaller key")
                 if (later_s := job.arrival_s - other.arrival_s) > 0:
                     sizes = later_s / other.size_s if other.size_s else math.inf
                     self.worst_overtaking = max(self.worst_overtaking, sizes)
@@ -285,7 +288,7 @@ class InvariantFuzzer:
         return self._owners[job], job.queue_key, job.service_class, job.tenant
 
     def _awaits_a_better_backend(self, job: Job) -> bool:
-        return self._now_s <= job.set_aside_until_s <= job.arrival_s + CONFIG.max_warm_wait_s
+        return self._now_s <= job.state.set_aside_until_s <= job.arrival_s + CONFIG.max_warm_wait_s
 
     def _running(self) -> list[Job]:
         return [job for backend in self._backends.values() for job in backend.running]
@@ -299,4 +302,4 @@ class InvariantFuzzer:
         return sum(other.tenant == job.tenant for other in self._running()) < job.quota.max_running
 
     def _is_loading(self, name: str) -> bool:
-        return any(each.pool.endpoints[name].residency.loading is not None for each in self._schedulers)
+        return any(each.backend(name).loading is not None for each in self._views)

@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 
 from policies import events
 from policies.config import UNLIMITED, Routing
-from policies.decisions import Decision, Start, Stop
+from policies.decisions import Start, Stop
 from policies.endpoints.capacity import Capacity, Load, Role
 from policies.heap import Heap
 from policies.job import Job, Outcome
@@ -145,7 +145,7 @@ class _Simulation:
         elif due_s == arrival_s:
             self._arrive(heapq.heappop(self._arrivals)[1])
         elif due_s == wake_s:
-            self._carry_out(self._scheduler.handle(events.Tick(), now_s))
+            self._send(events.Tick())
         else:
             self._look()
         if self._look_at_s == math.inf and (
@@ -161,20 +161,20 @@ class _Simulation:
             elif event.kind is EventKind.FINISHED:
                 self._complete(self._attempts.pop(event.job))
             elif (call := self._attempts.get(event.job)) and call.job.streams:
-                self._carry_out(self._scheduler.handle(events.FirstToken(call.job), self._now_s))
+                self._send(events.FirstToken(call.job))
 
     def _hand_over(self, call: Call) -> None:
         """Transfers do not slow one another, or either engine."""
-        job, taker = call.job, self._engines[call.job.assignments[0]]
+        job, taker = call.job, self._engines[call.job.state.backends[0]]
         assert isinstance(taker, BatchingEngine)
         self._transfers.push(
             call, self._now_s + (job.prompt_tokens - job.cached_tokens) * taker.spec.transfer_s
         )
-        self._carry_out(self._scheduler.handle(events.Prefilled(job, ok=True), self._now_s))
+        self._send(events.Prefilled(job, ok=True))
 
     def _begin(self, call: Call) -> None:
-        backend = self._engines[call.job.assignments[-1]]
-        if len(call.job.assignments) > 1:
+        backend = self._engines[call.job.state.backends[-1]]
+        if call.job.state.prefill_worker:
             self._readings[call.begin_remote_prefill(backend, self._now_s)] = call
         else:
             self._attempts[call.begin_attempt(backend, self._now_s)] = call
@@ -184,24 +184,26 @@ class _Simulation:
         for name, each in self._engines.items():
             if isinstance(each, SlotEngine):
                 resident = frozenset(QueueKey.parse(name).model for name in each.resident_models)
-                self._carry_out(self._scheduler.handle(events.ReportResident(name, resident), now_s))
+                self._send(events.ReportResident(name, resident))
             elif self._scrapes:
                 stats = each.stats(now_s)
                 load = Load(stats.running, stats.waiting, stats.kv_used, stats.preemptions)
-                self._carry_out(self._scheduler.handle(events.ReportLoad(name, load), now_s))
+                self._send(events.ReportLoad(name, load))
 
     def _arrive(self, place: int) -> None:
         call = Call(place, self._requests[place], self._now_s)
         self._calls[call.job] = call
-        self._carry_out(self._scheduler.handle(events.Submit(call.job), self._now_s))
+        self._send(events.Submit(call.job))
 
     def _complete(self, call: Call) -> None:
         served = call.end_attempt(self._now_s)
         self._settle(call, Outcome.COMPLETED)
-        self._carry_out(self._scheduler.handle(events.Finish(call.job, served), self._now_s))
+        self._send(events.Finish(call.job, served))
 
-    def _carry_out(self, decisions: Iterable[Decision]) -> None:
-        for decision in decisions:
+    def _send(self, event: events.Event) -> None:
+        for call in self._attempts.values():
+            call.push_progress(self._now_s)
+        for decision in self._scheduler.handle(event, self._now_s):
             call = self._calls[decision.job]
             if isinstance(decision, Start):
                 self._begin(call)
@@ -215,9 +217,7 @@ class _Simulation:
         if attempt is None or attempt.ended_s is not None:  # it ends at this very instant
             return
         del self._attempts[attempt]
-        self._carry_out(
-            self._scheduler.handle(events.Stopped(call.job, call.end_attempt(self._now_s)), self._now_s)
-        )
+        self._send(events.Stopped(call.job, call.end_attempt(self._now_s)))
 
     def _settle(self, call: Call, outcome: Outcome) -> None:
         del self._calls[call.job]

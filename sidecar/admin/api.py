@@ -119,7 +119,7 @@ def create_app(
     @api.get("/api/v1/queue")
     async def queue() -> Response:
         """Every waiting and running request. It ranks the whole queue, so poll it sparingly."""
-        view = queue_view(dispatcher.scheduler, asyncio.get_running_loop().time())
+        view = queue_view(dispatcher.view, asyncio.get_running_loop().time())
         return Response(orjson.dumps(view), media_type="application/json")
 
     @api.get("/api/v1/benefit")

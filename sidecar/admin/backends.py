@@ -3,7 +3,7 @@
 from fastapi import APIRouter, HTTPException
 
 from policies.endpoints.capacity import Condition
-from policies.scheduler import Scheduler
+from policies.view import SchedulerView
 from sidecar.admin.description import problems
 from sidecar.admin.journal import Journal
 from sidecar.admin.views import BackendView
@@ -15,7 +15,7 @@ _UNKNOWN = "no backend has this name"
 
 
 class BackendViews:
-    def __init__(self, scheduler: Scheduler, fleet: Fleet, monitor: Monitor, journal: Journal) -> None:
+    def __init__(self, scheduler: SchedulerView, fleet: Fleet, monitor: Monitor, journal: Journal) -> None:
         self._scheduler, self._fleet, self._monitor, self._journal = scheduler, fleet, monitor, journal
 
     def all(self) -> list[BackendView]:
@@ -23,7 +23,7 @@ class BackendViews:
 
     def of(self, backend: Backend) -> BackendView:
         track = self._monitor.tracks.get(backend.name)
-        endpoint = self._scheduler.pool.endpoints[backend.name]
+        endpoint = self._scheduler.backend(backend.name)
         return {
             "name": backend.name,
             "kind": backend.engine.kind if backend.detected else None,
@@ -34,7 +34,7 @@ class BackendViews:
             "leaving": backend.leaving,
             "idle": self._scheduler.is_idle(backend.name),
             "slots": self._fleet.slots(backend),
-            "running": endpoint.slots.used,
+            "running": endpoint.running_count,
             "models": backend.engine.models(),
             "load": backend.load,
             "metrics_problem": backend.metrics_problem,

@@ -8,12 +8,12 @@ import time
 from collections import defaultdict, deque
 from collections.abc import Iterable
 
-from policies.estimates import fcfs_baseline, wait_estimator
+from policies.estimates import fcfs_baseline
 from policies.estimates.fcfs_baseline import Steps
 from policies.job import CLASS_RANK, Job, Outcome, Phase
 from policies.ordering import Fifo
 from policies.queue_key import QueueKey
-from policies.scheduler import Scheduler
+from policies.view import SchedulerView
 from sidecar.admin.benefit_view import BenefitView, Entry, summarise
 from sidecar.fleet.fleet import Fleet
 from sidecar.proxy.authentication import Authenticator
@@ -29,7 +29,7 @@ _FRESH_S, _MAX_SHARE_OF_TIME, _PATIENCE_S = 1.0, 0.02, 0.25
 
 class Benefit:
     def __init__(
-        self, scheduler: Scheduler, fleet: Fleet, records: Records, authenticator: Authenticator
+        self, scheduler: SchedulerView, fleet: Fleet, records: Records, authenticator: Authenticator
     ) -> None:
         self._scheduler, self._fleet, self._records, self._authenticator = (
             scheduler,
@@ -52,7 +52,7 @@ class Benefit:
         entry.start_s, entry.end_s = arrival_s + record.queue_s, end_s
         entry.service_s, entry.compared = end_s - entry.start_s, record.outcome is Outcome.COMPLETED
         if record.pauses or record.restarted or record.retries or record.failovers:
-            speed = self._scheduler.costs.of(queue_key)
+            speed = self._scheduler.cost_model(queue_key)
             repeated_s = record.pauses * speed.resume_s(record.prompt_tokens + record.output_tokens / 2)
             entry.start_s = min(entry.start_s, end_s - record.backend_s)
             held_s = end_s - arrival_s - record.queue_s if record.restarted else math.inf
@@ -88,8 +88,8 @@ class Benefit:
         self._records.flush()
         unix_s, settled = time.time(), list(self._settled)
         waiting, paused = self._scheduler.waiting_and_paused()
-        begun = [(job, job.started_s, job.served_s) for job in self._scheduler.pool.running()]
-        begun += [(job, None, job.served_s) for job in paused]
+        begun = [(job, job.state.started_s, job.state.served_s) for job in self._scheduler.running()]
+        begun += [(job, None, job.state.served_s) for job in paused]
 
         pools: defaultdict[object, _Pool] = defaultdict(_Pool)
         for entry in settled:
@@ -111,26 +111,24 @@ class Benefit:
         """Reuses the last view's entries, since so many new ones would set off a full garbage collection."""
         policy, known, self._waiting = self._scheduler.policy, self._waiting, {}
         for job in jobs:
-            key, number = job.order
+            key, number = job.state.order
             if (entry := known.pop(number, None)) is None:
                 entry = self._entry(job, self._queue_key(job.model), job.arrival_s, job.expected_tokens)
             self._waiting[number] = entry
             entry.service_s, entry.in_order = job.size_s, type(policy) is Fifo
-            by_class = policy.class_order.has_precedence and not job.promoted
+            by_class = policy.class_order.has_precedence and not job.state.promoted
             pools[entry.pool].waiting.append(entry)
             pools[entry.pool].keys.append((CLASS_RANK[job.service_class] * by_class, key, number))
             yield
 
     def _begun(self, job: Job, started_s: float | None, served_s: float, now_s: float) -> Entry:
         """`started_s` is None for a paused job, which is taken to go on at once."""
-        queue_key, tokens = self._queue_key(job.model), job.produced_tokens(now_s)
+        queue_key, tokens = self._queue_key(job.model), job.progress.tokens
         entry = self._entry(job, queue_key, job.arrival_s, max(tokens + job.length.remaining(tokens), 0))
-        left_s = (
-            0.0 if job.phase is Phase.DONE else wait_estimator.remaining_s(job, self._scheduler.costs, now_s)
-        )
+        left_s = 0.0 if job.state.phase is Phase.DONE else self._scheduler.remaining_s(job, now_s)
         held_s = served_s + (0.0 if started_s is None else now_s - started_s)
-        entry.start_s, entry.end_s = max(now_s - held_s - job.paused_s, job.arrival_s), now_s + left_s
-        entry.service_s = max(held_s - job.repeated_s, 0.0) + left_s
+        entry.start_s, entry.end_s = max(now_s - held_s - job.state.paused_s, job.arrival_s), now_s + left_s
+        entry.service_s = max(held_s - job.state.repeated_s, 0.0) + left_s
         if served_s:
             entry.slots = self._slots(queue_key)
         return entry
@@ -163,18 +161,18 @@ class Benefit:
 
     def _width(self, queue_key: QueueKey, prompt_tokens: float, output_tokens: float) -> int:
         slots = kv_tokens = 0
-        for endpoint in self._scheduler.pool.serving(queue_key):
-            if endpoint.batch:
+        for endpoint in self._scheduler.serving(queue_key):
+            if endpoint.capacity.adaptive:
                 if not endpoint.capacity.kv_tokens:
                     return 1
                 slots, kv_tokens = (
-                    slots + endpoint.slots.limit(queue_key),
+                    slots + endpoint.slots(queue_key),
                     kv_tokens + endpoint.capacity.kv_tokens,
                 )
         return fcfs_baseline.width(prompt_tokens, output_tokens, slots, kv_tokens)
 
     def _slots(self, queue_key: QueueKey) -> int:
-        return sum(endpoint.slots.limit(queue_key) for endpoint in self._scheduler.pool.serving(queue_key))
+        return sum(endpoint.slots(queue_key) for endpoint in self._scheduler.serving(queue_key))
 
 
 @dataclasses.dataclass(slots=True)

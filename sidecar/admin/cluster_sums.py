@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from itertools import islice
 
-from policies.scheduler import Scheduler
+from policies.view import SchedulerView
 from sidecar.admin.cluster_views import (
     MAX_BACKENDS,
     MAX_ROWS,
@@ -21,10 +21,10 @@ from sidecar.fleet.fleet import Fleet
 from sidecar.proxy.drain import Drain
 
 
-async def summarise(instance: str, scheduler: Scheduler, fleet: Fleet, drain: Drain) -> ReplicaSummary:
+async def summarise(instance: str, scheduler: SchedulerView, fleet: Fleet, drain: Drain) -> ReplicaSummary:
     first = await first_in_line(scheduler, MAX_ROWS)
     now_s = asyncio.get_running_loop().time()
-    running, (waiting, paused) = list(scheduler.pool.running()), scheduler.waiting_and_paused()
+    running, (waiting, paused) = list(scheduler.running()), scheduler.waiting_and_paused()
     return {
         "name": f"{shown(socket.gethostname())}/{instance[:4]}",
         "draining": drain.begun,
@@ -35,7 +35,7 @@ async def summarise(instance: str, scheduler: Scheduler, fleet: Fleet, drain: Dr
         "backends": [
             {
                 "name": name,
-                "running": scheduler.pool.endpoints[name].slots.used,
+                "running": scheduler.backend(name).running_count,
                 "slots": fleet.slots(backend),
                 "healthy_for": int(backend.problem is None),
             }

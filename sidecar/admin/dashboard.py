@@ -29,7 +29,7 @@ class Dashboard:
         learner: Learner,
         drain: Drain,
     ) -> None:
-        scheduler, clustered = dispatcher.scheduler, settings.redis is not None
+        scheduler, clustered = dispatcher.view, settings.redis is not None
         self.journal = Journal(scheduler, records, authenticator)
         self.backends = BackendViews(scheduler, fleet, monitor, self.journal)
         self.policy = PolicySwitch(dispatcher, settings)

@@ -60,7 +60,13 @@ class Started(NamedTuple):
     def of(cls, job: Job) -> "Started":
         rank = CLASS_RANK[job.service_class]
         return cls(
-            job.started_s or 0.0, job.key, hash(job.queue_key), job.order[1], rank, job.size_s, job.promoted
+            job.state.started_s or 0.0,
+            job.key,
+            hash(job.queue_key),
+            job.state.order[1],
+            rank,
+            job.size_s,
+            job.state.promoted,
         )
 
 
@@ -90,27 +96,27 @@ class Story(NamedTuple):
 
     @classmethod
     def of(cls, job: Job, now_s: float, record: Record | None = None) -> "Story":
-        until_s = now_s if job.started_s is None else job.started_s
-        if record and job.started_s is not None:
+        until_s = now_s if job.state.started_s is None else job.state.started_s
+        if record and job.state.started_s is not None:
             until_s = job.arrival_s + record.queue_s
         return cls(
             job.key,
             hash(job.queue_key),
-            job.order[1],
+            job.state.order[1],
             job.service_class,
             job.size_s,
             job.arrival_s,
             until_s,
-            job.phase is not Phase.NEW,
-            job.started_s is not None,
-            job.wait_reasons,
-            job.late,
-            job.promoted,
-            job.loaded_model,
-            job.pauses,
-            job.restarted,
-            job.placed_on,
-            record.split if record else job.split_for,
+            job.state.phase is not Phase.NEW,
+            job.state.started_s is not None,
+            job.state.wait_reasons,
+            job.state.late,
+            job.state.promoted,
+            job.state.loaded_model,
+            job.state.pauses,
+            job.state.restarted,
+            job.state.placed_on,
+            record.split if record else job.state.split_for,
             len(record.retries) + record.failovers if record else 0,
             record.error if record and record.outcome in REFUSALS else None,
             bool(record and record.outcome is Outcome.CANCELLED and record.error),  # a leaver gets no error

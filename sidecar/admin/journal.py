@@ -6,7 +6,7 @@ from collections import Counter, deque
 
 from policies.bounded import Recent
 from policies.job import Job, Outcome, SplitReason
-from policies.scheduler import Scheduler
+from policies.view import SchedulerView
 from sidecar.admin.explaining import Started, Story
 from sidecar.admin.ring import Ring
 from sidecar.admin.rows import finished_row
@@ -21,13 +21,13 @@ _HOUR_S = 3600
 
 
 class Journal:
-    def __init__(self, scheduler: Scheduler, records: Records, authenticator: Authenticator) -> None:
+    def __init__(self, scheduler: SchedulerView, records: Records, authenticator: Authenticator) -> None:
         self._scheduler, self._records = scheduler, records
         self._loop = asyncio.get_running_loop()
         self._epoch_s = time.time() - self._loop.time()  # so that setting the clock bends no span
         self.started_at_s = self._sent_at_s = self.at_s()
         self.totals = Sums()
-        self.timeline = Timeline(self._scheduler.pool.endpoints)
+        self.timeline = Timeline(scheduler)
         self.tenants = Tenants(authenticator.lists)
         self.splits: Recent[str, Counter[SplitReason]] = Recent()
         self.starts: deque[Started] = deque(maxlen=5000)
@@ -50,7 +50,7 @@ class Journal:
             self.timeline.moved(moved, at_s)
         for job in started:
             self.timeline.started(job, at_s)
-            if not job.served_s:
+            if not job.state.served_s:
                 self.starts.append(Started.of(job))
         if self.timeline.loading:
             self.timeline.look_at_loads(at_s)

@@ -10,7 +10,7 @@ from prometheus_client.samples import Sample
 
 from policies.estimates import autoscaling
 from policies.job import ServiceClass, SplitReason
-from policies.scheduler import Scheduler
+from policies.view import SchedulerView
 from sidecar.config import Settings
 from sidecar.fleet.fleet import Fleet
 from sidecar.forecasting.forecaster import Forecaster
@@ -65,7 +65,7 @@ class WithoutTenants(Collector):
 class Metrics(Collector):
     def __init__(
         self,
-        scheduler: Scheduler,
+        scheduler: SchedulerView,
         fleet: Fleet,
         monitor: Monitor,
         authenticator: Authenticator,
@@ -173,7 +173,7 @@ class Metrics(Collector):
             if (track := self._monitor.tracks.get(name)) and "kv_used" in track.means:
                 kv_used.add_metric([name], track.means["kv_used"])
             up.add_metric([name], backend.problem is None)
-            running.add_metric([name], scheduler.pool.endpoints[name].slots.used)
+            running.add_metric([name], scheduler.backend(name).running_count)
             slots.add_metric([name], self._fleet.slots(backend))
         yield from (up, running, slots, kv_used)
 

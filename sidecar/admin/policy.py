@@ -5,6 +5,7 @@ from typing import Annotated
 
 from fastapi import APIRouter, Body, HTTPException
 
+from policies import events
 from policies.ordering import POLICIES
 from sidecar.admin.description import problems
 from sidecar.admin.views import PolicyView
@@ -40,7 +41,7 @@ class PolicySwitch:
         self._settings = settings
 
     def _adopt(self, name: str, settings: Settings) -> None:
-        self._dispatcher.set_policy(make_policy(name, settings.scheduler_config()))
+        self._dispatcher.send(events.SetPolicy(make_policy(name, settings.scheduler_config())))
         self._name = name
 
 

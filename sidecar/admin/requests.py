@@ -6,6 +6,7 @@ import math
 
 from fastapi import APIRouter, HTTPException
 
+from policies import events
 from policies.job import Job, Phase, WaitReason
 from sidecar.admin.description import problems
 from sidecar.admin.explaining import Story, why_placed, why_waited, why_waiting_now
@@ -24,7 +25,7 @@ _AMBIGUOUS = "several requests have this id; use a key"
 
 def request_routes(dispatcher: Dispatcher, tracker: Tracker, journal: Journal) -> APIRouter:
     router = APIRouter(prefix="/api/v1/requests", tags=["requests"])
-    in_flight, scheduler = tracker.in_flight, dispatcher.scheduler
+    in_flight, scheduler = tracker.in_flight, dispatcher.view
 
     def key_of(name: str) -> str:
         if name in in_flight or name in journal.settled:
@@ -40,7 +41,7 @@ def request_routes(dispatcher: Dispatcher, tracker: Tracker, journal: Journal) -
 
     def unfinished(name: str) -> InFlight:
         found = in_flight.get(key_of(name))
-        if found is None or found.job.phase is Phase.DONE:
+        if found is None or found.job.state.phase is Phase.DONE:
             raise HTTPException(409, "this request has already ended")
         return found
 
@@ -63,13 +64,13 @@ def request_routes(dispatcher: Dispatcher, tracker: Tracker, journal: Journal) -
             }
         job, now_s = in_flight[key].job, asyncio.get_running_loop().time()
         position, wait_s, holds, present = None, math.inf, None, []
-        if job.phase is not Phase.RUNNING:
+        if job.state.phase is not Phase.RUNNING:
             places = (place for each, *place in scheduler.waiting(now_s, _MAX_RANKED) if each is job)
             if place := next(places, None):
                 position, wait_s = int(place[0]), place[1]
-        if job.phase is Phase.WAITING:
+        if job.state.phase is Phase.WAITING:
             present = why_waiting_now(position, holds := scheduler.wait_reasons_now(job))
-            if not scheduler.pool.candidates(job):
+            if not scheduler.has_backend_for(job):
                 present.append("Every backend that could run it is draining.")
         live, story = live_row(job, now_s, position, wait_s), Story.of(job, now_s)
         return {
@@ -104,10 +105,10 @@ def request_routes(dispatcher: Dispatcher, tracker: Tracker, journal: Journal) -
         Its tenant's limit on running requests still holds, and a paused answer that is due goes on first.
         """
         job = unfinished(key).job
-        if job.phase is not Phase.WAITING:
-            raise HTTPException(409, f"this request is {job.phase}; only a waiting one can be promoted")
+        if job.state.phase is not Phase.WAITING:
+            raise HTTPException(409, f"this request is {job.state.phase}; only a waiting one can be promoted")
         limited = WaitReason.TENANT_LIMIT in scheduler.wait_reasons_now(job)
-        dispatcher.promote(job)
+        dispatcher.send(events.Promote(job))
         but = ", but it must wait until its tenant is under its limit of running requests" if limited else ""
         return _done("promoted", job, f"Promoted{but}.")
 

@@ -30,12 +30,14 @@ def named(job: Job) -> Named:
 
 
 def live_row(job: Job, now_s: float, position: int | None = None, wait_s: float = math.inf) -> LiveRequest:
-    state: Literal["waiting", "running", "paused"] = "paused" if job.phase is Phase.PAUSED else "waiting"
-    running_s, produced_tokens = job.served_s, 0.0
-    if job.started_s is not None:
-        produced_tokens = max(job.produced_tokens(now_s), job.resumed_tokens - job.prompt_tokens)
-        if job.phase is Phase.RUNNING:
-            state, running_s = "running", running_s + now_s - job.started_s
+    state: Literal["waiting", "running", "paused"] = (
+        "paused" if job.state.phase is Phase.PAUSED else "waiting"
+    )
+    running_s, produced_tokens = job.state.served_s, 0.0
+    if job.state.started_s is not None:
+        produced_tokens = max(job.progress.tokens, job.state.resumed_tokens - job.prompt_tokens)
+        if job.state.phase is Phase.RUNNING:
+            state, running_s = "running", running_s + now_s - job.state.started_s
     return {
         **named(job),
         "state": state,
@@ -46,9 +48,9 @@ def live_row(job: Job, now_s: float, position: int | None = None, wait_s: float 
         "eta_ms": milliseconds(wait_s) if wait_s < math.inf else None,
         "waited_ms": milliseconds(now_s - job.arrival_s - running_s),
         "running_ms": milliseconds(running_s),
-        "backend": job.assignments[0] if job.assignments else None,
-        "pauses": job.pauses,
-        "promoted": job.promoted,
+        "backend": job.state.backend,
+        "pauses": job.state.pauses,
+        "promoted": job.state.promoted,
     }
 
 

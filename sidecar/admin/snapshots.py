@@ -5,7 +5,7 @@ import math
 from itertools import islice
 
 from policies.job import Job
-from policies.scheduler import Scheduler
+from policies.view import SchedulerView
 from predictor.learning.accuracy import Accuracy
 from sidecar.admin.backends import BackendViews
 from sidecar.admin.journal import Journal
@@ -26,7 +26,7 @@ class Snapshots:
     def __init__(
         self,
         instance: str,
-        scheduler: Scheduler,
+        scheduler: SchedulerView,
         journal: Journal,
         backends: BackendViews,
         policy: PolicySwitch,
@@ -57,7 +57,7 @@ class Snapshots:
         scheduler, journal, totals = self._scheduler, self._journal, self._journal.totals
         waiting = await first_in_line(scheduler, _MAX_WAITING)
         now_s, at_s = asyncio.get_running_loop().time(), journal.at_s()
-        running = list(islice(scheduler.pool.running(), _MAX_RUNNING))
+        running = list(islice(scheduler.running(), _MAX_RUNNING))
         if now_s > self._scored_s + _ACCURACY_FRESH_S or self._accuracy.answers < _QUICK_ANSWERS:
             self._accuracy, self._scored_s = self._learner.accuracy.summary(), now_s
         return {
@@ -86,11 +86,11 @@ class Snapshots:
         }
 
 
-async def first_in_line(scheduler: Scheduler, limit: int) -> dict[Job, LiveRequest]:
+async def first_in_line(scheduler: SchedulerView, limit: int) -> dict[Job, LiveRequest]:
     """Ranked a few at a time: all at once would hold the proxy up for milliseconds."""
     rows, now_s = {}, asyncio.get_running_loop().time()
     for job, position, wait_s in scheduler.waiting(now_s, limit):
         rows[job] = live_row(job, now_s, position, wait_s)
         if len(rows) % _ROWS_AT_ONCE == 0:
             await asyncio.sleep(_REST_S)
-    return {job: row for job, row in rows.items() if job.phase == row["state"] != "running"}
+    return {job: row for job, row in rows.items() if job.state.phase == row["state"] != "running"}

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from policies.job import Job, Outcome
-from policies.scheduler import Scheduler
+from policies.view import SchedulerView
 from sidecar.admin.rows import REFUSALS, shown
 from sidecar.admin.views import Bucket, TenantView
 from sidecar.record import Record, milliseconds
@@ -133,7 +133,7 @@ class Tenants:
         key = name if has_row else None
         (sums.get(key) or sums.setdefault(key, Sums())).add(record)
 
-    def rows(self, scheduler: Scheduler, present: Iterable[Job], at_s: float) -> list[TenantView]:
+    def rows(self, scheduler: SchedulerView, present: Iterable[Job], at_s: float) -> list[TenantView]:
         """`present` gives a row to tenants that have yet to finish anything."""
         slices = [each for each in self._slices if each[0] > at_s // _SLICE_S - _SLICES]
         weights = {name: weight for _, _, each in slices for name, weight in each.items()}
@@ -149,7 +149,7 @@ class Tenants:
                 totals.get(name, totals[None]).absorb(each)
         waiting: dict[str | None, int] = {name: scheduler.waiting_count_of(name) for name in names}
         waiting[None] = scheduler.waiting_count - sum(waiting.values())
-        running = Counter(job.tenant if job.tenant in totals else None for job in scheduler.pool.running())
+        running = Counter(job.tenant if job.tenant in totals else None for job in scheduler.running())
         if not (waiting[None] or running[None] or totals[None] != Sums()):
             del totals[None]
         all_s, all_weight = sum(used_s.values()), sum(weights[name] for name in names)

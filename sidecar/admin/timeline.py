@@ -1,11 +1,10 @@
 """What each backend's slots have been doing. The scheduler counts slots; they are numbered only here."""
 
 import itertools
-from collections.abc import Mapping
 from typing import Literal
 
-from policies.endpoints.endpoint import Endpoint
 from policies.job import Job, Phase
+from policies.view import SchedulerView
 from sidecar.admin.ring import Ring
 from sidecar.admin.rows import shown
 from sidecar.admin.views import Span
@@ -14,9 +13,9 @@ MAX_SLOTS = 32
 
 
 class Timeline:
-    def __init__(self, endpoints: Mapping[str, Endpoint]) -> None:
+    def __init__(self, scheduler: SchedulerView) -> None:
         self.ended: Ring[Span] = Ring(3000, 300)
-        self._endpoints = endpoints
+        self._scheduler = scheduler
         self._numbers = itertools.count(1)
         self._taken: dict[str, int] = {}  # by backend: a bit for each slot in use
         self._open: dict[Job, list[Span]] = {}
@@ -29,7 +28,7 @@ class Timeline:
         for span in self._open.pop(job, ()):
             self._end(span, at_s)
         spans = []
-        for index, backend in enumerate(job.assignments):
+        for index, backend in enumerate(job.state.backends):
             taken = self._taken.get(backend, 0)
             if (slot := (~taken & (taken + 1)).bit_length() - 1) < MAX_SLOTS:
                 self._taken[backend] = taken | 1 << slot
@@ -38,18 +37,18 @@ class Timeline:
             return
         self._open[job] = spans
         backend = spans[0]["backend"]
-        if job in self._endpoints[backend].residency.loaders and job not in self.loading:
+        if self._scheduler.backend(backend).is_loading_for(job) and job not in self.loading:
             self.loading[job] = self._begin("load", job, backend, spans[0]["slot"], at_s)
 
     def moved(self, job: Job, at_s: float) -> None:
-        """Ends the spans of the claims that it has given up."""
+        """Ends the spans of the slots that it has given up."""
         kept = []
         for span in self._open.pop(job, ()):
-            if span["backend"] in job.assignments:
+            if span["backend"] in job.state.backends:
                 kept.append(span)
                 continue
             self._end(span, at_s)
-            if job.phase is Phase.PAUSED:
+            if job.state.phase is Phase.PAUSED:
                 kept.append(self._begin("pause", job, span["backend"], span["slot"], at_s))
         if kept:
             self._open[job] = kept
@@ -57,8 +56,8 @@ class Timeline:
     def look_at_loads(self, at_s: float) -> None:
         for job, span in list(self.loading.items()):
             if (
-                span["backend"] not in job.assignments
-                or self._endpoints[span["backend"]].residency.loading is None
+                span["backend"] not in job.state.backends
+                or self._scheduler.backend(span["backend"]).loading is None
             ):
                 self._end(self.loading.pop(job), at_s)
 

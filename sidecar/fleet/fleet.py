@@ -32,7 +32,7 @@ class Fleet:
         self.affinity = Affinity(self.backends)
         self.adapters = Adapters(self.check_soon)
         self._watchers = self.membership.watchers
-        self._pool = dispatcher.scheduler.pool
+        self._scheduler = dispatcher.view
 
     @property
     def ready(self) -> bool:
@@ -89,24 +89,20 @@ class Fleet:
         )
         if not able:
             return None
-        having = {endpoint.name for endpoint in self._pool.having(job)}
+        having = self._scheduler.having(job)
         return None if having <= able else (able & having or able)
 
     def slots(self, backend: Backend) -> int:
         """Known or learned; where models load on demand, those of the model with most."""
-        endpoint = self._pool.endpoints[backend.name]
+        endpoint = self._scheduler.backend(backend.name)
         if endpoint.capacity.per_model or backend.observe_only:
             return backend.engine.known_slots()
-        return endpoint.slots.limit(DEFAULT_QUEUE)
+        return endpoint.slots(DEFAULT_QUEUE)
 
     def contended(self, queue_key: QueueKey) -> None:
         for watcher in self._watchers.values():
             if watcher.search:
                 watcher.search.contended(queue_key)
-
-    def may_have_spare_slots(self, backend: Backend, queue_key: QueueKey) -> bool:
-        watcher = self._watcher_of(backend)
-        return watcher is not None and watcher.search is not None and watcher.search.is_open(queue_key)
 
     def dispatched_to(self, name: str) -> Backend:
         self._watchers[name].dispatched()

@@ -4,6 +4,7 @@ import asyncio
 import logging
 from collections.abc import Callable
 
+from policies import events
 from policies.endpoints.capacity import Load
 from sidecar.dispatcher import Dispatcher
 from sidecar.fleet.backend import Backend
@@ -29,7 +30,7 @@ class LoadFeed:
         self._has_work.set()
 
     async def run(self) -> None:
-        backend, endpoints = self._backend, self._dispatcher.scheduler.pool.endpoints
+        backend, scheduler = self._backend, self._dispatcher.view
         while True:
             self._has_work.clear()
             if backend.is_up and backend.engine.has_metrics and backend.capacity().adaptive:
@@ -39,7 +40,7 @@ class LoadFeed:
                 self._report(None)
             await asyncio.sleep(self._retry_s or backend.timings.busy_scrape_s)
             load = backend.load
-            if not (endpoints[backend.name].slots.used or (load and load.running + load.waiting)):
+            if not (scheduler.backend(backend.name).running_count or (load and load.running + load.waiting)):
                 await wait_at_most(self._has_work, _IDLE_INTERVAL_S)
 
     async def _scrape(self) -> None:
@@ -57,7 +58,7 @@ class LoadFeed:
     def _report(self, load: Load | None) -> None:
         if load or self._backend.load:
             self._backend.load = load
-            self._dispatcher.report_load(self._backend.name, load)
+            self._dispatcher.send(events.ReportLoad(self._backend.name, load))
 
     def _log_change(self, problem: str | None) -> None:
         backend, now_s = self._backend, asyncio.get_running_loop().time()

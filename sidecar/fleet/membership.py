@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 import httpx
 
+from policies import events
 from policies.job import Job, Phase
 from sidecar.config import ConfigError, Settings
 from sidecar.dispatcher import Dispatcher
@@ -179,25 +180,25 @@ class Membership:
         self.watchers[name] = watcher = Watcher(backend, self._dispatcher, self._on_check)
         watcher.publish()
         if old and old.load:
-            self._dispatcher.report_load(name, None)
+            self._dispatcher.send(events.ReportLoad(name, None))
         return watcher
 
     def _retire(self, name: str) -> None:
-        running, watcher = self._dispatcher.scheduler.pool.running(), self.watchers.pop(name)
+        running, watcher = self._dispatcher.view.running(), self.watchers.pop(name)
         del self.backends[name]
         watcher.stop()
-        self._retired[watcher] = [job for job in running if name in job.assignments]
+        self._retired[watcher] = [job for job in running if name in job.state.backends]
 
     async def _let_go(self) -> None:
         for name, backend in list(self.backends.items()):
             # While a change is pending, this may be the last backend, with its successor about to join.
             is_needed = self._changed.is_set() and len(self.backends) == 1
-            if backend.leaving and not is_needed and self._dispatcher.scheduler.is_idle(name):
+            if backend.leaving and not is_needed and self._dispatcher.view.is_idle(name):
                 self._retire(name)
-                self._dispatcher.remove_backend(name)
+                self._dispatcher.send(events.RemoveBackend(name))
                 log.info(f"{name} has left", extra={"fields": backend.log_fields()})
         for watcher, jobs in list(self._retired.items()):
-            if all(job.phase is Phase.DONE for job in jobs):
+            if all(job.state.phase is Phase.DONE for job in jobs):
                 await watcher.close()
                 del self._retired[watcher]
 

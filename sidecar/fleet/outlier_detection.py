@@ -46,14 +46,14 @@ class OutlierDetector:
 
     def look(self, running: Iterable[Job], now_s: float, *, loading: bool) -> None:
         """Silence adds up over requests, since the clients of a hung model give up one after another."""
-        before, self._tokens = self._tokens, {job: job.produced_tokens(now_s) for job in running}
+        before, self._tokens = self._tokens, {job: job.progress.tokens for job in running}
         since_s, self._looked_s = self._looked_s, now_s
         self._excused &= self._tokens.keys()
         if any(tokens > before.get(job, 0.0) for job, tokens in self._tokens.items()):
             self._usual_silence_s *= _USUAL_DECAY
             self.progressed()
         elif held := [job for job in self._tokens if job not in self._excused]:
-            waits = [(now_s - max(since_s, job.started_s or 0.0), job) for job in held]
+            waits = [(now_s - max(since_s, job.state.started_s or 0.0), job) for job in held]
             self._silent_s += max(wait_s for wait_s, _ in waits)
             self._suspicion += max(wait_s / self._patience_s(job, loading) for wait_s, job in waits)
 

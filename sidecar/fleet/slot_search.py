@@ -14,7 +14,7 @@ from cachetools import FIFOCache
 
 from policies.job import Job, Phase
 from policies.queue_key import QueueKey
-from policies.scheduler import Scheduler
+from policies.view import SchedulerView
 from sidecar.engines.base import Engine, SlotProbe
 
 _PATIENCE_S = 3.0
@@ -41,7 +41,7 @@ class SlotSearch:
         backend: str,
         engine: Engine,
         probe: SlotProbe,
-        scheduler: Scheduler,
+        scheduler: SchedulerView,
         on_found: Callable[[], None],
     ):
         self._backend = backend
@@ -59,9 +59,10 @@ class SlotSearch:
             self._tasks[queue_key] = task = asyncio.create_task(self._search(queue_key))
             task.add_done_callback(lambda _: self._tasks.pop(queue_key))
 
-    def is_open(self, queue_key: QueueKey) -> bool:
-        """The model queue may have more slots than we know of."""
-        return queue_key not in self._rests
+    @property
+    def found_full(self) -> frozenset[QueueKey]:
+        """Any other model queue may have more slots than we know of."""
+        return frozenset(self._rests)
 
     def forget(self) -> None:
         self._rests.clear()
@@ -92,9 +93,9 @@ class SlotSearch:
 
     def _holders(self, queue_key: QueueKey, *, careful: bool) -> list[Job]:
         """The requests that fill the model queue's known slots, or none if this is no time to probe."""
-        endpoint = self._scheduler.pool.endpoints[self._backend]
-        holders = list(endpoint.slots.holders(queue_key))
-        if len(holders) < endpoint.slots.limit(queue_key) or not all(job.answers for job in holders):
+        endpoint = self._scheduler.backend(self._backend)
+        holders = list(endpoint.holders(queue_key))
+        if len(holders) < endpoint.slots(queue_key) or not all(job.answers for job in holders):
             return []  # embedding models have one slot
         if self._would_undo_a_load(queue_key):
             return []
@@ -103,25 +104,24 @@ class SlotSearch:
         return holders
 
     def _would_undo_a_load(self, queue_key: QueueKey) -> bool:
-        residency = self._scheduler.pool.endpoints[self._backend].residency
-        return not (residency.is_ready(queue_key) or residency.loading == queue_key)
+        endpoint = self._scheduler.backend(self._backend)
+        return not (endpoint.needs_no_load(queue_key) or endpoint.loading == queue_key)
 
     async def _probe(self, queue_key: QueueKey, holders: list[Job]) -> _Finding:
-        now_s = asyncio.get_running_loop().time()
-        attempts = [job.started_s for job in holders]
+        attempts = [job.state.started_s for job in holders]
 
         def undisturbed() -> bool:
             # One that is being paused has let go of its real slot before the scheduler hears of it.
             return all(
-                job.phase is Phase.RUNNING
-                and job.started_s == started_s
+                job.state.phase is Phase.RUNNING
+                and job.state.started_s == started_s
                 and not self._scheduler.is_stopping(job)
                 for job, started_s in zip(holders, attempts, strict=True)
             )
 
         # A request that has shown no output may not have reached its slot yet, and a probe could win
         # the race for it. It cannot win twice.
-        for _ in range(1 if all(job.produced_tokens(now_s) for job in holders) else 2):
+        for _ in range(1 if all(job.progress.tokens for job in holders) else 2):
             if not await self._gets_a_slot(queue_key, holders):
                 return _Finding.FULL
             await asyncio.sleep(_SETTLE_S)
@@ -132,13 +132,11 @@ class SlotSearch:
     async def _gets_a_slot(self, queue_key: QueueKey, holders: list[Job]) -> bool:
         loop = asyncio.get_running_loop()
         began_s, probe = loop.time(), asyncio.create_task(self._ask_for_a_token(queue_key))
-        before = [job.produced_tokens(began_s) for job in holders]
+        before = [job.progress.tokens for job in holders]
         try:
             while not (await asyncio.wait([probe], timeout=_POLL_S))[0]:
                 now_s = loop.time()
-                moved = min(
-                    job.produced_tokens(now_s) - tokens for job, tokens in zip(holders, before, strict=True)
-                )
+                moved = min(job.progress.tokens - tokens for job, tokens in zip(holders, before, strict=True))
                 if now_s - began_s > (_SHORT_PATIENCE_S if moved >= _MOVING_TOKENS else _PATIENCE_S):
                     return False
             return probe.result()

@@ -3,9 +3,11 @@
 import asyncio
 import logging
 from collections.abc import Callable
+from dataclasses import replace
 
+from policies import events
 from policies.endpoints.capacity import Capacity, Sleep
-from policies.endpoints.endpoint import Endpoint
+from policies.view import BackendView
 from sidecar.dispatcher import Dispatcher
 from sidecar.engines.model_list import full_name
 from sidecar.fleet.aliases import Aliases
@@ -64,15 +66,15 @@ class Watcher:
             self.check_soon()
 
     def answered(self, model: str) -> None:
-        loading = self._endpoint.residency.loading
+        loading = self._endpoint.loading
         if loading is not None and loading.model == full_name(model):
             # A model that was evicted straight after its answer would be mistaken for an alias.
-            if not self._endpoint.residency.may_be_pushed_out(self._endpoint.slots.running):
+            if not self._endpoint.load_may_be_undone:
                 self._answered = loading.model
             self.check_soon()
 
     def publish(self) -> None:
-        if (capacity := self.backend.offered_capacity()) != self._published:
+        if (capacity := self._capacity()) != self._published:
             self._publish(capacity)
         if self._logged_health:
             self._log_health()
@@ -87,17 +89,19 @@ class Watcher:
         if probe is None:
             return
         if self.search is None:
-            self.search = SlotSearch(
-                self.backend.name, engine, probe, self._dispatcher.scheduler, self._publish
-            )
-        elif not engine.loaded and not self._endpoint.slots.running:
+            self.search = SlotSearch(self.backend.name, engine, probe, self._dispatcher.view, self._publish)
+        elif not engine.loaded and not self._endpoint.running():
             # It may have been restarted between two probes, with another number of slots.
             engine.forget()
             self.search.forget()
 
+    def _capacity(self) -> Capacity:
+        capacity = self.backend.offered_capacity()
+        return replace(capacity, found_full=self.search.found_full) if self.search else capacity
+
     def _publish(self, capacity: Capacity | None = None) -> None:
-        self._published = capacity or self.backend.offered_capacity()
-        self._dispatcher.set_capacity(self.backend.name, self._published)
+        self._published = capacity or self._capacity()
+        self._dispatcher.send(events.SetCapacity(self.backend.name, self._published))
 
     async def _watch(self) -> None:
         backend, aliases = self.backend, Aliases()
@@ -109,7 +113,9 @@ class Watcher:
             self._check_for_silence()
             self.follow_engine()
             self._publish()
-            self._dispatcher.observe(backend.name, aliases.resident(backend.engine.loaded, at_work))
+            self._dispatcher.send(
+                events.ReportResident(backend.name, aliases.resident(backend.engine.loaded, at_work))
+            )
             self._log_health()
             self._on_check(backend)
             checked.set()
@@ -121,15 +127,13 @@ class Watcher:
         if self.backend.problem:
             return self.backend.timings.unhealthy_probe_s
         sleep = self.backend.engine.sleep
-        may_wake = sleep is Sleep.UNTIL_WOKEN or (sleep and self._endpoint.slots.running)
+        may_wake = sleep is Sleep.UNTIL_WOKEN or (sleep and self._endpoint.running())
         return _ASLEEP_INTERVAL_S if may_wake else self.backend.timings.healthy_probe_s
 
     def _check_for_silence(self) -> None:
         outlier_detector, now_s = self.backend.outlier_detector, asyncio.get_running_loop().time()
         # A remote prefill is silent on both of its backends, and has a timeout of its own.
-        running = (
-            job for jobs in self._endpoint.slots.running.values() for job in jobs if len(job.assignments) < 2
-        )
+        running = (job for job in self._endpoint.running() if job.state.prefill_worker is None)
         # The scheduler knows of no load that it did not decide on.
         loading = self._is_loading or self.backend.observe_only or bool(self.backend.engine.sleep)
         outlier_detector.look(running, now_s, loading=loading)
@@ -137,25 +141,20 @@ class Watcher:
             outlier_detector.readmit()
 
     @property
-    def _endpoint(self) -> Endpoint:
-        return self._dispatcher.scheduler.pool.endpoints[self.backend.name]
+    def _endpoint(self) -> BackendView:
+        return self._dispatcher.view.backend(self.backend.name)
 
     @property
     def _is_loading(self) -> bool:
-        return self._endpoint.residency.loading is not None
+        return self._endpoint.loading is not None
 
     def _streaming_loader(self) -> str | None:
         """The model that the scheduler takes to be loading, if it has begun to answer."""
-        endpoint, now_s = self._endpoint, asyncio.get_running_loop().time()
-        if (queue_key := endpoint.residency.loading) is None or endpoint.residency.may_be_pushed_out(
-            endpoint.slots.running
-        ):
+        endpoint = self._endpoint
+        if (queue_key := endpoint.loading) is None or endpoint.load_may_be_undone:
             return None
-        return (
-            queue_key.model
-            if any(job.produced_tokens(now_s) for job in endpoint.slots.running.get(queue_key, ()))
-            else None
-        )
+        streams = any(job.progress.tokens for job in endpoint.running() if job.queue_key == queue_key)
+        return queue_key.model if streams else None
 
     def _log_health(self) -> None:
         backend = self.backend

@@ -37,7 +37,11 @@ class Attempt(Pipe):
         self.request, self.backend = request, backend
         self.receives_kv = False  # another backend has read the prompt, and the transfer may yet fail
         self._retry, self._affinity, self._on_first_token = retry, affinity, on_first_token
-        self._lifecycle, self._response = request.lifecycle, request.response
+        self._lifecycle, self._response, self._progress = (
+            request.lifecycle,
+            request.response,
+            request.job.progress,
+        )
         self._resumes = request.lifecycle.state is State.RESUMING
         self._flowing = False  # nothing is to be done with whole frames but count them and pass them on
         self._preamble = b""  # frames that prove nothing of a transfer, held back with the head
@@ -72,6 +76,7 @@ class Attempt(Pipe):
         if (meter := self._meter).streams:
             if self._flowing and meter.passes(data):
                 self.exchange.write(data)
+                self._progress.tokens = meter.frames
                 continuation = self._response.continuation
                 return continuation.delivered(data) if continuation else None
             try:
@@ -101,10 +106,10 @@ class Attempt(Pipe):
             raise Rejected(problem, moves_to)
 
     def _commit(self) -> None:
-        if self._lifecycle.state is not State.ANSWERING and not self._response.commit(
-            self._head, self._meter
-        ):
-            self._refusal = bytearray()
+        if self._lifecycle.state is not State.ANSWERING:
+            if not self._response.commit(self._head, self._meter):
+                self._refusal = bytearray()
+            self.request.push_interruption()
 
     def _deliver(self, frames: bytes) -> None:
         lifecycle, response = self._lifecycle, self._response
@@ -126,6 +131,8 @@ class Attempt(Pipe):
                 lifecycle.decoding_since_s = asyncio.get_running_loop().time()
                 lifecycle.first_token_s = lifecycle.first_token_s or lifecycle.decoding_since_s
                 self._on_first_token(self)
+        if lifecycle.decoding_since_s is not None:
+            self._progress.tokens = response.meter.frames
         if continuation:
             continuation.delivered(frames)
             if self._frames_came and not self._frames_came.done():

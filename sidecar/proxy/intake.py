@@ -110,7 +110,7 @@ class Intake:
         may_unload = 0 < job.body_bytes <= request.route.codec.max_unload_bytes
         if known_class and not (exchange.body_complete or caller.unnamed_delegate or may_unload):
             self._budget.check_size(job.body_bytes)
-            if refusal := self._dispatcher.scheduler.refusal(job, job.arrival_s):
+            if refusal := self._dispatcher.view.refusal(job, job.arrival_s):
                 raise Refused(refusal)
         return known_class
 
@@ -140,7 +140,7 @@ class Intake:
         self._describe_for_routing(request, work, body, salt)
         request.outgoing = Outgoing(exchange.head, request.body, body, salt)
         request.is_repeatable = codec.is_repeatable(body)
-        preempts = self._dispatcher.scheduler.preempts
+        preempts = self._dispatcher.view.preempts
         if preempts or len(self._fleet.backends) > 1:
             tolerated = getattr(self._classes, job.service_class).pause_despite
             request.resumer.consider(exchange.head, codec, body, tolerated)
@@ -148,39 +148,44 @@ class Intake:
             request.resumer.unpausable = Unpausable.OFF
 
     def _describe_for_routing(self, request: Request, work: Work, body: Json, salt: str | None) -> None:
-        fleet, job, pool = self._fleet, request.job, self._dispatcher.scheduler.pool
+        fleet, job, view = self._fleet, request.job, self._dispatcher.view
         path = request.exchange.head.path
         job.queue_key, job.adapter = fleet.queue_key(work), fleet.adapter(work)
         if job.only_on is None and len(fleet.backends) > 1:
             job.only_on = fleet.only_backends_for(job, request.route.codec.name)
-        if len(pool.endpoints) > 1 or any(endpoint.batch for endpoint in pool.endpoints.values()):
+        if view.uses_prefixes:
             salted = salt and any(each.engine.takes_cache_salt(path) for each in fleet.backends.values())
             job.blocks = prompt_blocks(body, job.adapter or job.model, salt if salted else None)
             job.block_tokens = min(BLOCK_TOKENS, job.prompt_tokens / max(len(job.blocks), 1))
-        if pool.has_prefill_pool and job.only_on is None:
+        if view.has_prefill_pool and job.only_on is None:
             job.may_split = not request.body.from_worker and may_split(path, body)
 
     async def _enqueue(self, request: Request, work: Work, on_decision: Callable[[Decision], None]) -> None:
         """One whose size decides nothing starts first, and is forecast while the backend works."""
         dispatcher, job = self._dispatcher, request.job
+        dispatcher.listen(job, on_decision)
         request.decision = self._loop.create_future()
         request.lifecycle.advance(Event.SUBMIT)
         self._retry_budget.note_request(job.arrival_s)
-        if not (work.answers and work.prompt.turns and dispatcher.scheduler.policy.uses_size):
-            dispatcher.submit(job, on_decision)
-        elif not self._engine_sorts and dispatcher.start_at_once(job, on_decision):
+        if not (work.answers and work.prompt.turns and dispatcher.view.policy.uses_size):
+            dispatcher.send(events.Submit(job))
+        elif not self._engine_sorts and self._starts_at_once(job):
             self._batcher.later(work.prompt, job.tenant, functools.partial(self._expect, request))
         else:
             self._expect(request, await self._batcher.estimate(work.prompt, job.tenant))
-            dispatcher.submit(job, on_decision)
+            dispatcher.send(events.Submit(job))
         self._tracker.add(request.owner, job, request.cancel)
-        if job.phase is Phase.WAITING:
+        if job.state.phase is Phase.WAITING:
             self._fleet.contended(job.queue_key)
             request.exchange.expect_a_wait()
+
+    def _starts_at_once(self, job: Job) -> bool:
+        self._dispatcher.send(events.TryStart(job))
+        return job.state.phase is Phase.RUNNING
 
     def _expect(self, request: Request, estimate: Estimate | None) -> None:
         job, request.estimate = request.job, estimate
         if estimate:
             job.length, job.predicted_tokens = estimate.length, round(estimate.length.median)
-            if job.phase is Phase.RUNNING:
+            if job.state.phase is Phase.RUNNING:
                 self._dispatcher.send(events.Resize(job))

@@ -5,12 +5,12 @@ import logging
 
 import httpx
 
+from policies import events
 from policies.decisions import Stop
 from policies.estimates.cost_model import Served
 from policies.job import Interruption
 from sidecar.dispatcher import Dispatcher
 from sidecar.engines.resume_check import CONTEXT_MARGIN_TOKENS
-from sidecar.fleet.fleet import Fleet
 from sidecar.protocols.continuation import Continuation
 from sidecar.protocols.unpausable import Unpausable
 from sidecar.proxy.attempt import Attempt
@@ -20,34 +20,13 @@ from sidecar.proxy.resuming import PATIENCE_S
 log = logging.getLogger("headway")
 
 _MIN_TOKENS_LEFT = 8
-_NEVER_STOPPED = (Unpausable.OFF, Unpausable.OPTED_OUT)
 
 
 class Pauser:
-    """The scheduler's view of a running answer."""
-
-    def __init__(self, request: Request, dispatcher: Dispatcher, fleet: Fleet) -> None:
+    def __init__(self, request: Request, dispatcher: Dispatcher) -> None:
         self.attempt: Attempt | None = None  # the latest
-        self._request, self._dispatcher, self._fleet = request, dispatcher, fleet
+        self._request, self._dispatcher = request, dispatcher
         self._stopping: asyncio.Task[None] | None = None
-
-    def produced_tokens(self, now_s: float) -> float:
-        # A resumed attempt has shown nothing until its own first token, and is still reading its prompt.
-        return 0 if self._request.lifecycle.decoding_since_s is None else self._request.response.meter.frames
-
-    def interruption(self) -> Interruption:
-        request, job, resumer = self._request, self._request.job, self._request.resumer
-        if len(job.assignments) > 1:  # another backend is reading its prompt
-            return Interruption.NONE
-        if self.attempt is None or self._fleet.may_have_spare_slots(self.attempt.backend, job.queue_key):
-            return Interruption.NONE
-        may_pause = not resumer.unpausable and request.response.continuation
-        if may_pause and resumer.verdict(self.attempt.backend.engine) is not Unpausable.TEMPLATE:
-            return Interruption.PAUSE
-        may_restart = request.is_repeatable and job.answers and resumer.unpausable not in _NEVER_STOPPED
-        return (
-            Interruption.RESTART if may_restart and not request.lifecycle.is_committed else Interruption.NONE
-        )
 
     def stop(self, decision: Stop) -> None:
         self._stopping = asyncio.create_task(self._stop(decision.how))
@@ -62,9 +41,17 @@ class Pauser:
         """Call while the slot is still held. Returns what the attempt did."""
         request, job = self._request, self._request.job
         continuation, first_token_s = request.response.continuation, request.lifecycle.decoding_since_s
-        if continuation is None or first_token_s is None or job.started_s is None or self.attempt is None:
+        if (
+            continuation is None
+            or first_token_s is None
+            or job.state.started_s is None
+            or self.attempt is None
+        ):
             return Served(0, 0, whole=False)
-        prefill_s, decode_s = first_token_s - job.started_s, asyncio.get_running_loop().time() - first_token_s
+        prefill_s, decode_s = (
+            first_token_s - job.state.started_s,
+            asyncio.get_running_loop().time() - first_token_s,
+        )
         earlier_tokens = continuation.earlier_tokens
         continuation.cut(decode_s)
         await request.resumer.count_on(self.attempt.backend, continuation)
@@ -89,15 +76,18 @@ class Pauser:
         except Exception:
             log.exception("an answer could not be paused")
             ready, request.resumer.unpausable = False, Unpausable.API
-        wanted = ready and dispatcher.scheduler.still_wants_stopped(request.job)
+        request.push_interruption()  # the check may have ruled a pause out
+        wanted = ready and dispatcher.view.still_wants_stopped(request.job)
         if not (wanted and self.attempt and self.attempt.interrupt()):
-            dispatcher.keep_running(request.job)
+            dispatcher.send(events.KeepRunning(request.job))
 
     async def _find_cut(self) -> bool:
         """True if the answer can be cut where it now stands."""
         request, attempt, resumer = self._request, self.attempt, self._request.resumer
         continuation = request.response.continuation
         if not (attempt and continuation) or request.lifecycle.decoding_since_s is None:
+            return False
+        if resumer.verdict(attempt.backend.engine) is Unpausable.TEMPLATE:  # found since the attempt began
             return False
         if not await self._reach_cut_point(attempt, continuation):
             return False

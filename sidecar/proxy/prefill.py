@@ -6,6 +6,7 @@ import logging
 import uuid
 from http import HTTPStatus
 
+from policies import events
 from policies.job import SplitReason
 from sidecar.config import Settings
 from sidecar.dispatcher import Dispatcher
@@ -41,7 +42,8 @@ class Prefiller:
     async def run(self, request: Request) -> Handoff | None:
         """Gives the prefill backend's slot back. None if the decoder must read the prompt itself."""
         job, loop = request.job, asyncio.get_running_loop()
-        request.prefill_backend = backend = self._fleet.dispatched_to(job.assignments[1])
+        assert job.state.prefill_worker
+        request.prefill_backend = backend = self._fleet.dispatched_to(job.state.prefill_worker)
         request_id, began_s, handoff = uuid.uuid4().hex.encode(), loop.time(), None
         try:
             if params := self._params_in(request, backend, await self._ask(request, backend, request_id)):
@@ -51,7 +53,7 @@ class Prefiller:
             self._fleet.report_failure(backend, error)
         finally:
             request.prefill_s = loop.time() - began_s
-        self._dispatcher.prefilled(job, ok=handoff is not None)
+        self._dispatcher.send(events.Prefilled(job, ok=handoff is not None))
         return handoff
 
     def transferred(self, request: Request) -> None:
@@ -63,12 +65,12 @@ class Prefiller:
         request.doubted_transfer = backend = request.prefill_backend
         assert backend
         _give_up(request, backend, f"read a prompt, but {decoder.name} then {error}")
-        self._dispatcher.prefilled(request.job, ok=False)
+        self._dispatcher.send(events.Prefilled(request.job, ok=False))
         request.suspects.append(backend)
 
     async def _ask(self, request: Request, backend: Backend, request_id: bytes) -> "_Collector":
         job, head = request.job, request.exchange.head
-        priority = engine_priority(job, backend, self._dispatcher.scheduler)
+        priority = engine_priority(job, backend, self._dispatcher.view)
         headers, content = request.outgoing.to_prefill(backend, priority, request_id)
         allowed_s = self._timeout_s * (1 + job.prompt_tokens / _TOKENS_PER_TIMEOUT)
         loop = asyncio.get_running_loop()

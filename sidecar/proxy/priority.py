@@ -5,9 +5,8 @@ import math
 import time
 from datetime import UTC, datetime
 
-from policies.endpoints.endpoint import Endpoint
 from policies.job import CLASS_RANK, Job
-from policies.scheduler import Scheduler
+from policies.view import BackendView, SchedulerView
 from sidecar.fleet.backend import Backend
 
 # vLLM takes an int32, of which each class has a third. A finer clock would have to wrap around, and then
@@ -20,33 +19,33 @@ _LEVELS = 10
 _CLASS_STEP_LEVELS = 100
 
 
-def engine_priority(job: Job, backend: Backend, scheduler: Scheduler) -> int | None:
+def engine_priority(job: Job, backend: Backend, scheduler: SchedulerView) -> int | None:
     """None if the backend is to be given none."""
     direction = backend.settings.priority
     if direction == "none":
         return None
     rank = CLASS_RANK[job.service_class]
     if direction == "higher-first" or backend.engine.preempts_by_priority:
-        lateness = rank * _CLASS_STEP_LEVELS + _level(job, scheduler.pool.endpoints[backend.name])
+        lateness = rank * _CLASS_STEP_LEVELS + _level(job, scheduler.backend(backend.name))
     else:
         lateness = (rank - 1) * _CLASS_STEP_S + _key_s(job, scheduler)
     return lateness if direction == "lower-first" else -lateness
 
 
-def _key_s(job: Job, scheduler: Scheduler) -> int:
+def _key_s(job: Job, scheduler: SchedulerView) -> int:
     """By the wall clock, which replicas share and a restart does not reset. vLLM breaks ties by arrival."""
-    if job.promoted:
+    if job.state.promoted:
         return -_MAX_KEY_S
     key_s = scheduler.policy.shared_key(job, time.time() - _EPOCH_S - asyncio.get_running_loop().time())
     return 0 if math.isnan(key_s) else round(min(max(key_s, -_MAX_KEY_S), _MAX_KEY_S))
 
 
-def _level(job: Job, endpoint: Endpoint) -> int:
+def _level(job: Job, endpoint: BackendView) -> int:
     """Where it stands among the requests of its class that the engine has, itself included."""
     peers = [
-        each.order
-        for each in endpoint.slots.holders(job.queue_key)
+        each.state.order
+        for each in endpoint.holders(job.queue_key)
         if each.service_class is job.service_class
     ]
-    ahead = sum(order < job.order for order in peers)
+    ahead = sum(order < job.state.order for order in peers)
     return int(_LEVELS * (ahead + 0.5) / max(len(peers), ahead + 1))

@@ -2,13 +2,14 @@
 
 import asyncio
 
-from policies.decisions import Decision
-from policies.job import Job, Outcome, SplitReason
+from policies.decisions import Refuse, Start
+from policies.job import Interruption, Job, Outcome, SplitReason
 from sidecar.fleet.backend import Backend
 from sidecar.forecasting.batcher import ForecastBatcher
 from sidecar.http.exchange import Exchange
 from sidecar.http.messages import HttpError
 from sidecar.protocols import Route
+from sidecar.protocols.unpausable import Unpausable
 from sidecar.proxy.bodies import Body
 from sidecar.proxy.lifecycle import Lifecycle
 from sidecar.proxy.outgoing import Outgoing
@@ -16,10 +17,12 @@ from sidecar.proxy.response import Response
 from sidecar.proxy.resuming import Resumer
 from sidecar.record import Estimate, Fault
 
+_NEVER_STOPPED = (Unpausable.OFF, Unpausable.OPTED_OUT)
+
 
 class Request:
     outgoing: Outgoing  # once its body has been read
-    decision: asyncio.Future[Decision]  # the scheduler's next start or refusal, once it has been submitted
+    decision: asyncio.Future[Start | Refuse]  # the scheduler's next, once it has been submitted
 
     def __init__(
         self, exchange: Exchange, route: Route, job: Job, body: Body, batcher: ForecastBatcher
@@ -50,6 +53,18 @@ class Request:
         self.task = asyncio.current_task()  # None once it is too late to end it from outside
         self.ending: tuple[Outcome, HttpError] | None = None  # why we cancelled that task
 
+    def push_interruption(self) -> None:
+        """Tells the scheduler how the running attempt could be stopped. Call when that may have changed."""
+        resumer, backend, progress = self.resumer, self.lifecycle.backend, self.job.progress
+        may_pause = not resumer.unpausable and self.response.continuation
+        if may_pause and backend and resumer.verdict(backend.engine) is not Unpausable.TEMPLATE:
+            progress.interruption = Interruption.PAUSE
+        elif resumer.unpausable in _NEVER_STOPPED or self.lifecycle.is_committed:
+            progress.interruption = Interruption.NONE
+        else:
+            may_restart = self.is_repeatable and self.job.answers
+            progress.interruption = Interruption.RESTART if may_restart else Interruption.NONE
+
     def cancel(self) -> bool:
         """For an operator. False if it is too late."""
         error = HttpError(410, "an operator cancelled this request")  # no SDK retries a 410
@@ -57,7 +72,7 @@ class Request:
 
     def shed(self, error: HttpError) -> bool:
         """For another request's sake. False unless it still waits."""
-        waits = self.job.may_be_shed and self.lifecycle.backend is None
+        waits = self.job.state.may_be_shed and self.lifecycle.backend is None
         return waits and self._end(Outcome.QUEUE_FULL, error)
 
     def _end(self, outcome: Outcome, error: HttpError) -> bool:

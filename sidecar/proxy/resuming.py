@@ -63,7 +63,7 @@ class Resumer:
 
     def why_never_paused(self) -> Unpausable | None:
         """As far as is known. None if it was paused, or could have been."""
-        if self._job.pauses:
+        if self._job.state.pauses:
             return None
         if self.unpausable or self._began_on is None:
             return self.unpausable or Unpausable.UNCHECKED

@@ -6,7 +6,7 @@ from collections.abc import Set
 from enum import Enum, auto
 from http import HTTPStatus
 
-from policies.endpoints.pool import Pool
+from policies.view import SchedulerView
 from sidecar.config import Settings
 from sidecar.fleet.backend import Backend
 from sidecar.fleet.fleet import Fleet
@@ -75,8 +75,8 @@ class RetryBudget:
 
 
 class RetryPolicy:
-    def __init__(self, fleet: Fleet, pool: Pool, budget: RetryBudget) -> None:
-        self._fleet, self._pool, self._budget = fleet, pool, budget
+    def __init__(self, fleet: Fleet, scheduler: SchedulerView, budget: RetryBudget) -> None:
+        self._fleet, self._scheduler, self._budget = fleet, scheduler, budget
         self._loop = asyncio.get_running_loop()
 
     def configure(self, settings: Settings) -> None:
@@ -98,7 +98,7 @@ class RetryPolicy:
             request.suspects.remove(request.doubted_transfer)
         request.doubted_transfer = None
         # A lone backend's own stream passes as it is, even if it breaks at the very end.
-        may_mend = bool(request.job.pauses or request.failovers) or len(self._fleet.backends) > 1
+        may_mend = bool(request.job.state.pauses or request.failovers) or len(self._fleet.backends) > 1
         is_over = committed and may_mend and request.resumer.is_over()
         if not (is_over or moves_to):
             moves_to = self._spend_a_move(request, backend, sent=sent)
@@ -152,7 +152,7 @@ class RetryPolicy:
     def _spend_a_move(self, request: Request, backend: Backend, *, sent: bool) -> Set[str]:
         """A request that never reached its backend has added no load, so it moves for free."""
         if (options := self._options(request, backend, sent=sent)) and sent:
-            in_flight = self._pool.endpoints[backend.name].slots.used
+            in_flight = self._scheduler.backend(backend.name).running_count
             if not self._budget.spend(self._settings.budget, backend.name, in_flight, self._loop.time()):
                 return frozenset()
         return options
@@ -162,14 +162,11 @@ class RetryPolicy:
         job, backends = request.job, self._fleet.backends
         if len(backends) == 1 or len(request.retries) + request.failovers >= self._settings.max_retries:
             return frozenset()
-        others = [
-            endpoint
-            for endpoint in self._pool.having(job)
-            if endpoint.name != current.name and (job.only_on is None or endpoint.name in job.only_on)
-        ]
+        names = self._scheduler.having(job) - {current.name}
+        if job.only_on is not None:
+            names &= job.only_on
         if request.lifecycle.is_committed:
-            others = [each for each in others if request.resumer.could_go_on(current, backends[each.name])]
+            names = {name for name in names if request.resumer.could_go_on(current, backends[name])}
         elif sent and not request.is_repeatable:
             return frozenset()
-        names = {each.name for each in others}
         return names if any(backends[name].can_answer for name in names) else frozenset()

@@ -5,7 +5,8 @@ import functools
 import logging
 from collections.abc import AsyncIterator
 
-from policies.decisions import Decision, Refuse, Stop
+from policies import events
+from policies.decisions import Decision, Refuse, Start, Stop
 from policies.job import Outcome, Phase
 from sidecar.dispatcher import Dispatcher
 from sidecar.fleet.backend import Backend
@@ -60,7 +61,7 @@ class Runner:
             self._settlement.settle(request, outcome, error)
 
     async def _run_to_an_end(self, request: Request) -> tuple[Outcome, HttpError | None]:
-        request.job.progress = pauser = Pauser(request, self._dispatcher, self._fleet)
+        pauser = Pauser(request, self._dispatcher)
         try:
             if await self._intake.submit(request, functools.partial(_on_decision, request, pauser)):
                 return await self._answer(request, pauser), None
@@ -108,11 +109,12 @@ class Runner:
     async def _acquire_slot(self, request: Request) -> Backend:
         if isinstance(decision := await request.decision, Refuse):
             raise Refused(decision)
-        backend = self._fleet.dispatched_to(request.job.assignments[0])
+        backend = self._fleet.dispatched_to(decision.backend)
         request.lifecycle.start(backend, self._loop.time())
-        request.split_reason = request.split_reason or request.job.split_for
+        request.split_reason = request.split_reason or request.job.state.split_for
         if not request.lifecycle.is_committed:
             request.resumer.begin_on(backend)
+        request.push_interruption()
         return backend
 
     async def _run(self, attempt: Attempt) -> Outcome:
@@ -121,8 +123,8 @@ class Runner:
             resumed = await request.resumer.body_for(backend)
             if request.resumer.is_over():  # by this backend's count
                 return request.response.close()
-        handoff = await self._prefiller.run(request) if len(request.job.assignments) > 1 else None
-        priority = engine_priority(request.job, backend, self._dispatcher.scheduler)
+        handoff = await self._prefiller.run(request) if request.job.state.prefill_worker else None
+        priority = engine_priority(request.job, backend, self._dispatcher.view)
         if handoff:
             headers, body = request.outgoing.to_decode(backend, priority, handoff)
             attempt.receives_kv = True
@@ -140,11 +142,12 @@ class Runner:
         served = await pauser.account_for_cut() if step is Step.YIELD else None
         request.decision = self._loop.create_future()
         if served:  # first, since the scheduler prices a pause by this attempt's tokens
-            self._dispatcher.stopped(request.job, served)
+            self._dispatcher.send(events.Stopped(request.job, served))
         request.lifecycle.requeue()
+        request.job.progress.tokens = 0
         request.response.keep_pinging()
         if not served:
-            self._dispatcher.requeue(request.job)
+            self._dispatcher.send(events.Requeue(request.job))
 
     async def _unload(self, request: Request) -> Outcome:
         """It needs no slot, so it goes straight to a backend that has its model in memory."""
@@ -163,9 +166,9 @@ class Runner:
         if attempt.request.job.streams:
             self._loop.call_soon(self._report_first_token, attempt.request, attempt.request.decision)
 
-    def _report_first_token(self, request: Request, started_by: asyncio.Future[Decision]) -> None:
-        if started_by is request.decision and request.job.phase is Phase.RUNNING:
-            self._dispatcher.first_token(request.job)
+    def _report_first_token(self, request: Request, started_by: asyncio.Future[Start | Refuse]) -> None:
+        if started_by is request.decision and request.job.state.phase is Phase.RUNNING:
+            self._dispatcher.send(events.FirstToken(request.job))
             if not request.failovers:  # else this backend has yet to pass the place of the error
                 self._retry.blame_suspects(request)
 

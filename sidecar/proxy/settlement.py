@@ -2,6 +2,7 @@
 
 import asyncio
 
+from policies import events
 from policies.job import Outcome
 from sidecar.dispatcher import Dispatcher
 from sidecar.fleet.fleet import Fleet
@@ -37,19 +38,20 @@ class Settlement:
             charge = charge_for(request, outcome, self._loop.time())
         finally:
             request.lifecycle.advance(Event.SETTLE)
+            job.progress.tokens = 0
             request.body.release()
             self._tracker.remove(request.owner, job)
-            self._dispatcher.finish(job, charge.served)
+            self._dispatcher.send(events.Finish(job, charge.served))
         self._records.add(record := self._record(request, outcome, error, charge))
         if record.backend and outcome is Outcome.COMPLETED:
             self._fleet.answered(record.backend, job.model)
-        job.progress = request.exchange.on_shed = None  # a cycle would keep the body until a collection
+        request.exchange.on_shed = None  # a cycle would keep the body until a collection
 
     def _record(self, request: Request, outcome: Outcome, error: HttpError | None, charge: Charge) -> Record:
         job, lifecycle, now_s = request.job, request.lifecycle, self._loop.time()
         total_s = now_s - job.arrival_s
         first_token_s = None if lifecycle.first_token_s is None else lifecycle.first_token_s - job.arrival_s
-        targets = self._dispatcher.scheduler.policy.config.classes[job.service_class]
+        targets = self._dispatcher.view.policy.config.classes[job.service_class]
         tokens_each = charge.served.output_tokens / max(job.answers, 1)
         return Record(
             job=job,
@@ -63,11 +65,11 @@ class Settlement:
             status=request.exchange.status,
             error=error.message if error else None,
             backend=lifecycle.backend.name if lifecycle.backend else None,
-            placed_for=job.placed_for,
+            placed_for=job.state.placed_for,
             split=request.split_reason,
             prefill_backend=request.prefill_backend.name if request.prefill_backend else None,
             prefill_s=request.prefill_s,
-            late=job.late,
+            late=job.state.late,
             queue_s=lifecycle.waited_s(job.arrival_s, now_s),
             first_token_s=first_token_s,
             total_s=total_s,
@@ -78,10 +80,10 @@ class Settlement:
             answers=job.answers,
             predicted_tokens=job.predicted_tokens,
             estimate=request.estimate,
-            backend_s=job.served_s,
-            pauses=job.pauses,
-            paused_s=job.paused_s,
-            restarted=job.restarted,
+            backend_s=job.state.served_s,
+            pauses=job.state.pauses,
+            paused_s=job.state.paused_s,
+            restarted=job.state.restarted,
             unpausable=request.resumer.why_never_paused(),
             met_targets=outcome is Outcome.COMPLETED
             and met_targets(targets, first_token_s, total_s, tokens_each),

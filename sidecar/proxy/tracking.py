@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from policies.job import Job, Phase
-from policies.scheduler import Scheduler
+from policies.view import SchedulerView
 from sidecar.record import milliseconds
 
 _MAX_SHARE_OF_TIME = 0.05  # ranking a long queue is slow, and any number of callers may poll
@@ -22,7 +22,7 @@ class InFlight(NamedTuple):
 
 
 class Tracker:
-    def __init__(self, scheduler: Scheduler) -> None:
+    def __init__(self, scheduler: SchedulerView) -> None:
         self.in_flight: dict[str, InFlight] = {}  # by key
         self._scheduler = scheduler
         self._key_prefix = secrets.token_hex(4)  # a key from before a restart must name nobody
@@ -47,13 +47,13 @@ class Tracker:
 
     def look_up(self, owner: str, request_id: str) -> dict[str, object] | None:
         newest_first = reversed(self._jobs.get((owner, request_id), {}))
-        job = next((each for each in newest_first if each.phase is not Phase.DONE), None)
+        job = next((each for each in newest_first if each.state.phase is not Phase.DONE), None)
         if job is None:
             return None
         now_s = asyncio.get_running_loop().time()
-        if job.phase is Phase.RUNNING:
+        if job.state.phase is Phase.RUNNING:
             return entry(job, now_s) | {"state": "running"}
-        return entry(job, now_s) | {"state": job.phase} | place(*self._place(job, now_s))
+        return entry(job, now_s) | {"state": job.state.phase} | place(*self._place(job, now_s))
 
     def _place(self, job: Job, now_s: float) -> tuple[int, float]:
         if now_s >= self._fresh_until_s or (job not in self._places and len(self._places) < _SHORT_QUEUE):
@@ -72,13 +72,15 @@ def place(position: int, wait_s: float) -> dict[str, object]:
 
 
 def entry(job: Job, now_s: float) -> dict[str, object]:
-    waited_until_s = job.started_s if job.phase is Phase.RUNNING and job.started_s is not None else now_s
+    waited_until_s = (
+        job.state.started_s if job.state.phase is Phase.RUNNING and job.state.started_s is not None else now_s
+    )
     return {
         "id": job.id,
         "tenant": job.tenant,
         "class": job.service_class,
         "model": job.model,
         "predicted_tokens": job.predicted_tokens,
-        "pauses": job.pauses,
-        "waited_ms": milliseconds(waited_until_s - job.arrival_s - job.served_s),
+        "pauses": job.state.pauses,
+        "waited_ms": milliseconds(waited_until_s - job.arrival_s - job.state.served_s),
     }

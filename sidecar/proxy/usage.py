@@ -57,8 +57,12 @@ def _metered(request: Request, now_s: float, *, whole: bool) -> Charge:
     served = Served(prompt_tokens, output_tokens, usage.prefill_s, usage.decode_s, usage.load_s)
     served.whole = whole and not request.failovers  # or its tokens say nothing of the last backend's speed
     # The price of a resume is all the wait for its first frame, not only what the engine calls prefill.
-    if (served.decode_s is None or job.pauses) and first_token_s is not None and job.started_s is not None:
-        served.prefill_s, served.decode_s = first_token_s - job.started_s, now_s - first_token_s
+    if (
+        (served.decode_s is None or job.state.pauses)
+        and first_token_s is not None
+        and job.state.started_s is not None
+    ):
+        served.prefill_s, served.decode_s = first_token_s - job.state.started_s, now_s - first_token_s
     # Not every API says when the limit was hit.
     return Charge(served, estimated, usage.capped or output_tokens >= job.length.limit * max(job.answers, 1))
 

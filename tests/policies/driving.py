@@ -13,6 +13,7 @@ from policies.queue_key import QueueKey
 from policies.scheduler import Scheduler
 from policies.simulation.slot_engine import EngineSpec
 from policies.simulation.workload import Request, exactly
+from policies.view import SchedulerView
 
 INTERACTIVE, STANDARD, BATCH = ServiceClass
 TOKENS_PER_S = 40  # what a scheduler assumes before it has learned anything
@@ -29,32 +30,36 @@ class Desk:
         self.scheduler.handle(events.SetCapacity("gpu", capacity or Capacity(1)), 0.0)
         self.observe()
 
+    @property
+    def view(self):
+        return SchedulerView(self.scheduler)
+
     def job(self, name, seconds=1.0, queue_key="", **fields):
         fields["queue_key"] = QueueKey.parse(queue_key)
         return Job(id=name, arrival_s=self.now_s, length=exactly(seconds * TOKENS_PER_S), **fields)
 
     def submit(self, name, seconds=1.0, **fields):
         job = self.job(name, seconds, **fields)
-        self.note(self.scheduler.handle(events.Submit(job), self.now_s))
+        self.send(events.Submit(job))
         return job
 
     def finish(self, job, served=None):
-        self.note(self.scheduler.handle(events.Finish(job, served or Served(0, 0, whole=False)), self.now_s))
+        self.send(events.Finish(job, served or Served(0, 0, whole=False)))
 
     def observe(self, *resident):
-        self.note(self.scheduler.handle(events.ReportResident("gpu", frozenset(resident)), self.now_s))
+        self.send(events.ReportResident("gpu", frozenset(resident)))
 
     def wait(self, seconds):
         until_s = self.now_s + seconds
         while self.scheduler.wake_at_s <= until_s:
             self.now_s = max(self.now_s, self.scheduler.wake_at_s)
-            self.note(self.scheduler.handle(events.Tick(), self.now_s))
+            self.send(events.Tick())
         self.now_s = until_s
 
     def drain(self):
         """Each job takes as long as was forecast. Returns the names of all that ever started, in order."""
         while job := next(self.scheduler.pool.running(), None):
-            self.wait(max(job.started_s + job.size_s - self.now_s, 0))
+            self.wait(max(job.state.started_s + job.size_s - self.now_s, 0))
             self.finish(job)
         return self.started
 

@@ -12,8 +12,8 @@ def test_the_flooder_is_refused_and_not_the_newcomer():
     for number in range(6):
         desk.submit(f"flood {number}", tenant="flooder")
     assert desk.outcomes == {"flood 5": Outcome.QUEUE_FULL}
-    assert desk.scheduler.refusal(desk.job("probe", tenant="flooder"), 0).outcome is Outcome.QUEUE_FULL
-    assert desk.scheduler.refusal(desk.job("probe", tenant="new"), 0) is None
+    assert desk.view.refusal(desk.job("probe", tenant="flooder"), 0).outcome is Outcome.QUEUE_FULL
+    assert desk.view.refusal(desk.job("probe", tenant="new"), 0) is None
     desk.submit("newcomer", tenant="new")
     assert list(desk.outcomes) == ["flood 5", "flood 4"]
     assert "newcomer" in desk.drain()
@@ -41,7 +41,7 @@ def test_a_caller_gains_no_share_by_using_every_class():
         desk.submit(f"flood {number}", tenant="flooder", service_class=list(ServiceClass)[number % 3])
     for number in range(9):
         desk.submit(f"other {number}", tenant="other")
-    assert desk.scheduler.waiting_count_of("other") == 4
+    assert desk.view.waiting_count_of("other") == 4
 
 
 def test_a_tenants_own_batch_flood_does_not_keep_its_urgent_request_out():
@@ -57,7 +57,7 @@ def test_a_full_queue_is_divided_by_weight():
     for tenant, weight in (("light", 1), ("heavy", 3), ("light", 1)):
         for number in range(12):
             desk.submit(f"{tenant} {number}", tenant=tenant, quota=Quota(weight))
-    assert desk.scheduler.waiting_count_of("heavy") == 6
+    assert desk.view.waiting_count_of("heavy") == 6
 
 
 def test_a_tenant_keeps_to_its_share_of_the_queue():

@@ -7,6 +7,7 @@ from policies.estimates.autoscaling import EndpointLoad, measure
 from policies.job import Job, Quota
 from policies.ordering import Fifo
 from policies.scheduler import Scheduler
+from policies.view import SchedulerView
 
 
 class Replica:
@@ -24,7 +25,7 @@ class Replica:
 
     def demand(self, load=None):
         engines = dict.fromkeys(self.scheduler.pool.endpoints, EndpointLoad(self.capacity, load))
-        return pytest.approx(tuple(measure(self.scheduler, engines, 30)))
+        return pytest.approx(tuple(measure(SchedulerView(self.scheduler), engines, 30)))
 
 
 def test_it_rises_with_the_queue_and_falls_to_nothing():

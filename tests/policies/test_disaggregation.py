@@ -1,7 +1,6 @@
 import random
 from collections import Counter
 from dataclasses import replace
-from types import SimpleNamespace
 
 import pytest
 
@@ -9,7 +8,7 @@ from policies import events
 from policies.config import PauseConfig, SplitMode
 from policies.endpoints.capacity import Capacity, Condition, Role
 from policies.estimates.cost_model import Served
-from policies.job import Interruption, Phase, SplitReason
+from policies.job import Interruption, Phase, Progress, SplitReason
 from policies.simulation.batching_spec import BatchingSpec
 from policies.simulation.simulator import simulate
 from tests.policies.driving import INTERACTIVE, Desk, patient, request
@@ -37,28 +36,28 @@ class Pools(Desk):
             self.scheduler.handle(events.FirstToken(job), self.now_s)
 
     def prefilled(self, job, ok=True):
-        self.note(self.scheduler.handle(events.Prefilled(job, ok=ok), self.now_s))
+        self.send(events.Prefilled(job, ok=ok))
 
 
 def test_an_idle_decoder_reads_its_own_prompt():
-    assert Pools().ask(4000).assignments == ("gpu",)
+    assert Pools().ask(4000).state.backends == ("gpu",)
 
 
 def test_beside_streams_a_long_prompt_is_split_and_a_short_one_is_not():
     pools = Pools()
     pools.streaming(20)
     long, short = pools.ask(4000), pools.ask(20)
-    assert (long.assignments, long.split_for) == (("gpu", "p0"), SplitReason.STALL)
-    assert (short.assignments, short.split_for) == (("gpu",), SplitReason.SHORT)
+    assert (long.state.backends, long.state.split_for) == (("gpu", "p0"), SplitReason.STALL)
+    assert (short.state.backends, short.state.split_for) == (("gpu",), SplitReason.SHORT)
 
 
 def test_a_busy_pool_is_waited_for_only_when_the_stall_would_miss_a_target():
     pools = Pools()
     pools.streaming(20)
-    assert len(pools.ask(60_000).assignments) == 2
+    assert len(pools.ask(60_000).state.backends) == 2
     harmless, harmful = pools.ask(4000), pools.ask(400_000, service_class=INTERACTIVE)
-    assert (harmless.assignments, harmless.split_for) == (("gpu",), SplitReason.POOL_BUSY)
-    assert harmful.phase is Phase.WAITING
+    assert (harmless.state.backends, harmless.state.split_for) == (("gpu",), SplitReason.POOL_BUSY)
+    assert harmful.state.phase is Phase.WAITING
 
 
 def test_a_slow_transfer_is_learned():
@@ -70,7 +69,7 @@ def test_a_slow_transfer_is_learned():
     pools.wait(3)
     pools.scheduler.handle(events.FirstToken(job), pools.now_s)
     pools.finish(second := pools.ask(4000))
-    assert (job.split_for, second.split_for) == (SplitReason.STALL, SplitReason.SHORT)
+    assert (job.state.split_for, second.state.split_for) == (SplitReason.STALL, SplitReason.SHORT)
     pools.wait(61)
     assert pools.endpoints["gpu"].transfers.expected_s(4000, pools.now_s) < 0.1
 
@@ -86,16 +85,16 @@ def test_a_slow_transfer_is_learned():
 )
 def test_modes(config, fields, reason, assignments):
     job = Pools(**config).ask(100, **fields)
-    assert (job.split_for, job.assignments) == (reason, ("gpu", "p0")[:assignments])
+    assert (job.state.split_for, job.state.backends) == (reason, ("gpu", "p0")[:assignments])
 
 
 def test_no_prefill_starts_before_a_decode_slot_is_free():
     pools = Pools(decoder=Capacity(1, transfers_kv=True), split_mode=SplitMode.ALWAYS)
     first, second = pools.ask(100), pools.ask(100)
     pools.prefilled(first)
-    assert (second.phase, pools.scheduler.is_idle("p0")) == (Phase.WAITING, True)
+    assert (second.state.phase, pools.view.is_idle("p0")) == (Phase.WAITING, True)
     pools.finish(first)
-    assert second.assignments == ("gpu", "p0")
+    assert second.state.backends == ("gpu", "p0")
 
 
 def test_waiting_prefills_go_by_size():
@@ -103,25 +102,25 @@ def test_waiting_prefills_go_by_size():
     holder, large, small = pools.ask(100_000), pools.ask(300_000), pools.ask(150_000)
     pools.wait(2)
     pools.prefilled(holder)
-    assert (small.phase, large.phase) == (Phase.RUNNING, Phase.WAITING)
+    assert (small.state.phase, large.state.phase) == (Phase.RUNNING, Phase.WAITING)
 
 
 def test_long_prompts_leave_one_worker_for_short_ones():
     pools = Pools(workers=3, split_mode=SplitMode.ALWAYS)
     long = [pools.ask(100_000) for _ in range(4)]
     short = pools.ask(500)
-    assert [len(job.assignments) for job in long] == [2, 2, 0, 0]
-    assert short.assignments[1] not in (long[0].assignments[1], long[1].assignments[1])
+    assert [len(job.state.backends) for job in long] == [2, 2, 0, 0]
+    assert short.state.backends[1] not in (long[0].state.backends[1], long[1].state.backends[1])
 
 
 def test_a_failed_prefill_keeps_its_decode_slot_and_a_second_attempt_is_not_split():
     pools = Pools(split_mode=SplitMode.ALWAYS)
     job = pools.ask(100)
     pools.prefilled(job, ok=False)
-    assert (job.assignments, job.split_for) == (("gpu",), SplitReason.PREFILL_FAILED)
+    assert (job.state.backends, job.state.split_for) == (("gpu",), SplitReason.PREFILL_FAILED)
     other = pools.ask(100)
     pools.scheduler.handle(events.Requeue(other), 0)
-    assert (other.assignments, pools.scheduler.is_idle("p0")) == (("gpu",), True)
+    assert (other.state.backends, pools.view.is_idle("p0")) == (("gpu",), True)
 
 
 def test_a_failed_transfer_becomes_a_local_prefill_and_teaches_nothing():
@@ -140,25 +139,25 @@ def test_those_waiting_for_a_pool_that_fails_are_read_locally():
     pools = Pools(split_mode=SplitMode.ALWAYS)
     _, waiter = pools.ask(100_000), pools.ask(100)
     pools.scheduler.handle(events.ReportConditions({"p0": Condition(failing=True)}), 0)
-    assert (waiter.assignments, waiter.split_for) == (("gpu",), SplitReason.POOL_DOWN)
+    assert (waiter.state.backends, waiter.state.split_for) == (("gpu",), SplitReason.POOL_DOWN)
 
 
 def test_a_worker_answers_whole_requests_when_no_decoder_is_well():
     assert Pools(decoder=replace(ENGINE, healthy=False), split_mode=SplitMode.ALWAYS).ask(
         100
-    ).assignments == ("p0",)
+    ).state.backends == ("p0",)
 
 
 @pytest.mark.parametrize("condition", [Condition(speed_share=0.5), Condition(waiting=9)])
 def test_telemetry_chooses_the_worker_and_can_rule_a_split_out(condition):
     pools = Pools(workers=2, split_mode=SplitMode.ALWAYS)
     pools.scheduler.handle(events.ReportConditions({"p0": condition}), 0)
-    assert pools.ask(4000).assignments[1] == "p1"
+    assert pools.ask(4000).state.backends[1] == "p1"
     for known, assignments in (({}, 2), ({"p0": condition}, 1)):
         pools = Pools()
         pools.streaming(1)
         pools.scheduler.handle(events.ReportConditions(known), 0)
-        assert len(pools.ask(4000).assignments) == assignments
+        assert len(pools.ask(4000).state.backends) == assignments
 
 
 @pytest.mark.parametrize(
@@ -169,7 +168,7 @@ def test_a_troubled_backend_gets_less_work(condition):
     pools = Pools(workers=0)
     pools.scheduler.handle(events.SetCapacity("well", ENGINE), 0)
     pools.scheduler.handle(events.ReportConditions({"gpu": condition}), 0)
-    shares = Counter(pools.ask(100, streams=False).assignments[0] for _ in range(60))
+    shares = Counter(pools.ask(100, streams=False).state.backends[0] for _ in range(60))
     assert shares["gpu"] < 20
 
 
@@ -184,11 +183,11 @@ def test_splitting_spares_streams_the_stall():
 
 def test_a_job_that_takes_a_paused_answers_slot_is_split_too():
     pools = Pools(decoder=Capacity(1, transfers_kv=True), split_mode=SplitMode.ALWAYS, pausing=PauseConfig())
-    progress = SimpleNamespace(produced_tokens=lambda _: 20, interruption=lambda: Interruption.PAUSE)
+    progress = Progress(20, Interruption.PAUSE)
     essay = pools.submit("essay", 60, progress=progress)
     question = pools.ask(100, service_class=INTERACTIVE)
     pools.scheduler.handle(events.Stopped(essay, Served(0, 20, whole=False)), 0)
-    assert (essay.phase, question.assignments) == (Phase.PAUSED, ("gpu", "p0"))
+    assert (essay.state.phase, question.state.backends) == (Phase.PAUSED, ("gpu", "p0"))
 
 
 @pytest.mark.parametrize("seed", range(10))
@@ -212,10 +211,10 @@ def test_no_claim_leaks(seed):
                 events.SetCapacity("p1", replace(WORKER, role=role, healthy=rng.random() < 0.7)), pools.now_s
             )
         pools.wait(rng.expovariate(10))
-    assert any(job.split_for is SplitReason.STALL for job in jobs)
+    assert any(job.state.split_for is SplitReason.STALL for job in jobs)
     for job in jobs:
         pools.finish(job)
     assert all(
-        pools.scheduler.is_idle(name) and not endpoint.remote_prefills and not endpoint.transfers
+        pools.view.is_idle(name) and not endpoint.remote_prefills and not endpoint.transfers
         for name, endpoint in pools.endpoints.items()
     )

@@ -25,7 +25,7 @@ def test_a_split_job_takes_any_decoder():
     job = replica.submit("split", prompt_tokens=4000, may_split=True, streams=True)
     assert replica.options()[0].keys() == {"d0", "d1"}
     replica.grant("d1")
-    assert job.assignments == ("d1", "p")
+    assert job.state.backends == ("d1", "p")
 
 
 def test_a_job_that_waits_for_a_worker_holds_up_no_other():
@@ -95,7 +95,7 @@ def test_a_lease_on_a_backend_that_has_left_or_under_a_new_policy_harms_nothing(
     replica.scheduler.handle(events.RemoveBackend("a"), 0)
     replica.grant("a")
     replica.scheduler.handle(events.SetPolicy(Fifo(SchedulerConfig())), 0)
-    assert job.phase is Phase.WAITING and replica.options() == [{"b": 1}]
+    assert job.state.phase is Phase.WAITING and replica.options() == [{"b": 1}]
     replica.grant("b")
     assert replica.drain() == ["job"]
 

@@ -28,4 +28,4 @@ def test_a_session_that_outgrows_its_backend_is_not_handed_the_slot_that_holds_i
     desk.finish(first, Served(3000, 40, whole=False))
     step = desk.submit("step", queue_key="m", session="agent", prompt_tokens=9000)
     desk.submit("other", queue_key="m", prompt_tokens=10)
-    assert (step.assignments, desk.started) == ((), ["first", "blocker", "other"])
+    assert (step.state.backends, desk.started) == ((), ["first", "blocker", "other"])

@@ -1,5 +1,5 @@
 import random
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import pytest
 
@@ -9,7 +9,7 @@ from policies.decisions import Stop
 from policies.endpoints.capacity import Capacity
 from policies.estimates.cost_model import Served
 from policies.estimates.length import Length, default_length
-from policies.job import Interruption, Phase, Quota, ServiceClass
+from policies.job import Interruption, Phase, Progress, Quota, ServiceClass
 from policies.ordering import POLICIES, Fifo
 from policies.simulation import workload
 from policies.simulation.simulator import simulate
@@ -19,16 +19,8 @@ from tests.policies.driving import BATCH, INTERACTIVE, STANDARD, Desk, patient, 
 CONFIG = PauseConfig()
 
 
-@dataclass
-class Stream:
-    tokens: float = 40
-    how: Interruption = Interruption.PAUSE
-
-    def produced_tokens(self, now_s):
-        return self.tokens
-
-    def interruption(self):
-        return self.how
+def stream(tokens=40, how=Interruption.PAUSE):
+    return Progress(tokens, how)
 
 
 class PausingDesk(Desk):
@@ -55,10 +47,10 @@ class PausingDesk(Desk):
         ({}, {"seconds": 15}, False),
         ({}, {"seconds": 15, "service_class": INTERACTIVE}, True),
         ({}, {"service_class": BATCH}, False),
-        ({"progress": Stream(tokens=0)}, {}, False),
-        ({"progress": Stream(how=Interruption.NONE)}, {}, False),
+        ({"progress": stream(tokens=0)}, {}, False),
+        ({"progress": stream(how=Interruption.NONE)}, {}, False),
         (
-            {"progress": Stream(tokens=790), "length": default_length(800)},
+            {"progress": stream(tokens=790), "length": default_length(800)},
             {"service_class": INTERACTIVE},
             False,
         ),
@@ -81,7 +73,7 @@ class PausingDesk(Desk):
 )
 def test_who_is_paused(running, waiting, paused):
     desk = PausingDesk()
-    long = desk.job("long", running.pop("seconds", 20), progress=Stream())
+    long = desk.job("long", running.pop("seconds", 20), progress=stream())
     for field, value in running.items():
         setattr(long, field, value)
     desk.note(desk.scheduler.handle(events.Submit(long), 0))
@@ -91,27 +83,27 @@ def test_who_is_paused(running, waiting, paused):
 
 def test_fifo_never_pauses():
     desk = PausingDesk(Fifo)
-    desk.submit("long", 20, progress=Stream())
+    desk.submit("long", 20, progress=stream())
     desk.submit("short", service_class=INTERACTIVE)
     assert desk.stops == []
 
 
 def test_a_paused_job_lets_short_ones_by_and_goes_before_long_ones():
     desk = PausingDesk()
-    long = desk.submit("long", 20, progress=Stream())
+    long = desk.submit("long", 20, progress=stream())
     desk.submit("short")
     desk.stop()
     desk.submit("another long", 19)
     desk.submit("another short")
-    assert next(desk.scheduler.waiting(0))[:2] == (long, 0)
+    assert next(desk.view.waiting(0))[:2] == (long, 0)
     assert desk.drain() == ["long", "short", "another short", "long", "another long"]
 
 
 def test_it_is_looked_at_again_after_the_first_token():
-    desk, stream = PausingDesk(), Stream(tokens=0)
-    desk.submit("long", 20, progress=stream)
+    desk, progress = PausingDesk(), stream(tokens=0)
+    desk.submit("long", 20, progress=progress)
     desk.submit("short")
-    stream.tokens = 1
+    progress.tokens = 1
     desk.wait(0.5)
     assert desk.stops
 
@@ -119,33 +111,33 @@ def test_it_is_looked_at_again_after_the_first_token():
 @pytest.mark.parametrize(("delivered", "paused"), [(5, False), (100, True)])
 def test_a_reader_is_paused_only_with_enough_to_read(delivered, paused):
     desk = PausingDesk()
-    desk.submit("long", 60, progress=Stream(delivered), service_class=INTERACTIVE)
+    desk.submit("long", 60, progress=stream(delivered), service_class=INTERACTIVE)
     desk.submit("short", 5, service_class=INTERACTIVE)
     assert bool(desk.stops) is paused
 
 
 def test_when_its_time_is_up_it_pauses_whatever_took_its_place():
     desk = PausingDesk()
-    long = desk.submit("long", 20, progress=Stream())
-    wrong = desk.job("forecast short", progress=Stream(tokens=0))
+    long = desk.submit("long", 20, progress=stream())
+    wrong = desk.job("forecast short", progress=stream(tokens=0))
     desk.note(desk.scheduler.handle(events.Submit(wrong), 0))
     desk.stop()
     wrong.progress.tokens = 1200
     desk.wait(CONFIG.max_paused_s)
     desk.stop()
-    assert (long.phase, wrong.phase) == (Phase.RUNNING, Phase.PAUSED)
-    assert long.paused_s <= CONFIG.max_paused_s
+    assert (long.state.phase, wrong.state.phase) == (Phase.RUNNING, Phase.PAUSED)
+    assert long.state.paused_s <= CONFIG.max_paused_s
 
 
 def test_the_price_of_resuming_is_learned():
     def pauses_a_long_prompt(resume_s):
         desk = PausingDesk()
-        first = desk.submit("first", 20, prompt_tokens=1000, progress=Stream())
+        first = desk.submit("first", 20, prompt_tokens=1000, progress=stream())
         desk.submit("short")
         desk.stop()
         desk.finish(next(desk.scheduler.pool.running()))
         desk.finish(first, Served(1040, 1, prefill_s=resume_s, whole=False))
-        desk.submit("second", 20, prompt_tokens=20_000, progress=Stream())
+        desk.submit("second", 20, prompt_tokens=20_000, progress=stream())
         desk.submit("short")
         return bool(desk.stops)
 
@@ -158,7 +150,7 @@ def test_the_price_of_resuming_is_learned():
 )
 def test_only_batch_is_restarted_and_only_for_interactive(running, waiting, restarted):
     desk = PausingDesk()
-    desk.submit("long", 20, progress=Stream(0, Interruption.RESTART), service_class=running)
+    desk.submit("long", 20, progress=stream(0, Interruption.RESTART), service_class=running)
     desk.wait(1)
     desk.submit("short", service_class=waiting)
     assert bool(desk.stops) is restarted
@@ -170,7 +162,7 @@ def test_a_request_that_the_queue_might_refuse_is_not_restarted(deadline_s):
     desk = PausingDesk(
         classes=DEFAULT_CLASSES | {BATCH: replace(DEFAULT_CLASSES[BATCH], max_wait_s=max_wait_s)}
     )
-    progress = Stream(0, Interruption.RESTART)
+    progress = stream(0, Interruption.RESTART)
     desk.submit("long", 2 * max_wait_s, progress=progress, service_class=BATCH, deadline_s=deadline_s)
     desk.wait(1 if deadline_s else max_wait_s)
     desk.submit("short", service_class=INTERACTIVE)
@@ -204,12 +196,12 @@ def test_slots_and_limits_hold_whatever_the_driver_does_with_a_stop():
     quota = {"a": Quota(), "b": Quota(max_running=1)}
     for _ in range(6000):
         desk.wait(rng.expovariate(1))
-        desk.stops = [job for job in desk.stops if job.phase is Phase.RUNNING]
+        desk.stops = [job for job in desk.stops if job.state.phase is Phase.RUNNING]
         action = rng.random()
         if desk.stops and action < 0.5:
             desk.stop()
         elif desk.stops and action < 0.6:
-            desk.note(desk.scheduler.handle(events.KeepRunning(desk.stops.pop()), desk.now_s))
+            desk.send(events.KeepRunning(desk.stops.pop()))
         elif live and action > 1 - len(live) / 8:
             desk.finish(live.pop(rng.randrange(len(live))))
         else:
@@ -219,11 +211,11 @@ def test_slots_and_limits_hold_whatever_the_driver_does_with_a_stop():
                 "quota": quota[tenant],
                 "service_class": rng.choice(list(ServiceClass)),
             }
-            live.append(desk.submit("job", rng.choice((1, 25)), progress=Stream(how=how), **fields))
-        running = [job for job in live if job.phase is Phase.RUNNING]
+            live.append(desk.submit("job", rng.choice((1, 25)), progress=stream(how=how), **fields))
+        running = [job for job in live if job.state.phase is Phase.RUNNING]
         assert set(running) == set(desk.scheduler.pool.running())
-        assert len(running) == 2 or not any(job.phase is Phase.PAUSED for job in live)
+        assert len(running) == 2 or not any(job.state.phase is Phase.PAUSED for job in live)
         assert len(running) <= 2
         assert sum(job.tenant == "b" for job in running) <= 1
-        steps_with_a_pause += any(job.phase is Phase.PAUSED for job in live)
+        steps_with_a_pause += any(job.state.phase is Phase.PAUSED for job in live)
     assert steps_with_a_pause > 50

@@ -33,11 +33,11 @@ def test_debt_is_noted_and_promotion_overrides_it():
     desk.finish(flood[0])
     assert desk.started[-1] == "other-0"
     assert (
-        WaitReason.TENANT_DEBT in flood[1].wait_reasons
-        and desk.scheduler.wait_reasons_now(flood[4]) is WaitReason.TENANT_DEBT
+        WaitReason.TENANT_DEBT in flood[1].state.wait_reasons
+        and desk.view.wait_reasons_now(flood[4]) is WaitReason.TENANT_DEBT
     )
-    assert WaitReason.TENANT_DEBT not in others[1].wait_reasons
-    desk.note(desk.scheduler.handle(events.Promote(flood[4]), desk.now_s))
+    assert WaitReason.TENANT_DEBT not in others[1].state.wait_reasons
+    desk.send(events.Promote(flood[4]))
     desk.finish(others[0])
     assert desk.started[-1] == "flood-4"
 
@@ -46,14 +46,14 @@ def test_promotion_does_not_lift_a_tenants_limit():
     desk, quota = Desk(capacity=Capacity(2)), Quota(max_running=1)
     *_, last = (desk.submit(name, quota=quota) for name in "abc")
     desk.note(desk.scheduler.handle(events.Promote(last), 0))
-    assert (desk.started, last.wait_reasons) == (["a"], WaitReason.TENANT_LIMIT)
+    assert (desk.started, last.state.wait_reasons) == (["a"], WaitReason.TENANT_LIMIT)
     assert desk.drain() == ["a", "c", "b"]
 
 
 def test_waiting_for_another_models_turn_is_noted():
     desk = Desk(capacity=Capacity(1, per_model=True, installed=frozenset("ab")))
     first, second = desk.submit("a", queue_key="a"), desk.submit("b", queue_key="b")
-    assert (first.loaded_model, second.wait_reasons) == (True, WaitReason.MODEL_TURN)
+    assert (first.state.loaded_model, second.state.wait_reasons) == (True, WaitReason.MODEL_TURN)
 
 
 def crowded(policy, count, tenants):
@@ -68,25 +68,25 @@ def crowded(policy, count, tenants):
 @pytest.mark.parametrize("policy", POLICIES.values())
 @pytest.mark.parametrize("tenants", [1, 4, 1000])
 def test_the_first_few_are_the_start_of_the_whole_order(policy, tenants):
-    scheduler = crowded(policy, 300, tenants).scheduler
-    assert list(scheduler.waiting(0, 40)) == list(islice(scheduler.waiting(0), 40))
+    view = crowded(policy, 300, tenants).view
+    assert list(view.waiting(0, 40)) == list(islice(view.waiting(0), 40))
 
 
 @pytest.mark.parametrize("tenants", [4, 10**6])
 def test_ranking_the_first_few_copies_only_a_few(tenants, monkeypatch):
-    scheduler, copied, add = crowded(Fair, 2000, tenants).scheduler, [], ModelQueue.add
+    view, copied, add = crowded(Fair, 2000, tenants).view, [], ModelQueue.add
     monkeypatch.setattr(ModelQueue, "add", lambda queue_key, job: (copied.append(job), add(queue_key, job)))
-    assert len(list(scheduler.waiting(0, 20))) == 20
+    assert len(list(view.waiting(0, 20))) == 20
     assert 20 <= len(copied) <= 80
 
 
 @pytest.mark.parametrize("seed", range(10))
 def test_the_queue_may_change_while_it_is_being_ranked(seed):
     desk, chance, ranked = crowded(Fair, 100, 3), random.Random(seed), []
-    for job, _, _ in desk.scheduler.waiting(0, 30):
+    for job, _, _ in desk.view.waiting(0, 30):
         ranked.append(job)
         desk.submit("new", chance.uniform(0.01, 1), tenant="t0", service_class=INTERACTIVE)
         desk.finish(next(desk.scheduler.pool.running()))
         if len(ranked) == 20:
-            desk.scheduler.handle(events.Promote(list(desk.scheduler.waiting(0, 3))[-1][0]), 0)
+            desk.scheduler.handle(events.Promote(list(desk.view.waiting(0, 3))[-1][0]), 0)
     assert len(ranked) == len(set(ranked)) >= 20

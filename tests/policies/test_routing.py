@@ -50,7 +50,7 @@ def test_least_requests_counts_and_nothing_else():
     desk = desk_with(Capacity(9), Capacity(9), routing=Routing.LEAST_REQUESTS)
     jobs = [desk.submit(str(number), **LONG) for number in range(4)]
     desk.finish(jobs[1])
-    assert [job.assignments for job in (jobs[0], jobs[2], jobs[3], desk.submit("next", **LONG))] == [
+    assert [job.state.backends for job in (jobs[0], jobs[2], jobs[3], desk.submit("next", **LONG))] == [
         *[("gpu",)] * 2,
         *[("other",)] * 2,
     ]
@@ -62,17 +62,17 @@ def test_a_session_waits_for_its_cache_while_others_pass_it():
     desk.wait(7)
     step = desk.submit("step", **LONG)
     passer = desk.submit("passer", 20)
-    assert (step.phase, passer.assignments) == (Phase.WAITING, ("other",))
-    assert [job.id for job, _, _ in desk.scheduler.waiting(0)] == ["step"]
+    assert (step.state.phase, passer.state.backends) == (Phase.WAITING, ("other",))
+    assert [job.id for job, _, _ in desk.view.waiting(0)] == ["step"]
     desk.finish(holder)
-    assert (step.assignments, step.placed_for) == (("gpu",), Reason.PREFIX)
+    assert (step.state.backends, step.state.placed_for) == (("gpu",), Reason.PREFIX)
 
 
 def test_it_does_not_wait_longer_than_recomputing_would_take():
     desk = desk_with(Capacity(1), Capacity(1))
     desk.submit("holder", 60, **LONG)
     desk.wait(10)
-    assert desk.submit("step", **LONG).assignments == ("other",)
+    assert desk.submit("step", **LONG).state.backends == ("other",)
 
 
 def test_it_stops_waiting_when_the_backend_is_not_freed_as_forecast():
@@ -81,9 +81,9 @@ def test_it_stops_waiting_when_the_backend_is_not_freed_as_forecast():
     desk.wait(8)
     step = desk.submit("step", **LONG)
     desk.wait(5)
-    assert step.phase is Phase.WAITING
+    assert step.state.phase is Phase.WAITING
     desk.wait(5)
-    assert (holder.assignments, step.assignments) == (("gpu",), ("other",))
+    assert (holder.state.backends, step.state.backends) == (("gpu",), ("other",))
 
 
 def test_one_popular_prefix_spreads_over_the_fleet():
@@ -97,22 +97,22 @@ def test_a_pinned_job_waits_for_its_backend_and_holds_nobody_up():
     desk = desk_with(Capacity(1), Capacity(1))
     holder = desk.submit("holder")
     pinned = desk.submit("pinned", only_on=frozenset({"gpu"}))
-    assert desk.submit("passer", 20).assignments == ("other",)
+    assert desk.submit("passer", 20).state.backends == ("other",)
     desk.finish(holder)
-    assert (pinned.assignments, pinned.placed_for) == (("gpu",), Reason.PINNED)
+    assert (pinned.state.backends, pinned.state.placed_for) == (("gpu",), Reason.PINNED)
 
 
 def test_a_draining_backend_gets_only_what_is_pinned_to_it():
     desk = desk_with(Capacity(2, draining=True), Capacity(1))
     desk.submit("first")
-    assert desk.submit("pinned", only_on=frozenset({"gpu"})).assignments == ("gpu",)
-    assert desk.submit("second").phase is Phase.WAITING
+    assert desk.submit("pinned", only_on=frozenset({"gpu"})).state.backends == ("gpu",)
+    assert desk.submit("second").state.phase is Phase.WAITING
 
 
 def test_a_model_goes_only_to_the_backends_that_have_it():
     desk = desk_with(Capacity(1, models=frozenset({"a"})), Capacity(1, models=frozenset({"b"})))
     jobs = [desk.submit(str(number), queue_key=queue_key) for number, queue_key in enumerate("bba")]
-    assert [job.assignments for job in jobs] == [("other",), (), ("gpu",)]
+    assert [job.state.backends for job in jobs] == [("other",), (), ("gpu",)]
 
 
 def test_adapters_take_turns_in_whole_batches():
@@ -127,7 +127,7 @@ def test_pinned_jobs_hold_nobody_up_however_many_tenants_sent_them():
     desk = desk_with(Capacity(1), Capacity(1))
     for number in range(300):
         desk.submit("pinned", tenant=str(number), only_on=frozenset({"gpu"}))
-    assert desk.submit("passer", 20).assignments == ("other",)
+    assert desk.submit("passer", 20).state.backends == ("other",)
 
 
 def test_two_busy_adapters_do_not_keep_a_third_out():
@@ -176,7 +176,7 @@ def test_every_job_ends_in_a_fleet_that_keeps_changing(seed):
             )
             decisions = scheduler.handle(events.ReportLoad(name, load), desk.now_s)
         for job in (each.job for each in decisions if isinstance(each, Start)):
-            assert job.only_on is None or job.assignments[0] in job.only_on
+            assert job.only_on is None or job.state.backends[0] in job.only_on
         assert (
             len(
                 {job.adapter for job in scheduler.pool.endpoints["other"].slots.holders(DEFAULT_QUEUE)}
@@ -186,5 +186,5 @@ def test_every_job_ends_in_a_fleet_that_keeps_changing(seed):
         )
         desk.wait(rng.expovariate(3))
     desk.drain()
-    assert {job.phase for job in jobs} == {Phase.DONE}
+    assert {job.state.phase for job in jobs} == {Phase.DONE}
     assert not desk.refused

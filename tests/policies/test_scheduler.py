@@ -86,7 +86,7 @@ def test_only_a_job_whose_size_decides_nothing_starts_before_its_forecast():
     first, second = desk.job("first"), desk.job("second")
     desk.note(desk.scheduler.handle(events.TryStart(first), 0.0))
     assert desk.scheduler.handle(events.TryStart(second), 0.0) == []
-    assert (desk.started, second.phase, desk.scheduler.waiting_count) == (["first"], Phase.NEW, 0)
+    assert (desk.started, second.state.phase, desk.view.waiting_count) == (["first"], Phase.NEW, 0)
     desk.finish(first)
     desk.scheduler.handle(events.SetCapacity("another", Capacity(1)), 0.0)
     assert desk.scheduler.handle(events.TryStart(second), 0.0) == []

@@ -4,14 +4,14 @@ import pytest
 
 from policies import events
 from policies.endpoints.capacity import Capacity
-from policies.job import ServiceClass
+from policies.job import Progress, ServiceClass
 from policies.ordering import POLICIES, Fifo
 from policies.queue_key import QueueKey
 from tests.policies.driving import Desk
 
 
 def waits_s(desk):
-    return [wait_s for _, _, wait_s in desk.scheduler.waiting(desk.now_s)]
+    return [wait_s for _, _, wait_s in desk.view.waiting(desk.now_s)]
 
 
 @pytest.mark.parametrize("policy", POLICIES.values())
@@ -21,10 +21,12 @@ def test_positions_and_waits_come_true_when_forecasts_hold(policy):
         service_class = rng.choice(list(ServiceClass))
         desk.submit(str(number), rng.uniform(1, 12), tenant=rng.choice("aaaab"), service_class=service_class)
     desk.finish(next(desk.scheduler.pool.running()))  # it started unopposed, so is charged only now
-    outlook = list(desk.scheduler.waiting(0))
+    outlook = list(desk.view.waiting(0))
     assert [position for _, position, _ in outlook] == list(range(1, 79))
     assert [job.id for job, _, _ in outlook] == desk.drain()[2:]
-    assert [wait_s for _, _, wait_s in outlook] == pytest.approx([job.started_s for job, _, _ in outlook])
+    assert [wait_s for _, _, wait_s in outlook] == pytest.approx(
+        [job.state.started_s for job, _, _ in outlook]
+    )
 
 
 def test_waits_count_every_slot_and_no_more():
@@ -37,12 +39,8 @@ def test_waits_count_every_slot_and_no_more():
 
 
 def test_an_answer_that_outruns_its_forecast_still_has_some_way_to_go():
-    class FarAlong:
-        def produced_tokens(self, now_s):
-            return 4000
-
     desk = Desk()
-    desk.submit("running", 1, progress=FarAlong())
+    desk.submit("running", 1, progress=Progress(4000))
     desk.submit("waiter")
     desk.wait(100)
     assert waits_s(desk)[0] > 10

@@ -84,7 +84,7 @@ class Stage(FakeEngine):
         )
 
     def is_stopping(self):
-        return any(map(self.proxy.scheduler.is_stopping, self.proxy.scheduler.pool.running()))
+        return any(map(self.proxy.scheduler.is_stopping, self.proxy.scheduler.running()))
 
     @property
     def engine(self):

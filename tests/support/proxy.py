@@ -48,7 +48,7 @@ class Proxy:
         self.headway = headway
         self._records = records
         self.http = http
-        self.scheduler = headway.dispatcher.scheduler
+        self.scheduler = headway.dispatcher.view
         self.fleet = headway.fleet
         self._tasks = []
         self._writers = []

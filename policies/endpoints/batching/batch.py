@@ -78,7 +78,7 @@ class Batch:
         self.memory.started(job)
         self._concurrency_limit.started(job.prompt_tokens - job.cached_tokens)
         self.short_answer_tokens += (1 - _ANSWER_DECAY) * (job.length.low - self.short_answer_tokens)
-        if len(job.assignments) == 1:
+        if job.state.prefill_worker is None:
             self.reads(job, now_s)
         elif job.streams:
             self._receiving.add(job)
@@ -194,7 +194,7 @@ class Batch:
             if job in self.prefills or job in self._receiving:
                 tokens += footprint_tokens(job) - job.cached_tokens
             elif job.streams or self.itl.token_s is None:
-                tokens += growth_tokens(job, job.produced_tokens(now_s))
+                tokens += growth_tokens(job, job.progress.tokens)
             else:
-                tokens += growth_tokens(job, (now_s - (job.started_s or now_s)) / self.itl.token_s)
+                tokens += growth_tokens(job, (now_s - (job.state.started_s or now_s)) / self.itl.token_s)
         return tokens

@@ -37,11 +37,11 @@ class InterTokenLatency:
         if (elapsed_s := now_s - self._looked_s) < _INTERVAL_S:
             return
         if self._watched:
-            tokens = max(job.produced_tokens(now_s) - before for job, before in self._watched.items())
+            tokens = max(job.progress.tokens - before for job, before in self._watched.items())
             self.learn(max(tokens, 0.0), elapsed_s, stalled=self._stalled)
             self._silent_s = 0.0 if tokens > 0 or self._stalled else self._silent_s + elapsed_s
         ends = (itertools.islice(each, _WATCHED) for each in (decoding, reversed(decoding)))
-        self._watched = {job: job.produced_tokens(now_s) for job in itertools.chain(*ends)}
+        self._watched = {job: job.progress.tokens for job in itertools.chain(*ends)}
         self._looked_s, self._stalled = now_s, prefilling
 
     def learn(self, tokens: float, seconds: float, *, stalled: bool = False) -> None:

@@ -58,7 +58,7 @@ class Prefills:
     def overdue_count(self, now_s: float) -> int:
         """How many have waited much longer than the prefills explain, and so must be in its queue."""
         allowed_s = _OVERDUE_FACTOR * (self._sum_tokens * self.s_per_token + self.window_s)
-        return sum(now_s - (job.started_s or 0.0) > allowed_s for job in self._tokens)
+        return sum(now_s - (job.state.started_s or 0.0) > allowed_s for job in self._tokens)
 
     def add(self, job: Job, cached_tokens: int) -> None:
         self._tokens[job] = tokens = max(job.prompt_tokens - cached_tokens, 1)
@@ -69,8 +69,8 @@ class Prefills:
 
     def first_token(self, job: Job, step_s: float | None, now_s: float, *, queueing: bool) -> None:
         """`queueing`: the engine reports a queue, which it may have reordered."""
-        oldest, started_s = next(iter(self._tokens)), job.started_s or 0.0
-        lead_s = 0.0 if queueing else started_s - (oldest.started_s or 0.0)
+        oldest, started_s = next(iter(self._tokens)), job.state.started_s or 0.0
+        lead_s = 0.0 if queueing else started_s - (oldest.state.started_s or 0.0)
         self._spread_s = max(self._spread_s * _SPREAD_DECAY, lead_s)
         tokens, seconds = self._tokens[job], now_s - self._began_s(job)
         if step_s is not None:  # any more than this was a wait for a place in the batch
@@ -90,4 +90,4 @@ class Prefills:
         return max(first_token_s - tokens * self.s_per_token / 2, 0.0)
 
     def _began_s(self, job: Job) -> float:
-        return max(job.started_s or 0.0, self._last_end_s)
+        return max(job.state.started_s or 0.0, self._last_end_s)

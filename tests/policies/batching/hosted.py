@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from policies import events
 from policies.endpoints.capacity import Capacity
 from policies.estimates.cost_model import Served
-from policies.job import Interruption, Job
+from policies.job import Job
 from policies.scheduler import Scheduler
 from policies.simulation.workload import exactly
 from tests.policies.driving import patient
@@ -26,27 +26,29 @@ class Answer:
         decode_s = now_s - self.started_s - self.ttft_s
         return min(1 + decode_s // self.token_s, self.tokens) if decode_s > -1e-9 else 0
 
-    def interruption(self):
-        return Interruption.NONE
-
 
 def waits_s(answers):
     """How long each was held back."""
     scheduler = Scheduler(patient())
     scheduler.handle(events.SetCapacity("api", Capacity(256, adaptive=True)), 0)
-    due = []
+    due, running = [], {}
     for place, each in enumerate(answers):
         sizes = {"prompt_tokens": each.prompt_tokens, "length": exactly(each.tokens)}
-        job = Job(id=str(place), arrival_s=each.arrival_s, streams=True, progress=each, **sizes)
+        job = Job(id=str(place), arrival_s=each.arrival_s, streams=True, **sizes)
         heapq.heappush(due, (each.arrival_s, place, events.Submit(job)))
     while due:
         if (now_s := scheduler.wake_at_s) < due[0][0]:
-            starts = scheduler.handle(events.Tick(), now_s)
+            event = events.Tick()
         else:
             now_s, _, event = heapq.heappop(due)
-            starts = scheduler.handle(event, now_s)
+        for job, each in running.items():
+            job.progress.tokens = each.produced_tokens(now_s)
+        starts = scheduler.handle(event, now_s)
+        if isinstance(event, events.Finish):
+            del running[event.job]
         for job in (start.job for start in starts):
-            each, place = job.progress, int(job.id)
+            each, place = answers[int(job.id)], int(job.id)
+            running[job] = each
             each.started_s, first_s, decode_s = now_s, now_s + each.ttft_s, each.tokens * each.token_s
             served = Served(each.prompt_tokens, each.tokens, each.ttft_s, decode_s)
             heapq.heappush(due, (first_s, place, events.FirstToken(job)))

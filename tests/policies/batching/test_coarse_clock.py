@@ -9,4 +9,4 @@ def test_answers_may_take_less_than_one_tick_of_the_clock():
     jobs = [desk.submit(str(number), prompt_tokens=10) for number in range(3)]
     desk.finish(jobs[0], Served(10, 5))
     desk.scheduler.handle(events.ReportLoad("gpu", Load(2, 0, 0.1)), 0)
-    assert desk.submit("next").assignments == ("gpu",)
+    assert desk.submit("next").state.backends == ("gpu",)

@@ -46,7 +46,7 @@ async def test_a_cancelled_stream_ends_with_an_error_frame(proxy, backend):
     call = await backend.next_call()
     call.start()
     call.send(b'data: {"choices": [{"delta": {"content": "a"}}]}\n\n')
-    await eventually(lambda: next(proxy.scheduler.pool.running()).produced_tokens(0))
+    await eventually(lambda: next(proxy.scheduler.running()).progress.tokens)
     await proxy.admin(f"{REQUESTS}/runs/cancel", "POST")
     assert re.search(r'"a".*data: \{"error".*an operator cancelled', (await task).text, re.DOTALL)
 

@@ -3,6 +3,7 @@ from dataclasses import replace
 
 import pytest
 
+from policies import events
 from policies.job import Job, Outcome, ServiceClass
 from policies.queue_key import DEFAULT_QUEUE
 from policies.simulation.workload import exactly
@@ -64,8 +65,8 @@ async def test_it_says_who_gained_and_who_paid(benefit, settle):
 
 
 async def test_first_come_is_not_charged_for_a_resume(proxy, benefit, settle):
-    prompt_tokens = round(2 / proxy.scheduler.costs.of(DEFAULT_QUEUE).resume_s(1))
-    resume_s = proxy.scheduler.costs.of(DEFAULT_QUEUE).resume_s(prompt_tokens + 5)
+    prompt_tokens = round(2 / proxy.scheduler.cost_model(DEFAULT_QUEUE).resume_s(1))
+    resume_s = proxy.scheduler.cost_model(DEFAULT_QUEUE).resume_s(prompt_tokens + 5)
     settle(benefit, -9, -9, -7, tenant="short")
     settle(
         benefit,
@@ -131,7 +132,8 @@ async def test_a_view_is_shared_and_made_a_little_at_a_time(proxy, benefit, sett
     for number in range(500):
         settle(benefit, -number - 1, -number - 1, -number)
         job = Job(id=str(number), arrival_s=now_s, length=exactly(100))
-        proxy.headway.dispatcher.submit(job, lambda _: None)
+        proxy.headway.dispatcher.listen(job, lambda _: None)
+        proxy.headway.dispatcher.send(events.Submit(job))
     assert sum(1 for _ in benefit._estimate(now_s)) > 5 * 1000
 
     first, second = await asyncio.gather(benefit.view(), benefit.view())

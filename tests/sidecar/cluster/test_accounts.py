@@ -5,6 +5,7 @@ import asyncio
 import orjson
 import pytest
 
+from policies import events
 from policies.ordering import Fair, Fifo
 from tests.sidecar.cluster.test_order import settled, text_of
 from tests.support.proxy import chat, eventually
@@ -60,14 +61,14 @@ async def test_waiting_tenants_make_no_calls_while_nothing_changes(busy, redis, 
     one, other, call = busy
     names = ["debtor", *ODD_NAMES, *(f"tenant {number}" for number in range(20))]
     answers = [await one.enqueue(chat("5"), headers=tenant(name)) for name in names]
-    links, rules = [each.headway.cluster.link for each in (one, other)], one.scheduler.policy.config
-    set_policy = one.headway.dispatcher.set_policy
+    links, config = [each.headway.cluster.link for each in (one, other)], one.scheduler.policy.config
+    send = one.headway.dispatcher.send
     with redis.client() as client:
         for upset in (
             lambda: client.delete(*client.keys("*:spent:*"), *client.keys("*:level:*")),  # as if expired
             client.flushall,
-            lambda: set_policy(Fifo(rules)),
-            lambda: set_policy(Fair(rules)),
+            lambda: send(events.SetPolicy(Fifo(config))),
+            lambda: send(events.SetPolicy(Fair(config))),
         ):
             upset()
             for proxy in (one, other):  # so that both call before their renewal

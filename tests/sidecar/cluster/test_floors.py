@@ -21,9 +21,9 @@ LAYOUTS = {  # what each replica gets
 }
 
 
-def keep_to_one_slot(proxy, monkeypatch):
-    """As a batching engine does to a class outside its headroom."""
-    monkeypatch.setattr(proxy.scheduler.pool.endpoints["backend-1"].slots, "limit", lambda queue_key: 1)
+async def with_a_lower_limit_for_batch(replicas, slots):
+    """The second replica bids for one slot only, as a batching engine's headroom would make it."""
+    return [(await replicas(1, slots=each, classes={"batch": {"floor": 0.5}}))[0] for each in (slots, 1)]
 
 
 async def has_earned_a_turn(proxy):
@@ -70,11 +70,8 @@ async def test_a_turn_is_owed_only_for_passing_and_until_nothing_waits(replicas,
     await eventually(lambda: not batch.headway.cluster.allocator.floors.balances_s())
 
 
-async def test_an_engine_that_keeps_a_place_for_interactive_work_drains_for_a_turn(
-    replicas, backend, monkeypatch
-):
-    holder, batch = await replicas(slots=2, classes={"batch": {"floor": 0.5}})
-    keep_to_one_slot(batch, monkeypatch)
+async def test_an_engine_that_keeps_a_place_for_interactive_work_drains_for_a_turn(replicas, backend):
+    holder, batch = await with_a_lower_limit_for_batch(replicas, 2)
     for _ in range(2):
         holder.post(headers=INTERACTIVE)
     first, second = [await backend.next_call() for _ in range(2)]
@@ -92,9 +89,8 @@ async def test_an_engine_that_keeps_a_place_for_interactive_work_drains_for_a_tu
     assert chat("1") in [(await backend.next_call()).json for _ in range(2)]
 
 
-async def test_a_limit_far_below_the_number_running_drains_nothing(replicas, backend, monkeypatch):
-    holder, batch = await replicas(slots=5, classes={"batch": {"floor": 0.5}})
-    keep_to_one_slot(batch, monkeypatch)
+async def test_a_limit_far_below_the_number_running_drains_nothing(replicas, backend):
+    holder, batch = await with_a_lower_limit_for_batch(replicas, 5)
     for _ in range(5):
         holder.post(headers=INTERACTIVE)
     calls = [await backend.next_call() for _ in range(5)]

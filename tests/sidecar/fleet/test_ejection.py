@@ -2,7 +2,7 @@ import asyncio
 
 import pytest
 
-from policies.job import Job
+from policies.job import Job, JobState
 from sidecar.fleet.outlier_detection import OutlierDetector
 from sidecar.fleet.timings import FleetTimings
 from tests.support.proxy import chat, eventually
@@ -97,14 +97,16 @@ async def test_a_silent_backend_is_ejected_until_it_shows_that_it_was_only_slow(
     suspect = proxy.fleet.backends["backend-1"]
     pending, call = proxy.post(chat(stream=True)), await slow.next_call()
     assert "produced nothing" in await eventually(lambda: suspect.problem)
-    assert not proxy.scheduler.pool.endpoints["backend-1"].capacity.healthy
+    assert not proxy.scheduler.backend("backend-1").capacity.healthy
     call.reply()
     await pending
-    await eventually(lambda: proxy.scheduler.pool.endpoints["backend-1"].capacity.healthy, timeout_s=1)
+    await eventually(lambda: proxy.scheduler.backend("backend-1").capacity.healthy, timeout_s=1)
 
 
 def held(since_s=0.0, **fields):
-    return Job(id="j", arrival_s=since_s, tenant="", started_s=since_s, **{"streams": True} | fields)
+    return Job(
+        id="j", arrival_s=since_s, tenant="", state=JobState(started_s=since_s), **{"streams": True} | fields
+    )
 
 
 def charged_at_s(judge, jobs_at, from_s=0, loading=False):

@@ -42,14 +42,14 @@ async def test_a_model_that_a_running_request_evicted_is_no_alias(start, serve):
     ollama = await serve("ollama")
     ollama.probes |= {"/api/tags": listing("a", "b"), "/api/ps": listing("a")}
     proxy = await start(ollama)
-    residency = proxy.scheduler.pool.endpoints["backend-1"].residency
+    known = proxy.scheduler.backend("backend-1")
     proxy.post(chat(model="a"))
     await ollama.next_call()
     answer = proxy.post(chat(model="b"))
     (await ollama.next_call()).reply()
     await answer
-    await eventually(lambda: residency.loading is None)
-    assert list(residency.loaded) == [QueueKey("a:latest")]
+    await eventually(lambda: known.loading is None)
+    assert [known.needs_no_load(QueueKey(each)) for each in ("a:latest", "b:latest")] == [True, False]
 
 
 async def test_no_slot_probe_is_sent_that_could_undo_a_load(start, serve):

@@ -3,6 +3,7 @@ import logging
 
 import pytest
 
+from policies import events
 from policies.endpoints.capacity import Load
 from sidecar.fleet.timings import FleetTimings
 from tests.support.proxy import eventually
@@ -17,13 +18,14 @@ async def fed(start, serve):
     proxy = await start(
         vllm, slots="auto", fleet_timings=FleetTimings(busy_scrape_s=0.01, steady_metrics_s=0.5)
     )
-    report = proxy.scheduler.report_load
+    send = proxy.headway.dispatcher.send
 
-    def spy(name, load, now_s):
-        loads.append(load)
-        return report(name, load, now_s)
+    def spy(event):
+        if isinstance(event, events.ReportLoad):
+            loads.append(event.load)
+        send(event)
 
-    proxy.scheduler.report_load = spy
+    proxy.headway.dispatcher.send = spy
     return vllm, proxy, loads
 
 

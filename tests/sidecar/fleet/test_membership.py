@@ -35,7 +35,7 @@ async def test_deleting_one_from_the_middle_cuts_nothing_and_renames_nobody(star
     for call in calls:
         call.reply()
     assert [(await each).status_code for each in pending] == [200] * 3
-    await eventually(lambda: "backend-2" not in proxy.scheduler.pool.endpoints)
+    await eventually(lambda: "backend-2" not in [each.name for each in proxy.scheduler.backends()])
     assert ports(proxy) == {"backend-1": a.port, "backend-3": c.port, "backend-4": d.port}
     assert (await proxy.admin("/metrics")).status_code == 200
 

@@ -100,7 +100,7 @@ async def test_a_terminating_pod_finishes_its_answer_and_gets_no_other(api, pool
     tell(watch, "MODIFIED", endpoint_slice("one", A | {"conditions": {"terminating": True}}, B))
     await eventually(lambda: "pod-b" in proxy.fleet.backends, timeout_s=2)
     second = proxy.post()
-    await eventually(lambda: proxy.scheduler.pool.endpoints["pod-b"].slots.used)
+    await eventually(lambda: proxy.scheduler.backend("pod-b").running_count)
     call.reply()
     assert (await pending).headers["x-headway-backend"] == "pod-a"
     await eventually(lambda: list(proxy.fleet.backends) == ["pod-b"])

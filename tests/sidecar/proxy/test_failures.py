@@ -213,7 +213,7 @@ async def test_a_thousand_random_cancellations_leave_nothing_behind(start, backe
     await eventually(lambda: not (relay_sockets() or proxy.headway.server.connections))
     await eventually(lambda: len(backend.writers) <= probe_connections and len(asyncio.all_tasks()) <= tasks)
 
-    assert (proxy.scheduler.waiting_count, list(proxy.scheduler.pool.running())) == (0, [])
+    assert (proxy.scheduler.waiting_count, list(proxy.scheduler.running())) == (0, [])
     assert headway.budget.held_bytes == 0
     assert len({record.id for record in proxy.records}) == len(proxy.records)
     left = {

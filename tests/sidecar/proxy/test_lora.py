@@ -49,7 +49,7 @@ async def test_an_adapter_reaches_its_base_models_backends_later_and_restarted_o
     assert (vague.status_code, "one of m, other" in vague.text) == (400, True)
     assert (await proxy.post(SQL | {"base_model": "m"}, LOAD)).text == "Success"
     assert has_sql(a, b, other) == [True, True, False]
-    assert "sql" in proxy.scheduler.pool.endpoints["backend-2"].capacity.adapters
+    assert "sql" in proxy.scheduler.backend("backend-2").capacity.adapters
 
     del a.listed[1:]
     proxy.headway.reconfigure(settings_for(a, b, other, late))

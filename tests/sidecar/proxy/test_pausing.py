@@ -45,7 +45,7 @@ class Rig:
 
     async def long_record(self):
         await eventually(lambda: len(self.proxy.records) == 2)
-        assert (self.proxy.scheduler.waiting_count, list(self.proxy.scheduler.pool.running())) == (0, [])
+        assert (self.proxy.scheduler.waiting_count, list(self.proxy.scheduler.running())) == (0, [])
         (record,) = [record for record in self.proxy.records if record.id == "long"]
         return record
 

@@ -5,6 +5,7 @@ import contextlib
 
 import pytest
 
+from policies import events
 from policies.job import Outcome
 from sidecar.proxy.retry import RetryBudget
 from tests.support.backend import ScriptedBackend
@@ -185,8 +186,8 @@ async def test_a_follow_up_goes_where_its_response_is_kept_and_nowhere_else(star
 async def test_the_scheduler_hears_of_the_first_token_once_and_not_early(
     proxy, backend, path, preamble, token
 ):
-    heard = []
-    proxy.headway.dispatcher.first_token = heard.append
+    heard, send = [], proxy.headway.dispatcher.send
+    proxy.headway.dispatcher.send = lambda event: (heard.append(type(event)), send(event))
     reader, _ = await proxy.connect(wire(chat(stream=True), path))
     call = await backend.next_call()
     call.start()
@@ -199,4 +200,4 @@ async def test_the_scheduler_hears_of_the_first_token_once_and_not_early(
         call.send(frame + b"\n\n")
         await reader.readuntil(frame)
         await asyncio.sleep(0)
-        assert len(heard) == count
+        assert heard.count(events.FirstToken) == count

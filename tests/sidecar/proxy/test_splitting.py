@@ -278,8 +278,9 @@ async def test_another_decoder_takes_over_from_one_that_dies(pools, frames, move
 @pytest.mark.parametrize("decoders", ["d", "de"])
 async def test_a_decoder_that_goes_away_between_the_legs_loses_no_request(pools, decoders):
     async def meanwhile(call):
-        endpoints = proxy.scheduler.pool.endpoints
-        await pools.servers[next(name for name in decoders if endpoints[name].slots.used)].stop()
+        await pools.servers[
+            next(name for name in decoders if proxy.scheduler.backend(name).running_count)
+        ].stop()
         await pools.p.answer(call)
 
     proxy = await pools.open(decoders)

@@ -2,6 +2,7 @@ import pytest
 
 from policies.config import DEFAULT_CLASSES
 from policies.job import ServiceClass
+from policies.view import BackendView
 from sidecar.proxy.usage import met_targets
 from tests.support.proxy import chat
 
@@ -30,7 +31,7 @@ async def test_a_slow_answer_is_no_goodput(start, backend):
     assert 'headway_goodput_requests_total{class="standard"} 0.0' in (await proxy.admin("/metrics")).text
 
 
-async def test_the_slots_metric_shows_a_learned_limit(start):
+async def test_the_slots_metric_shows_a_learned_limit(start, monkeypatch):
     proxy = await start(slots="auto")
-    proxy.scheduler.pool.endpoints["backend-1"].slots.limit = lambda queue_key: 37
+    monkeypatch.setattr(BackendView, "slots", lambda backend, queue_key: 37)
     assert 'headway_backend_slots{backend="backend-1"} 37.0' in (await proxy.admin("/metrics")).text

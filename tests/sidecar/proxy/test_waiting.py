@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from policies.job import Job, Phase
+from policies.job import Job, JobState, Phase
 from tests.support.proxy import chat, wire
 
 STREAMED = chat(stream=True)
@@ -84,5 +84,5 @@ async def test_a_request_is_still_found_when_its_namesake_has_ended(proxy, backe
 
 async def test_a_request_that_was_refused_but_has_not_settled_has_no_place(proxy):
     tracker = proxy.headway.tracker
-    tracker.add("owner", Job(id="late", arrival_s=0, phase=Phase.DONE), cancel=lambda: False)
+    tracker.add("owner", Job(id="late", arrival_s=0, state=JobState(phase=Phase.DONE)), cancel=lambda: False)
     assert tracker.look_up("owner", "late") is None

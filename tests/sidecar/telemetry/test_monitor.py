@@ -30,7 +30,7 @@ def track(proxy, name="backend-1"):
 
 
 def told(proxy, name="backend-1"):
-    return proxy.scheduler.pool.endpoints[name].condition
+    return proxy.scheduler.backend(name).condition
 
 
 def asked(backend):

@@ -215,7 +215,7 @@ async def test_an_answer_that_headway_pauses_is_the_one_given_directly(start, ht
     async with SimulatedServer(EngineSpec(decode_tokens_per_s=200)) as server:
         proxy = await start(server)
         long = proxy.post({"model": MODEL, "messages": essay}, "/api/chat")
-        await eventually(lambda: any(job.produced_tokens(0) for job in proxy.scheduler.pool.running()))
+        await eventually(lambda: any(job.progress.tokens for job in proxy.scheduler.running()))
         await proxy.post({"model": MODEL, "prompt": "1: yes or no?"}, "/api/generate")
         events = events_in((await long).content)
     assert (await proxy.record(1)).pauses == 1
