@@ -19,35 +19,31 @@ from collections.abc import AsyncIterator
 import httpx
 import numpy as np
 
+from benchmarks.peers.fronts import Mock
+from benchmarks.peers.mock import MODEL
 from sidecar.app import run
 from sidecar.http.open_files import allow_many_connections
-from testbed.servers import Headway
+from testbed.servers import Headway, sample_values
 
 STREAMS, FLOODERS, RATE_PER_S, SPELL_S = 5, 4, 200, 3.0
-ANSWER = b'{"data": [], "usage": {"prompt_tokens": 3, "completion_tokens": 7}}'
 Connection = tuple[asyncio.StreamReader, asyncio.StreamWriter]
 
 
 def request(tenant: str, text: str) -> bytes:
-    body = json.dumps({"model": "m", "messages": [{"role": "user", "content": text}]})
+    body = json.dumps({"model": MODEL, "messages": [{"role": "user", "content": text}]})
     head = f"POST /v1/chat/completions HTTP/1.1\r\nHost: localhost\r\nX-Headway-Tenant: {tenant}\r\n"
     return f"{head}Content-Length: {len(body)}\r\n\r\n{body}".encode()
 
 
-async def read_body(reader: asyncio.StreamReader) -> bytes:
+async def read_answer(reader: asyncio.StreamReader) -> None:
     head = (await reader.readuntil(b"\r\n\r\n")).lower()
-    return await reader.readexactly(int(head.partition(b"content-length:")[2].partition(b"\r")[0] or 0))
+    assert head.startswith(b"http/1.1 200"), head
+    await reader.readexactly(int(head.partition(b"content-length:")[2].partition(b"\r")[0]))
 
 
-async def answer(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-    head = b"HTTP/1.1 200 OK\r\nContent-Type: application/json\r\nContent-Length: %d\r\n\r\n" % len(ANSWER)
-    with contextlib.closing(writer), contextlib.suppress(asyncio.IncompleteReadError, OSError):
-        while True:
-            if b"hold" not in await read_body(reader):
-                writer.write(head + ANSWER)
-
-
-async def flood(proxy: Headway, count: int) -> list[Connection]:
+async def flood(proxy: Headway, mock: Mock, count: int) -> list[Connection]:
+    """Each flooder's first request is never answered, so the rest wait behind it."""
+    mock.set_timing(delay_s=10**6)
     connections = []
     for number in range(count + FLOODERS):
         connections.append(connection := await asyncio.open_connection("127.0.0.1", proxy.port))
@@ -55,6 +51,9 @@ async def flood(proxy: Headway, count: int) -> list[Connection]:
     async with asyncio.timeout(60):
         while await asyncio.to_thread(proxy.metric, "headway_waiting_requests") != [count]:
             await asyncio.sleep(0.2)
+        while sample_values(mock.url, "vllm:num_requests_running", {}) != [FLOODERS]:
+            await asyncio.sleep(0.2)
+    mock.set_timing()
     return connections
 
 
@@ -87,7 +86,7 @@ async def spell(proxy: Headway, idle: list[Connection], chance: random.Random) -
         reader, writer = idle.pop() if idle else await asyncio.open_connection("127.0.0.1", proxy.port)
         began_s = time.perf_counter()
         writer.write(data)
-        assert await read_body(reader) == ANSWER
+        await read_answer(reader)
         idle.append((reader, writer))
         return time.perf_counter() - began_s
 
@@ -100,18 +99,18 @@ async def spell(proxy: Headway, idle: list[Connection], chance: random.Random) -
 
 
 async def measure(waiting: int, rounds: int) -> None:
-    backend = await asyncio.start_server(answer, "127.0.0.1", 0)
     config = {
-        "backends": [{"url": f"http://127.0.0.1:{backend.sockets[0].getsockname()[1]}", "kind": "openai"}],
         "slots": 32,
         "queue": {"max_requests": 2 * waiting},
         "other_tenants": {"max_running": 1},
         "tenants": [{"name": "probe"}],
         "learning": False,  # a retraining would fall into one side's spells
     }
-    with contextlib.ExitStack() as stack:
-        proxy = await asyncio.to_thread(stack.enter_context, Headway(config=config))
-        held = await flood(proxy, waiting)
+    with (
+        Mock() as mock,
+        Headway(config=config | {"backends": [{"url": mock.url, "kind": "openai"}]}) as proxy,
+    ):
+        held = await flood(proxy, mock, waiting)
         gc.disable()  # this process's own pauses are not the proxy's
         idle: list[Connection] = []
         await spell(proxy, idle, random.Random(-1))

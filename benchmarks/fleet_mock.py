@@ -44,7 +44,7 @@ class _Fleet(servers.Server):
         return [
             sys.executable,
             "-m",
-            "sidecar.tools.demo",
+            "sidecar.demo",
             f"--speed={_SPEED}",
             f"--kv-tokens={_KV_TOKENS}",
             *ports,

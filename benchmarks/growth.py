@@ -1,4 +1,4 @@
-"""Shows how Headway's time and memory grow with the work, and whether heavy work stalls other streams."""
+"""Shows how Headway's time and memory grow with the work, and whether large bodies stall other streams."""
 
 import asyncio
 import contextlib
@@ -33,7 +33,7 @@ def _headway(*flags: str, learning: bool = True) -> Iterator[tuple[fronts.Headwa
 
 
 def _cpu_s(headway: fronts.Headway) -> float:
-    """With the children that have read heavy bodies."""
+    """With the children that have parsed large bodies."""
     return float(sum(headway.processes()[0].cpu_times()[:4]))
 
 
@@ -42,7 +42,7 @@ async def _queue_cost(count: int, tenants: int, body_kb: int) -> str:
     requests = load.chat_requests(count, body_kb * 1000, tenants=tenants)
     with _headway("--slots", "1", learning=False) as (headway, mock):
         await load.closed_loop(headway.port, requests[:1], 1, 0.5)
-        mock.pace(delay_s=3600)
+        mock.set_timing(delay_s=3600)
         idle_mb, before_s = headway.rss_mb(), _cpu_s(headway)
         (holder := await load.Connection.open(headway.port)).send(requests[0])
         connections, answers = [], []
@@ -52,7 +52,7 @@ async def _queue_cost(count: int, tenants: int, body_kb: int) -> str:
         while await asyncio.to_thread(headway.metric, "headway_waiting_requests") != [count]:
             await asyncio.sleep(0.2)
         queue_mb = headway.rss_mb() - idle_mb
-        mock.pace()
+        mock.set_timing()
         holder.close()
         if {each.status for each in await asyncio.gather(*answers)} != {200}:
             raise RuntimeError("a request was not answered")
@@ -65,7 +65,7 @@ async def _queue_cost(count: int, tenants: int, body_kb: int) -> str:
 async def _longest_gap_ms(
     headway: fronts.Headway, mock: fronts.Mock, work: Callable[[], Awaitable[object]]
 ) -> float:
-    mock.pace(delay_s=0.002, chunks=10**6, gap_s=_GAP_S)
+    mock.set_timing(delay_s=0.002, chunks=10**6, gap_s=_GAP_S)
     streams = [await load.Connection.open(headway.port) for _ in range(_STREAMS)]
     ends = [*map(load.Connection.send, streams, load.chat_requests(_STREAMS, stream=True))]
     await asyncio.sleep(0.5)

@@ -1,6 +1,6 @@
 """Pausing and resuming on real Ollama and llama-server, with one slot and greedy sampling.
 
-`cut points` pauses each of many real prompts at a random point, and compares the answer with an unpaused one.
+`seams` pauses each of many real prompts at a random point, and compares the answer with an unpaused one.
 A tap between Headway and the engine records what was really sent. `first-token` times a short request that
 arrives early in an 800-token answer. Each part runs two engines at once, on one thread each.
 """
@@ -100,7 +100,7 @@ async def render(http: httpx.AsyncClient, engine: servers.Server, messages: Mess
     return str((await http.post(f"{engine.url}/apply-template", json=body)).json()["prompt"])
 
 
-async def _seams(
+async def _compare_cuts(
     engine: servers.Server, paths: Sequence[str], prompts: Sequence[Messages], wanted: int
 ) -> Counter[str]:
     rng, counts, bodies = random.Random(0), Counter[str](), list[dict[str, Any]]()
@@ -125,17 +125,19 @@ async def _seams(
                 paused, _ = await ask_with_interruption(
                     http, headway.url + path, messages, _CUT_POINT_TOKENS, at_frame, batch
                 )
-                legs = [
+                attempts = [
                     body["messages"]
                     for body in bodies
                     if body.get("stream") and body["messages"][:-1] == messages
                 ]
-                # llama-server's render calls look like legs; the real one is the last.
-                if not legs or not any(record["pauses"] for record in headway.records()[-2:]):
+                # llama-server's render calls look like attempts; the real one is the last.
+                if not attempts or not any(record["pauses"] for record in headway.records()[-2:]):
                     continue
-                sent = legs[-1][-1]["content"]
+                sent = attempts[-1][-1]["content"]
                 whole = await ask(http, engine.url + path, messages, _CUT_POINT_TOKENS)
-                rendered = await render(http, engine, legs[-1]) == await render(http, engine, messages) + sent
+                rendered = (
+                    await render(http, engine, attempts[-1]) == await render(http, engine, messages) + sent
+                )
                 counts.update(_findings(paused, whole, sent, rendered))
                 click.echo(
                     f"{type(engine).__name__}: {counts['paused']} of {counts['tried']} paused", err=True
@@ -148,7 +150,7 @@ def _findings(paused: Answer, whole: Answer, sent: str, rendered: bool) -> dict[
     opening = sent[:_RESTART_CHARS]
     same_so_far = whole.text.startswith(sent)
     if same_so_far and rest[:1] != expected_rest[:1]:
-        click.echo(f"  differs at the seam: {sent[-30:]!r} + {rest[:30]!r}, not {expected_rest[:30]!r}")
+        click.echo(f"  differs at the cut point: {sent[-30:]!r} + {rest[:30]!r}, not {expected_rest[:30]!r}")
     return {
         "paused": True,
         "rendered as the original plus the text sent": rendered and paused.text.startswith(sent),
@@ -175,7 +177,7 @@ def seams(data_dir: Path, wanted: int) -> None:
 
     def run(engine: servers.Server, paths: Sequence[str]) -> Counter[str]:
         with engine:
-            return asyncio.run(_seams(engine, paths, prompts, wanted))
+            return asyncio.run(_compare_cuts(engine, paths, prompts, wanted))
 
     with ThreadPoolExecutor() as pool:
         chat = "/v1/chat/completions"

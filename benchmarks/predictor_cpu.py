@@ -7,7 +7,6 @@ The 2 KB requests are real ones from DATA_DIR. Both sides are measured twice: bu
 """
 
 import asyncio
-import contextlib
 import itertools
 import statistics
 import time
@@ -21,7 +20,7 @@ import orjson
 from rich.console import Console
 from rich.table import Table
 
-from benchmarks.peers.fronts import VllmRouter
+from benchmarks.peers.fronts import Mock, VllmRouter
 from predictor import Predictor, Prompt, load_predictor
 from sidecar.protocols import read_prompt
 from sidecar.tools.records import read_records
@@ -30,7 +29,6 @@ _ROUNDS = 3
 _CONNECTIONS = 32
 _GAP_S = 0.005
 _REQUESTS = {"busy": 9600, "spaced": 600}
-_REPLY = b'{"choices":[{"index":0,"message":{"role":"assistant","content":"ok"},"finish_reason":"stop"}]}'
 
 
 async def _read_message(reader: asyncio.StreamReader) -> bytes:
@@ -47,14 +45,6 @@ def _message(first_line: str, body: bytes) -> bytes:
     return f"{first_line}\r\n{headers}\r\n\r\n".encode() + body
 
 
-async def _backend(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-    try:
-        while await _read_message(reader):
-            writer.write(_message("HTTP/1.1 200 OK", _REPLY))
-    except (asyncio.IncompleteReadError, asyncio.CancelledError, ConnectionError):
-        writer.close()
-
-
 async def _client(port: int, bodies: Sequence[bytes], count: int, gap_s: float) -> None:
     reader, writer = await asyncio.open_connection("127.0.0.1", port)
     for body in itertools.islice(itertools.cycle(bodies), count):
@@ -66,24 +56,24 @@ async def _client(port: int, bodies: Sequence[bytes], count: int, gap_s: float) 
     writer.close()
 
 
-async def _router_us(router: VllmRouter, bodies: Sequence[bytes], pace: str) -> float:
-    connections, gap_s = (_CONNECTIONS, 0.0) if pace == "busy" else (1, _GAP_S)
+async def _router_us(router: VllmRouter, bodies: Sequence[bytes], rate: str) -> float:
+    connections, gap_s = (_CONNECTIONS, 0.0) if rate == "busy" else (1, _GAP_S)
     before_s = router.cpu_s()
     await asyncio.gather(
-        *(_client(router.port, bodies, _REQUESTS[pace] // connections, gap_s) for _ in range(connections))
+        *(_client(router.port, bodies, _REQUESTS[rate] // connections, gap_s) for _ in range(connections))
     )
-    return (router.cpu_s() - before_s) / _REQUESTS[pace] * 1e6
+    return (router.cpu_s() - before_s) / _REQUESTS[rate] * 1e6
 
 
-def _forecast_us(predictor: Predictor, prompts: Sequence[Prompt], pace: str) -> float:
+def _forecast_us(predictor: Predictor, prompts: Sequence[Prompt], rate: str) -> float:
     spent_s = 0.0
-    for prompt in itertools.islice(itertools.cycle(prompts), _REQUESTS[pace]):
+    for prompt in itertools.islice(itertools.cycle(prompts), _REQUESTS[rate]):
         before_s = time.process_time()
         predictor.predict(prompt)
         spent_s += time.process_time() - before_s
-        if pace == "spaced":
+        if rate == "spaced":
             time.sleep(_GAP_S)
-    return spent_s / _REQUESTS[pace] * 1e6
+    return spent_s / _REQUESTS[rate] * 1e6
 
 
 def _workloads(bodies: list[dict[str, Any]]) -> dict[str, list[Prompt]]:
@@ -106,15 +96,12 @@ def _workloads(bodies: list[dict[str, Any]]) -> dict[str, list[Prompt]]:
 async def _measure(bodies: list[dict[str, Any]]) -> dict[str, dict[str, list[float]]]:
     predictor, workloads = load_predictor(), _workloads(bodies)
     encoded = [orjson.dumps(body) for body in bodies]
-    backend = await asyncio.start_server(_backend, "127.0.0.1", 0)
-    router = VllmRouter(f"http://127.0.0.1:{backend.sockets[0].getsockname()[1]}")
     results: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
-    with contextlib.ExitStack() as stack:
-        await asyncio.to_thread(stack.enter_context, router)  # it waits for the backend, on this loop
-        for _, pace in itertools.product(range(_ROUNDS), _REQUESTS):
-            results["vllm-router, 2 KB"][pace].append(await _router_us(router, encoded, pace))
+    with Mock() as mock, VllmRouter(mock.url) as router:
+        for _, rate in itertools.product(range(_ROUNDS), _REQUESTS):
+            results["vllm-router, 2 KB"][rate].append(await _router_us(router, encoded, rate))
             for name, prompts in workloads.items():
-                results[name][pace].append(_forecast_us(predictor, prompts, pace))
+                results[name][rate].append(_forecast_us(predictor, prompts, rate))
     return results
 
 
@@ -125,8 +112,8 @@ def main(data_dir: Path) -> None:
     requests = ({"model": line.body["model"], "messages": line.body["messages"]} for line in lines)
     bodies = [body for body in requests if 1800 <= len(orjson.dumps(body)) <= 2300]
     table = Table("CPU µs a request: median (range)", *_REQUESTS, caption=f"{len(bodies)} distinct requests")
-    for name, paces in asyncio.run(_measure(bodies)).items():
-        cells = (f"{statistics.median(us):.0f} ({min(us):.0f}-{max(us):.0f})" for us in paces.values())
+    for name, rates in asyncio.run(_measure(bodies)).items():
+        cells = (f"{statistics.median(us):.0f} ({min(us):.0f}-{max(us):.0f})" for us in rates.values())
         table.add_row(name, *cells)
     Console().print(table)
 

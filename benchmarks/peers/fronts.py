@@ -45,8 +45,8 @@ _LITELLM_LOCAL_FILES = (
 
 
 class Mock(servers.Server):
-    def pace(self, *, delay_s: float = 0.0, chunks: int = 1, gap_s: float = 0.0) -> None:
-        httpx.get(f"{self.url}/pace?{delay_s},{chunks},{gap_s}", trust_env=False).raise_for_status()
+    def set_timing(self, *, delay_s: float = 0.0, chunks: int = 1, gap_s: float = 0.0) -> None:
+        httpx.get(f"{self.url}/timing?{delay_s},{chunks},{gap_s}", trust_env=False).raise_for_status()
 
     def _command(self) -> list[str]:
         return [sys.executable, "-m", "benchmarks.peers.mock", str(self.port)]

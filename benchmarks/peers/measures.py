@@ -25,14 +25,14 @@ _WHOLE, _STREAMED = load.chat_requests(1000), load.chat_requests(BURST_STREAMS, 
 
 async def idle_memory(front: servers.Server, mock: Mock) -> Figures:
     """After one request, so that nothing that it needs is still to be loaded."""
-    mock.pace()
+    mock.set_timing()
     await load.one_each(front.port, _WHOLE[:1], 30)
     return {"idle_mb": front.rss_mb()}
 
 
 async def added_latency(front: servers.Server, mock: Mock, seconds: float) -> Figures:
     """One request at a time, by turns through the proxy and directly."""
-    mock.pace(delay_s=_DELAY_S)
+    mock.set_timing(delay_s=_DELAY_S)
     await load.closed_loop(front.port, _WHOLE, 1, seconds / 4)
     times_s: dict[int, list[float]] = {front.port: [], mock.port: []}
     for port in [*times_s] * 4:
@@ -42,7 +42,7 @@ async def added_latency(front: servers.Server, mock: Mock, seconds: float) -> Fi
 
 
 async def request_cpu(front: servers.Server, mock: Mock, seconds: float) -> Figures:
-    mock.pace()
+    mock.set_timing()
     await load.closed_loop(front.port, _WHOLE, _CONNECTIONS, seconds / 2)
     before_s = front.cpu_s()
     answers = await load.closed_loop(front.port, _WHOLE, _CONNECTIONS, seconds)
@@ -52,7 +52,7 @@ async def request_cpu(front: servers.Server, mock: Mock, seconds: float) -> Figu
 
 async def chunk_cpu(front: servers.Server, mock: Mock, streams: int) -> Figures:
     """Whole answers, so their opening and ending count too."""
-    mock.pace(chunks=_LONG_CHUNKS, gap_s=_LONG_GAP_S)
+    mock.set_timing(chunks=_LONG_CHUNKS, gap_s=_LONG_GAP_S)
     before_s = front.cpu_s()
     answers = await load.one_each(front.port, _STREAMED[:streams], 60, spread_s=1)
     if (chunks := sum(each.chunks for each in answers)) != streams * _LONG_CHUNKS:
@@ -65,7 +65,7 @@ async def chunk_cpu(front: servers.Server, mock: Mock, streams: int) -> Figures:
 
 async def burst(front: servers.Server, mock: Mock) -> Figures:
     """Run it on a proxy that has served nothing yet."""
-    mock.pace(chunks=_BURST_CHUNKS, gap_s=_BURST_GAP_S)
+    mock.set_timing(chunks=_BURST_CHUNKS, gap_s=_BURST_GAP_S)
     answers = await load.one_each(front.port, _STREAMED, _BURST_TIMEOUT_S)
     firsts_s = sorted(each.first_chunk_s for each in answers if each.chunks == _BURST_CHUNKS)
     place = BURST_STREAMS * 99 // 100
@@ -75,7 +75,7 @@ async def burst(front: servers.Server, mock: Mock) -> Figures:
 
 async def long_queue(front: servers.Headway, mock: Mock, count: int = WAITING_REQUESTS) -> Figures:
     """For a proxy with one slot. `/healthz` is asked all the while that the queue fills, and for 2 s more."""
-    mock.pace(delay_s=3600)
+    mock.set_timing(delay_s=3600)
     idle_mb, waits_s, connections = front.rss_mb(), [], []
 
     async def ask() -> None:

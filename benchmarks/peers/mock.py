@@ -1,8 +1,11 @@
-"""A stand-in for vLLM that does no work, so that all the cost is the proxy's.
+"""The benchmarks' stand-in for vLLM. It does no work, so that all the cost is the proxy's.
+
+The demo's simulated server would use more CPU than the proxies in front of it. This one parses no JSON, and
+writes bytes that were encoded at start.
 
     python -m benchmarks.peers.mock PORT
 
-`GET /pace?DELAY_S,CHUNKS,GAP_S` sets how it answers from then on.
+`GET /timing?DELAY_S,CHUNKS,GAP_S` sets how it answers from then on.
 """
 
 import asyncio
@@ -60,7 +63,7 @@ class _Engine:
 
     def page(self, target: bytes) -> bytes:
         path, _, query = target.partition(b"?")
-        if path == b"/pace":
+        if path == b"/timing":
             self.delay_s, chunks, self.gap_s = map(float, query.split(b","))
             self.chunks = int(chunks)
             return _PAGES[b"/health"]

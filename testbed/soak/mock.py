@@ -1,6 +1,9 @@
 """A stand-in for Ollama that follows the script, renders prompts and carries on an open turn.
 
-python -m testbed.soak.mock PORT
+The soak sends a million requests and checks each byte of the answers. The demo's simulated server is too slow
+for that, and the benchmarks' mock gives every request the same answer.
+
+    python -m testbed.soak.mock PORT
 """
 
 import asyncio
@@ -20,7 +23,7 @@ from testbed.soak import script
 _MODELS = {"models": [{"name": script.QUICK}, {"name": script.SLOW}]}
 _PAGES: dict[bytes, Any] = {b"/api/version": {"version": "0.0.0"}, b"/api/tags": _MODELS, b"/api/ps": _MODELS}
 _STREAM_HEAD = b"HTTP/1.1 200 OK\r\nContent-Type: %b\r\nTransfer-Encoding: chunked\r\n\r\n"
-_legs = itertools.count(os.getpid() << 32)
+_attempts = itertools.count(os.getpid() << 32)
 
 
 def _response(content: object, status: bytes = b"200 OK") -> bytes:
@@ -29,11 +32,11 @@ def _response(content: object, status: bytes = b"200 OK") -> bytes:
     return head % (status, len(body)) + body
 
 
-class _Leg:
+class _Attempt:
     """What is left of an answer after the text that the request's open turn holds."""
 
     def __init__(self, body: dict[str, Any], *, native: bool) -> None:
-        self._native, self._envelope = native, {"id": f"chatcmpl-{next(_legs)}", "model": body["model"]}
+        self._native, self._envelope = native, {"id": f"chatcmpl-{next(_attempts)}", "model": body["model"]}
         first, *rest = body["messages"]
         tokens, opened = script.answer_to(first["content"]), rest[0]["content"] if rest else ""
         # Raises if the open turn is not the start of the answer, which drops the connection.
@@ -120,15 +123,17 @@ class _Connection(asyncio.Protocol):
             first, *rest = body["messages"]
             rendered = f"<user>{first['content']}<assistant>" + "".join(turn["content"] for turn in rest)
             return self._write(_response({"_debug_info": {"rendered_template": rendered}}))
-        return self._answer(_Leg(body, native=target == b"/api/chat"), streams=body["stream"])
+        return self._answer(_Attempt(body, native=target == b"/api/chat"), streams=body["stream"])
 
-    def _answer(self, leg: _Leg, *, streams: bool) -> None:
-        if not leg.token_s:
-            self._write(b"".join(leg.writes()) if streams else leg.whole())
+    def _answer(self, attempt: _Attempt, *, streams: bool) -> None:
+        if not attempt.token_s:
+            self._write(b"".join(attempt.writes()) if streams else attempt.whole())
         elif streams:
-            self._drip(leg.writes(), leg.token_s)
+            self._drip(attempt.writes(), attempt.token_s)
         else:
-            self._timer = self._loop.call_later(len(leg.tokens) * leg.token_s, self._write, leg.whole())
+            self._timer = self._loop.call_later(
+                len(attempt.tokens) * attempt.token_s, self._write, attempt.whole()
+            )
 
     def _drip(self, writes: Iterator[bytes], gap_s: float) -> None:
         self._write(data := next(writes))

@@ -8,8 +8,10 @@ from collections.abc import AsyncIterator, Iterator
 import uvicorn
 from fastapi import FastAPI
 
+_STARTUP_POLL_S = 0.005
 
-class EmbeddedServer(uvicorn.Server):
+
+class _EmbeddedServer(uvicorn.Server):
     @contextlib.contextmanager
     def capture_signals(self) -> Iterator[None]:
         """Signals belong to the program, which has requests to drain first."""
@@ -18,15 +20,24 @@ class EmbeddedServer(uvicorn.Server):
 
 @contextlib.asynccontextmanager
 async def serving(app: FastAPI, listener: socket.socket) -> AsyncIterator[None]:
+    """Leaving the block drops the open connections, as a crash would."""
+    # Accepted sockets inherit this. Without it, a token can wait 40 ms for the last one's ACK.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     config = uvicorn.Config(
-        app, log_config=None, access_log=False, lifespan="off", ws="none", timeout_graceful_shutdown=1
+        app, lifespan="off", ws="none", log_config=None, access_log=False, server_header=False
     )
-    server = EmbeddedServer(config)
+    server = _EmbeddedServer(config)
     task = asyncio.create_task(server.serve([listener]))
+    while not server.started:
+        if task.done():
+            task.result()
+        await asyncio.sleep(_STARTUP_POLL_S)
     try:
         yield
     finally:
-        while not server.started and not task.done():  # uvicorn skips its clean-up if told to exit sooner
-            await asyncio.sleep(0.01)
         server.should_exit = True
+        for listening in server.servers:
+            listening.close()
+        for connection in list(server.server_state.connections):
+            connection.transport.abort()
         await task

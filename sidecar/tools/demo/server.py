@@ -1,21 +1,17 @@
 """The simulated engine as a server on a loopback port."""
 
-import asyncio
 import socket
 from collections.abc import Sequence
 from typing import Self
-
-import uvicorn
 
 from policies.simulation.batching_engine import BatchingEngine, BatchingSpec
 from policies.simulation.engine_model import EngineModel
 from policies.simulation.slot_engine import EngineSpec, SlotEngine
 from sidecar.tools.demo import ollama_routes, vllm_routes
-from sidecar.tools.demo.embedded import EmbeddedServer
+from sidecar.tools.demo.embedded import serving
 from sidecar.tools.demo.live_engine import FINEST_TICK_S, LiveEngine
 
 MODEL = "simulated"
-_STARTUP_POLL_S = 0.005
 
 
 class SimulatedServer:
@@ -43,28 +39,13 @@ class SimulatedServer:
             self.engine = slotted = LiveEngine(SlotEngine(spec), tick_s)
             self.app = ollama_routes.create_app(slotted, models)
         self._port = port
-        self._server = EmbeddedServer(
-            uvicorn.Config(
-                self.app, lifespan="off", ws="none", log_config=None, access_log=False, server_header=False
-            )
-        )
 
     async def __aenter__(self) -> Self:
         listener = socket.create_server(("127.0.0.1", self._port))
-        # Accepted sockets inherit this. Without it, a token can wait 40 ms for the last one's ACK.
-        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self.url = f"http://127.0.0.1:{listener.getsockname()[1]}"
-        self._serving = asyncio.create_task(self._server.serve([listener]))
-        while not self._server.started:
-            if self._serving.done():
-                self._serving.result()
-            await asyncio.sleep(_STARTUP_POLL_S)
+        self._serving = serving(self.app, listener)
+        await self._serving.__aenter__()
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        self._server.should_exit = True
-        for server in self._server.servers:
-            server.close()
-        for connection in list(self._server.server_state.connections):
-            connection.transport.abort()
-        await self._serving
+        await self._serving.__aexit__(None, None, None)

@@ -9,9 +9,8 @@ from predictor import Prompt, Turn
 from sidecar.protocols import read_prompt
 from sidecar.tools.demo.replies.base import Json
 
-_TOKEN = re.compile(
-    r"\s*\S{1,12}|\s+"
-)  # those of `answers`, with the spaces that make them add up to the text
+# The tokens of `answers`, with the spaces that make them add up to the text.
+_TOKEN = re.compile(r"\s*\S{1,12}|\s+")
 
 
 def read_text(body: Json) -> tuple[Prompt, list[str]]:

@@ -10,7 +10,7 @@ from sidecar.tools.demo.replies.base import Json
 
 
 def offer(body: Json, prompt_tokens: int, block_tokens: int) -> Json:
-    """What the reply to a prefill leg adds."""
+    """What the reply to a prefill request adds."""
     if not section(body, TRANSFER_FIELD).get("do_remote_decode"):
         return {}
     params = {

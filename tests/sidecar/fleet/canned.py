@@ -1,4 +1,7 @@
-"""A server that answers from a table, and what real vLLM 0.32 on the CPU put in one."""
+"""A server that answers from a table, and what real vLLM 0.32 on the CPU put in one.
+
+It opens no socket, so an engine class can be tested alone, with no server to start or stop.
+"""
 
 from pathlib import Path
 
