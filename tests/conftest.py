@@ -2,11 +2,16 @@ import functools
 import gc
 import os
 import tempfile
+from pathlib import Path
 
 import fastapi.routing
 import pytest
 
 from testbed import servers
+
+# What --fast leaves out, beside the tests marked `slow`.
+SLOW_DIRECTORIES = {"benchmarks", "browser", "e2e", "gpu", "k8s", "predictor/training", "sidecar/cli"}
+SLOW_FIXTURES = {"real_servers", "start_redis", "learned", "cupy"}
 
 
 def pytest_addoption(parser):
@@ -16,6 +21,24 @@ def pytest_addoption(parser):
         help="fail the tests that need real servers if those are missing, rather than skip them",
     )
     parser.addoption("--vllm", action="store_true", help="run the tests that need real vLLM")
+    parser.addoption(
+        "--fast", action="store_true", help="leave out slow tests, and all that need real servers"
+    )
+
+
+def pytest_ignore_collect(collection_path, config):
+    """Even importing these takes seconds."""
+    slow = {Path(__file__).parent / directory for directory in SLOW_DIRECTORIES}
+    return (config.getoption("--fast") and collection_path in slow) or None
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("--fast"):
+        slow = {
+            item for item in items if item.get_closest_marker("slow") or SLOW_FIXTURES & {*item.fixturenames}
+        }
+        items[:] = [item for item in items if item not in slow]
+        config.hook.pytest_deselected(items=list(slow))
 
 
 def pytest_configure(config):

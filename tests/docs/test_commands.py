@@ -24,6 +24,8 @@ from tests.docs.unrun import NO_FLAGS, NOT_OURS, TOO_LONG
 from tests.k8s.conftest import cluster_tools  # noqa: F401 (a fixture)
 from tests.support.proxy import CHAT, chat, running_proxy
 
+pytestmark = pytest.mark.slow
+
 BLOCKS = [block for page in PAGES for block in blocks(page)]
 SCRIPTS = [block for block in BLOCKS if block.language == "sh"]
 

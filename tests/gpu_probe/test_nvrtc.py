@@ -34,6 +34,7 @@ def compiled(nvrtc, source, architecture):
 
 @pytest.mark.parametrize("architecture", ["sm_75", "sm_90"])
 @pytest.mark.parametrize("kernel", KERNELS)
+@pytest.mark.slow
 def test_each_kernel_compiles_without_a_warning(nvrtc, kernel, architecture):
     log, cubin = compiled(nvrtc, source_of(kernel), architecture)
     assert log == ""

@@ -14,6 +14,7 @@ from tests.policies.driving import Desk, patient, request, shares, started_s
     [request(100), request(1000), request(1000, length=exactly(5))],
     ids=["alike", "ten times the size", "looks short"],
 )
+@pytest.mark.slow
 def test_backlogged_tenants_get_their_weights(odd):
     requests = [
         *[odd] * (100_000 // odd.output_tokens),

@@ -139,6 +139,7 @@ def test_two_busy_adapters_do_not_keep_a_third_out():
 
 
 @pytest.mark.parametrize("seed", range(20))
+@pytest.mark.slow
 def test_every_job_ends_in_a_fleet_that_keeps_changing(seed):
     rng, names = random.Random(seed), ("gpu", "other")
     desk = desk_with(Capacity(2), Capacity(3, adaptive=True, max_adapters=1, kv_tokens=20_000))

@@ -30,6 +30,7 @@ def fuzzed(policies, seeds, swaps_models, leased=False):
 
 @pytest.mark.parametrize(("leased", "seeds"), [(False, 25), (True, 8)], ids=["local", "leased"])
 @pytest.mark.parametrize("swaps_models", [False, True])
+@pytest.mark.slow
 def test_promises_hold_while_policies_change(swaps_models, leased, seeds):
     fuzzers = fuzzed([*POLICIES.values()], range(seeds), swaps_models, leased)
     endings = sum((fuzzer.endings for fuzzer in fuzzers), Counter())
@@ -38,6 +39,7 @@ def test_promises_hold_while_policies_change(swaps_models, leased, seeds):
 
 
 @pytest.mark.parametrize("swaps_models", [False, True])
+@pytest.mark.slow
 def test_overtaking_is_bounded(swaps_models):
     aged = fuzzed([Fair, Aging, Priority, Weighted], range(100, 110), swaps_models)
     assert 0 < max(fuzzer.worst_overtaking for fuzzer in aged) <= CONFIG.stretch

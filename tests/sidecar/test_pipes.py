@@ -19,6 +19,8 @@ from sidecar.proxy import parse_worker
 from tests.e2e.waiting import eventually
 from tests.support.traffic import requests, teach
 
+pytestmark = pytest.mark.slow
+
 LOGS_MUCH = """
 from sidecar.logs import Log
 with Log().installed() as log:

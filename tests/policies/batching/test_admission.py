@@ -40,6 +40,7 @@ def test_nothing_waits_while_everything_fits(streams, metrics):
 
 @pytest.mark.parametrize("streams", [True, False])
 @pytest.mark.parametrize("metrics", [True, False])
+@pytest.mark.slow
 def test_the_queue_stays_here_and_the_engine_stays_full(streams, metrics):
     spec = BatchingSpec(max_running=8)
     requests = stream(2500, 12, streams=streams)
@@ -112,6 +113,7 @@ def test_a_target_that_the_engine_can_never_meet_holds_nothing_back():
     assert max(row.queue_s for row in rows if row.arrival_s > 1) == 0
 
 
+@pytest.mark.slow
 def test_late_requests_yield_to_those_that_can_still_be_on_time():
     def on_time(policy):
         rows = simulate(stream(2000, 50, (1000, 1000), (50, 50)), BatchingSpec(), policy).rows

@@ -19,6 +19,7 @@ class Forgetful(ClassOrder):
 
 
 @pytest.mark.parametrize("policy", POLICIES.values())
+@pytest.mark.slow
 def test_every_built_in_policy_passes(policy):
     assert set(examine(policy).values()) == {None}
 

@@ -36,6 +36,7 @@ def test_times_are_those_worked_out_by_hand():
     ]
 
 
+@pytest.mark.slow
 def test_the_mean_wait_under_fifo_is_what_queueing_theory_gives():
     rows = simulate(as_poisson(varied(10_000), 0.5, SPEC, seed=0), SPEC, patient(Fifo)).rows
     mean_s = statistics.fmean(row.backend_s for row in rows)

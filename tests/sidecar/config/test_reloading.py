@@ -70,6 +70,7 @@ async def test_reloading_outlives_any_failure(caplog):
     task.cancel()
 
 
+@pytest.mark.slow
 async def test_a_real_process_follows_its_file_and_rotates_a_key_on_sighup(tmp_path, backend):
     file, key_file = tmp_path / "h.yaml", tmp_path / "key"
     open_to_all = f"listen: 127.0.0.1:0\nadmin_listen: 127.0.0.1:0\nbackends: [url: '{backend.url}']\n"

@@ -17,6 +17,8 @@ from testbed.servers import Headway
 from tests.support.proxy import CHAT, chat, eventually
 from tests.support.traffic import about, requests
 
+pytestmark = pytest.mark.slow
+
 SERVE = (sys.executable, "-m", "sidecar")
 CHANCE = "no better than chance"  # true of this traffic until it is learned
 CRASHED = "the last run did not stop cleanly; going on from its last whole save"

@@ -62,6 +62,7 @@ async def test_what_was_learned_serves_after_a_restart(learned):
         assert before.p50 > 5 * second.estimate("quokka").answer.p50
 
 
+@pytest.mark.slow
 async def test_calibration_is_swapped_and_rolled_back_with_its_model(state_dir):
     async with Running() as running:
         running.teach((text, 10 * tokens) for text, tokens in requests(300))

@@ -14,6 +14,8 @@ from sidecar.http.open_files import share_out
 from sidecar.telemetry.snapshot import GPUS_PATH
 from tests.support.proxy import CHAT, chat, eventually, status_and_body, wire
 
+pytestmark = pytest.mark.slow
+
 MAX_FILES = 256
 PLACES = share_out(MAX_FILES, int)[0].served
 REQUEST = wire(headers="Connection: close\r\n")

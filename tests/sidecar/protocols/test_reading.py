@@ -63,6 +63,7 @@ VALUES = st.recursive(
 
 @settings(derandomize=True, deadline=None, max_examples=200)
 @given(st.dictionaries(FIELDS, VALUES, max_size=8))
+@pytest.mark.slow
 def test_any_json_can_be_read(body):
     for path in ("/api/chat", "/v1/chat/completions"):
         work = codec_of(path).read(body)

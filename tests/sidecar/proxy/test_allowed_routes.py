@@ -66,6 +66,7 @@ async def test_a_route_by_id_finds_nothing_that_the_tenant_did_not_make(proxy, s
 
 
 @pytest.mark.parametrize("settings", [{"tenants": TENANTS}, {}], ids=["admin", "no keys"])
+@pytest.mark.slow
 async def test_an_admin_or_anyone_without_keys_reaches_them_all(start, seen, settings):
     proxy = await start(**settings)
     for route in walk(" ".join([*CLOSED.values(), BY_ID])):

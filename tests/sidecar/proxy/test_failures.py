@@ -178,6 +178,7 @@ async def test_an_abandoned_waiter_never_runs(proxy, backend):
     assert (await backend.next_call()).json == chat("900 patient")
 
 
+@pytest.mark.slow
 async def test_a_thousand_random_cancellations_leave_nothing_behind(start, backend):
     rng, proxy = random.Random(1), await start(slots=12)
     headway, port = proxy.headway, httpx.URL(proxy.headway.url).port

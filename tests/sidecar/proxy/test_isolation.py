@@ -92,6 +92,7 @@ async def test_an_admins_keep_alive_and_a_body_with_nothing_to_drop_pass_byte_fo
 
 
 @pytest.mark.parametrize("text", ["hi", HEAVY], ids=["light", "heavy"])
+@pytest.mark.slow
 async def test_a_body_that_only_the_engine_could_read_is_refused(proxy, seen, text):
     data = json.dumps(chat(text, keep_alive=0))
     padded = json.dumps({**{f"x{number}": 0 for number in range(300)}, **json.loads(data)})

@@ -56,6 +56,7 @@ async def vllm(start, backend):
     return await start(backends=[{"url": backend.url, "kind": "vllm"}])
 
 
+@pytest.mark.slow
 async def test_the_largest_body_is_queued_by_its_model_and_forecast_and_arrives_intact(
     start, serve, children
 ):

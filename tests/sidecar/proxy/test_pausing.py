@@ -99,6 +99,7 @@ async def test_wherever_it_is_cut_the_client_sees_one_whole_answer(rig_with):
 
 
 @pytest.mark.parametrize("fault", ["refused", "dies", "stops"])
+@pytest.mark.slow
 async def test_a_resume_that_fails_is_an_error_and_not_a_short_answer(rig_with, fault):
     rig, failures = await rig_with(), 0
     for point in cut_points(rig.engine):
@@ -113,6 +114,7 @@ async def test_a_resume_that_fails_is_an_error_and_not_a_short_answer(rig_with, 
     assert failures >= 12
 
 
+@pytest.mark.slow
 async def test_a_client_that_leaves_while_paused_is_never_resumed(rig_with):
     rig, left_paused = await rig_with(), 0
     for point in cut_points(rig.engine):

@@ -121,6 +121,7 @@ async def test_a_clients_own_parameters_never_reach_an_engine(pools):
     assert pools.d.seen[1][1].json["vllm_xargs"] == {"other": 1}
 
 
+@pytest.mark.slow
 async def test_what_is_unsafe_to_split_goes_whole_to_the_decoder(pools):
     proxy = await pools.open()
     image = [{"type": "image_url", "image_url": {"url": "data:,"}}]

@@ -120,6 +120,7 @@ async def test_while_nvml_hangs_nothing_is_known_here_or_at_a_gateway(start, bac
     await eventually(lambda: told(gateway).speed_share < 1)
 
 
+@pytest.mark.slow
 def test_a_hung_call_does_not_keep_the_process_alive():
     script = """if True:
         import asyncio, sys

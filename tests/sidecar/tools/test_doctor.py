@@ -20,6 +20,7 @@ async def findings(*backends, **settings):
     return {finding.subject: finding for finding in found}
 
 
+@pytest.mark.slow
 async def test_it_reports_the_engine_and_its_slots(backend):
     async with ScriptedBackend("llama.cpp") as llama:
         found = await findings(llama, backend)

@@ -209,6 +209,7 @@ async def test_stopping_drops_open_requests_and_frees_the_port():
             assert (await http.get(f"{server.url}/api/version")).json() == {"version": "0.24.0"}
 
 
+@pytest.mark.slow
 async def test_an_answer_that_headway_pauses_is_the_one_given_directly(start, http):
     essay = [{"role": "user", "content": "9000: write a 200-word essay."}]
     direct = await chat(http, essay)
