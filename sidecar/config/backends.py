@@ -44,25 +44,25 @@ def _service(value: str) -> str:
 
 class BackendSettings(Section):
     url: Annotated[str, AfterValidator(_backend_url)]
-    """Where the server is, over HTTP or HTTPS. A trailing `/v1` is dropped."""
+    """The server's HTTP or HTTPS address. A trailing `/v1` is dropped."""
     name: str | None = Field(default=None, pattern=r"^[A-Za-z0-9][A-Za-z0-9._-]{0,62}$")
-    """Shown in headers, logs and metrics. By default `backend-1`, `backend-2` and so on."""
+    """The name in headers, logs and metrics. By default `backend-1`, `backend-2` and so on."""
     kind: Annotated[str, AfterValidator(_kind), WithJsonSchema({"enum": kinds(), "type": "string"})] = "auto"
-    """The engine. `auto` asks the server."""
+    """The engine that the server runs. `auto` detects it."""
     role: Role = Role.BOTH
-    """`prefill` reads prompts for the others, which take over its KV cache. For vLLM with NIXL."""
+    """The backend's part in disaggregation, for vLLM with NIXL. `prefill` reads prompts for the others."""
     gpus: list[NonNegativeInt] | None = None
-    """Which of this machine's GPUs it runs on, by NVML's index. By default all, for a backend on loopback."""
+    """The NVML indexes of the backend's GPUs on this machine. By default all, if it is on loopback."""
     slots: Slots = "auto"
-    """Requests that it is given at once; on Ollama, for each model. `auto` finds out."""
+    """How many requests the backend is sent at once; on Ollama, for each model. `auto` detects this."""
     resolve: bool = False
-    """Each address that the URL's host name resolves to is a backend. The name is looked up every 5 s."""
+    """Make a backend of each address that the URL's host resolves to. The name is looked up every 5 s."""
     service: Annotated[str, AfterValidator(_service)] | None = None
     """A Kubernetes Service, as `NAME` or `NAMESPACE/NAME`. Each ready pod is a backend, on the URL's port."""
     priority: Literal["none", "lower-first", "higher-first"] = "none"
-    """Pass our order on as the engine's own `priority`. vLLM takes lower first, and SGLang higher."""
+    """Send Headway's order in each request's `priority`. vLLM runs lower values first, and SGLang higher."""
     api_key: Secret | None = None
-    """Sent to it as a bearer token, in place of the client's key. May be `file:PATH`."""
+    """A bearer token to send to the backend in place of the client's key. May be `file:PATH`."""
     ca_file: FilePath | None = None
     """Certificates to trust for HTTPS, in place of the system's."""
 
@@ -75,6 +75,6 @@ class BackendSettings(Section):
 
 class RetrySettings(Section):
     max_retries: NonNegativeInt = 2
-    """How often one request may move to another backend after a failure."""
+    """How many times one request may move to another backend after a failure."""
     budget: float = Field(default=0.2, ge=0, le=1)
-    """Retries of requests that reached a backend, as a share of recent requests."""
+    """The limit on retries of requests that reached a backend, as a fraction of recent requests."""

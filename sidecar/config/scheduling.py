@@ -26,15 +26,15 @@ Tolerable = Literal["tools", "thinking", "seed", "greedy", "stop", "logprobs", "
 
 class QueueSettings(Section):
     max_requests: PositiveInt = SchedulerConfig().max_requests
-    """Requests that may wait. Past this, 429."""
+    """How many requests may wait. Beyond this, a request gets 429."""
     max_bytes: PositiveInt = SchedulerConfig().max_bytes
-    """Bytes of request bodies held at once. Past this, 429."""
+    """How many bytes of request bodies may be held at once. Beyond this, a request gets 429."""
     stretch: float = Field(default=SchedulerConfig().stretch, ge=0, allow_inf_nan=False)
-    """A request is overtaken only by those that arrive within this many times its own size."""
+    """Limits overtaking. With 6, a 10 s request is overtaken only by those that arrive in the next 60 s."""
     max_warm_wait_s: Seconds = SchedulerConfig().max_warm_wait_s
     """How long requests may be passed over to keep a model loaded or a long prompt cached."""
     ping_interval_s: Seconds | None = None
-    """Sends a waiting SSE stream a comment this often. The first one commits the response to status 200."""
+    """How often to send a waiting SSE stream a comment. The first one commits the response to status 200."""
     target_wait_s: Seconds = 30.0
     """`headway_wanted_backends` asks for enough backends to clear the queue within this time."""
 
@@ -44,19 +44,19 @@ class ClassSettings(Section):
     model_config = ConfigDict(json_schema_extra={"required": []})
 
     max_wait_s: Seconds | None
-    """The longest wait in the queue, ending in 503. `null` is no limit."""
+    """How long a request may wait in the queue before it gets 503. `null` means no limit."""
     floor: float = Field(ge=0, le=0.5)
-    """Under `fair`, the share of backend time that higher classes cannot take from it."""
+    """Under `fair`, the share of backend time that higher classes cannot take from this class."""
     weight: Positive
-    """Under `weighted`, its share of backend time."""
+    """Under `weighted`, the class's share of backend time."""
     deadline_s: Seconds
-    """Under `deadline`, when a request that names no deadline is due."""
+    """Under `deadline`, the deadline of a request that names none."""
     ttft_s: Seconds | None
-    """The target for the first token. Before a batching engine, a request that will miss it yields."""
+    """The target time to first token. On a batching engine, a request that will miss it yields to others."""
     token_s: Seconds | None
-    """The target for the mean time between tokens. A batching engine gets no more work while it misses it."""
+    """The target for mean inter-token latency. A batching engine that misses it is sent no more work."""
     pause_despite: list[Tolerable] = []
-    """Features of a request that need not stop it being paused. Each has a price: see the page on pausing."""
+    """Reasons against pausing to waive, such as `tools`. The page on scheduling gives the risk of each."""
 
     def rules(self) -> ClassConfig:
         return ClassConfig(
@@ -89,15 +89,15 @@ class ClassesSettings(Section):
 
 class PauseSettings(Section):
     max_pauses: PositiveInt = PauseConfig().max_pauses
-    """How often one answer may be paused."""
+    """How many times one answer may be paused."""
     max_paused_s: Seconds = PauseConfig().max_paused_s
-    """For how long, in all."""
+    """How long one answer may be paused in total."""
     reader_grace_s: Seconds = PauseConfig().reader_grace_s
-    """An interactive stream is paused for another as long as its unread text takes to read, or this long."""
+    """How long an interactive stream may be paused for another, even if its reader has no text left."""
 
 
 class DisaggregationSettings(Section):
     mode: SplitMode = SchedulerConfig().split_mode
-    """When a prompt is read by a `prefill` backend. `auto` decides for each request."""
+    """When to send a request's prompt to a `prefill` backend. `auto` decides for each request."""
     min_tokens: NonNegativeInt = SchedulerConfig().min_split_tokens
     """A prompt with fewer uncached tokens is never split, in any mode."""

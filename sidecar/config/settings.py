@@ -37,53 +37,53 @@ DEFAULT_BACKEND_URL = "http://127.0.0.1:11434"
 
 class LimitSettings(Section):
     max_body_bytes: PositiveInt = 64 * 2**20
-    """The body of a request that queues, after decompression. Past this, 413."""
+    """The largest body of a queued request, after decompression. A larger one gets 413."""
     max_header_bytes: int = Field(default=2**16, ge=1024)
-    """A request's target and headers. Past this, 431."""
+    """The largest size of a request's URL and headers. A larger request gets 431."""
 
 
 class TimeoutSettings(Section):
     connect_s: Seconds = 10.0
-    """Connecting to a backend, TLS included. Ends in 502."""
+    """The time allowed to connect to a backend, including TLS. After that, the request gets 502."""
     response_s: Seconds = 3600.0
-    """Until a backend's response headers: model load, prefill, all of an unstreamed answer. Ends in 504."""
+    """The wait for a backend's headers, before 504. Covers model load, prefill and an unstreamed answer."""
     stall_s: Seconds = 900.0
-    """A backend's silence once its response has begun. Ends in an error in the stream."""
+    """How long a backend may be silent in mid-response. After that, the stream ends with an error."""
     answer_s: Seconds = 21600.0
-    """All of one response, however steadily it comes. Ends in an error in the stream, or a cut connection."""
+    """The time allowed for a whole response. After that, it ends with an error or a cut connection."""
     prefill_s: Seconds = 30.0
-    """A `prefill` backend has this long, and as long again for each 10,000 tokens. Then the decoder reads."""
+    """The time allowed for a remote prefill, plus as much for each 10,000 tokens. Then it runs unsplit."""
     client_read_s: Seconds = 60.0
-    """For a request's headers, and for each 64 KiB of its body. Ends in 408."""
+    """The time a client has to send its headers, and each 64 KiB of its body. After that, it gets 408."""
     client_write_s: Seconds = 300.0
     """A client that has not caught up with its answer after this long is dropped, and its slot freed."""
     keep_alive_s: Seconds = 650.0
-    """An idle client connection. Longer than load balancers keep theirs, so that they close first."""
+    """How long an idle client connection stays open. Keep it above your load balancer's idle timeout."""
     linger_s: float = Field(default=0.0, ge=0, allow_inf_nan=False)
-    """After SIGTERM, `/readyz` fails but requests are still accepted, while load balancers catch up."""
+    """How long to accept requests after SIGTERM, with `/readyz` failing, so that load balancers catch up."""
     drain_s: Seconds = 600.0
-    """After SIGTERM and `linger_s`, for running and waiting requests to finish."""
+    """How long running and waiting requests have to finish, after SIGTERM and `linger_s`."""
 
 
 class Settings(Section):
     version: int = Field(default=FORMAT_VERSION, ge=1, le=FORMAT_VERSION)
-    """The format of this file."""
+    """The version of this file's format."""
     listen: Address = "127.0.0.1:11435"
     """Where clients connect."""
     admin_listen: Address = "127.0.0.1:11436"
     """Where probes, metrics and the admin API are served."""
     admin_token: Secret | None = None
-    """A bearer token for the admin API and tenants' metrics, which off loopback need one. Or `file:PATH`."""
+    """The bearer token for the admin API and tenants' metrics. Needed off loopback. May be `file:PATH`."""
     allowed_hosts: list[str] = []
     """More names for the `Host` guard to admit; `*` is a wildcard."""
     backends: list[BackendSettings] = Field(default=[BackendSettings(url=DEFAULT_BACKEND_URL)], min_length=1)
     """The servers behind the proxy."""
     slots: Slots = "auto"
-    """Overrides every backend's `slots`."""
+    """A number here overrides every backend's `slots`."""
     policy: str = "fair"
-    """A built-in policy, or `module:Class`."""
+    """How the queue is ordered: a built-in policy's name, or your own as `module:Class`."""
     routing: Routing = SchedulerConfig().routing
-    """How a request's backend is chosen, among several."""
+    """How to choose a request's backend when there are several."""
     preempt: Literal["auto", "off"] = "auto"
     """`auto` pauses a running answer for an urgent request, where that is known to be safe."""
     observe_only: bool = False
@@ -93,26 +93,26 @@ class Settings(Section):
     predictor: str | None = None
     """A predictor of your own, as `module:Class`."""
     gpu: Literal["auto", "on", "off"] = "auto"
-    """Whether our kernels run on a GPU. `serve` takes GPU memory only with `on`; `auto` covers the rest."""
+    """`on` runs the kernels on a GPU. With `auto`, `serve` only reads NVML; with `off`, not even that."""
     learning: bool = True
-    """Learn from traffic. `off` serves with what has been learned, and changes none of it."""
+    """Learn from traffic. With `off`, Headway uses what it has already learned, and changes none of it."""
     state_dir: Path | None = None
-    """Where what is learned is kept. By default the user's state directory, as in ~/.local/state/headway."""
+    """Where learned state is kept. By default the user's state directory, such as ~/.local/state/headway."""
     keep_observations: bool = False
-    """Keep the requests that retraining reads on disk too. Their hashed n-grams reveal prompts' words."""
+    """Also save retraining's examples to disk. Their hashed n-grams reveal the words of prompts."""
     redis: Annotated[Secret, AfterValidator(check_redis_url)] | None = None
     """Replicas share slots, order and limits through this Redis: a `redis://` URL, or `file:PATH`."""
     redis_prefix: str = Field(default="headway", pattern=r"^[A-Za-z0-9._:-]{1,64}$")
-    """Begins every key. Replicas with the same prefix share one queue."""
+    """The prefix of every Redis key. Replicas with the same prefix share one queue."""
     tenants: list[TenantSettings] = []
-    """The callers that have keys or terms of their own."""
+    """The tenants that have their own keys, class, weight or limits."""
     other_tenants: QuotaSettings = QuotaSettings()
-    """The terms of each tenant that is not listed."""
+    """The class, weight and limits of each tenant that is not listed."""
     anonymous: str | None = None
-    """With keys on, the tenant that admits callers with no known key."""
+    """With keys on, callers with no known key are admitted as this tenant."""
     identity: IdentitySettings = IdentitySettings()
     rules: list[RuleSettings] = []
-    """Assign classes. With keys on, a rule raises a class only if it has a `tenant` condition."""
+    """Rules that assign classes. With keys on, only a rule with a `tenant` condition can raise a class."""
     queue: QueueSettings = QueueSettings()
     pausing: PauseSettings = PauseSettings()
     disaggregation: DisaggregationSettings = DisaggregationSettings()

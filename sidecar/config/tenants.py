@@ -25,7 +25,7 @@ class KeySettings(Section):
     key: Secret
     """The key itself, `file:PATH`, or `sha256:` and its hash in hex."""
     delegate: bool = False
-    """For a gateway with one key for many people: a tenant header or the body's `user` names the tenant."""
+    """Marks a gateway's key, used for many people. A tenant header or the body's `user` names each one."""
 
     @model_validator(mode="after")
     def _check_hash(self) -> Self:
@@ -61,17 +61,17 @@ def _route(text: str) -> str:
 
 class QuotaSettings(Section):
     service_class: ServiceClass = Field(default=ServiceClass.STANDARD, alias="class")
-    """The class of its requests."""
+    """The class of the tenant's requests."""
     weight: Positive = 1.0
-    """Its share of backend time, against the other tenants in a class."""
+    """The tenant's share of backend time, relative to other tenants in the same class."""
     max_running: PositiveInt | None = None
-    """Requests that it may have running at once. The rest wait."""
+    """How many of the tenant's requests may run at once. The rest wait."""
     max_queue_share: float = Field(default=1.0, gt=0, le=1)
-    """The part of the queue's requests and bytes that it may hold. Past this, 429."""
+    """The fraction of the queue's requests and bytes that the tenant may hold. Beyond this, it gets 429."""
     requests_per_minute: Positive | None = None
-    """Past this, 429. A minute's worth may be sent at once."""
+    """The tenant's request rate. A minute's worth may be sent at once. Beyond this, it gets 429."""
     tokens_per_minute: Positive | None = None
-    """Prompt and output tokens, charged as forecast and corrected at the end. Past this, 429."""
+    """The rate of prompt and output tokens, charged as forecast and then corrected. Excess gets 429."""
 
     def quota(self) -> Quota:
         return Quota(
@@ -85,15 +85,15 @@ class QuotaSettings(Section):
 
 class TenantSettings(QuotaSettings):
     name: str = Field(min_length=1, max_length=128)
-    """Shown in logs and metrics. With no keys configured, a tenant header or an address selects it."""
+    """The name in logs and metrics. Without keys, it is matched to a tenant header or a client's address."""
     keys: list[
         Annotated[KeySettings, BeforeValidator(_bare_key, json_schema_input_type=str | KeySettings)]
     ] = []
-    """Each a string, or a `key` with `delegate`. Once any tenant has a key, every caller needs one."""
+    """API keys, each a string or a `key` with `delegate`. Once any tenant has one, all callers need one."""
     admin: bool = False
     """With keys on, only an admin tenant may manage models and reach the engine's controls."""
     allowed_routes: list[Annotated[str, AfterValidator(_route)]] = []
-    """Routes that it may use besides inference and metadata, such as `GET /slots`. `*` is a wildcard."""
+    """Routes allowed besides inference and metadata, such as `GET /slots`. `*` is a wildcard."""
     cache_group: str | None = Field(default=None, min_length=1)
     """Tenants in one group share cached prompts, and so do all the people that their delegate keys name."""
 
@@ -105,19 +105,19 @@ class IdentitySettings(Section):
         "X-Gateway-Inference-Fairness-Id",
         "X-OpenWebUI-User-Id",
     ]
-    """The first one present names the tenant, if no keys are configured or the key is a delegate."""
+    """Headers that name the tenant, without keys or with a delegate key. The first one present is used."""
     session_headers: list[HeaderName] = [
         "X-Headway-Session",
         "X-Session-Id",
         "X-Claude-Code-Session-Id",
         "X-OpenWebUI-Chat-Id",
     ]
-    """The first one present names the conversation. Without one, the start of its prompt does."""
+    """Headers that name the conversation. The first one present is used, or else the start of the prompt."""
 
 
 class RuleSettings(Section):
     service_class: ServiceClass = Field(alias="class")
-    """Given to a request that meets all of the rule's conditions. The first such rule wins."""
+    """The class for a request that meets all of the rule's conditions. The first matching rule wins."""
     tenant: str | None = None
     """The tenant's name, or its delegate's. Here and below, `*` is a wildcard."""
     address: IPvAnyNetwork | None = None
@@ -129,11 +129,11 @@ class RuleSettings(Section):
     header: dict[HeaderName, str] = {}
     """Header names, each with the value that it must have."""
     min_prompt_tokens: NonNegativeInt | None = None
-    """The prompt's estimated size, at least."""
+    """The fewest tokens that the prompt may have, by Headway's estimate."""
     max_prompt_tokens: NonNegativeInt | None = None
-    """The prompt's estimated size, at most."""
+    """The most tokens that the prompt may have, by Headway's estimate."""
     prompt_prefix: str | None = Field(default=None, min_length=1)
-    """How the first or the last message begins."""
+    """Text that the first or the last message must begin with."""
 
     @model_validator(mode="after")
     def _check_sizes(self) -> Self:

@@ -23,7 +23,7 @@ class Ollama(Engine):
     resumes = True  # but not inside thinking: its parser would take the rest of it for the answer
     template_advice = (
         "Create the model with a TEMPLATE that writes no end marker after a last assistant message; "
-        "see docs/pausing.md."
+        "see docs/scheduling.md."
     )
     context_advice = "Raise OLLAMA_CONTEXT_LENGTH, or num_ctx."
     install_advice = "Run `ollama pull MODEL`."
