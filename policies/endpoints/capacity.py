@@ -7,7 +7,7 @@ from enum import IntEnum, StrEnum, auto
 from policies.queue_key import QueueKey
 
 _FAILING_SLOWDOWN, _FULL_SLOWDOWN, _MIN_SPEED_SHARE = 20.0, 2.0, 0.05
-_KV_HORIZON_S = 5.0
+_KV_HORIZON_S = 5.0  # a cache that its trend would fill this soon counts as full
 
 
 class Role(StrEnum):

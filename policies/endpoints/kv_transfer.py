@@ -5,7 +5,7 @@ import math
 from policies.endpoints.batching.prefills import Prefills
 from policies.job import Job
 
-_LONG_S, _LONG_TOKENS = 1.0, 16_384
+_LONG_S, _LONG_TOKENS = 1.0, 16_384  # so long a prompt may not take the pool's last free worker
 _DECAY = 0.95  # for each transfer
 _MEMORY_S = 60.0  # or one slow transfer would rule out the splits that could correct it
 # A transfer's fixed cost, a round trip and a step, is taken to be that of moving this many tokens.

@@ -23,7 +23,7 @@ LOOK_AGAIN_S = 0.05  # the backlog and the inter-token latency change with no ev
 _READING_INTERVAL_S, _TRUSTED_S = 0.25, 3.0
 _HEADROOM, _HEADROOM_IN_USE, _IN_USE_S = 0.04, 0.1, 300.0  # for `interactive`, before and after one is seen
 _FEWEST_PLACES_FOR_HEADROOM = 8  # with fewer, one idle place costs too much of the throughput
-_ITL_MARGIN = 0.85
+_ITL_MARGIN = 0.85  # the share of the streams' inter-token target at which admission stops
 _ANSWER_DECAY = 0.9  # for each job
 
 

@@ -6,7 +6,7 @@ from policies.job import Job
 
 _DECAY = 0.95  # for each first token
 _PRIOR_S_PER_TOKEN, _PRIOR_TOKENS = 1 / 50_000, 16.0  # quick, so that no engine is starved while we learn
-_MIN_WINDOW_S = 0.15
+_MIN_WINDOW_S = 0.15  # of prompts that an engine is given at a time; the rest wait here, in order
 _FORGETTING = 1.05  # of the quickest first token, for each one that had none ahead of it
 _OVERDUE_FACTOR = 3.0
 _SPREAD_DECAY = 0.98  # for each first token
