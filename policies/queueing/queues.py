@@ -93,7 +93,7 @@ class Queues:
         return {name: first for name in self.model_queues if (first := self.first(name))}
 
     def ranked(self, now_s: float, limit: int | None) -> Iterator[tuple[Job, int, float]]:
-        """As `Scheduler.waiting`, without the paused jobs."""
+        """As `SchedulerView.waiting`, without the paused jobs."""
         names = list(itertools.islice(self.model_queues, None if limit is None else _MAX_QUEUES_SHOWN))
         if limit is not None:
             # A short model queue leaves its share to the rest.

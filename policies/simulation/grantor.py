@@ -8,6 +8,8 @@ from policies import events
 from policies.distributed.allocator import LeasedAllocator
 from policies.distributed.leases import Lease, SlotGroup
 
+RETRY_S = 0.25  # a grantor may wait this long before it offers again a lease that went unused
+
 Send: TypeAlias = Callable[[events.Event], None]
 
 

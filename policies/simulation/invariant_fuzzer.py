@@ -28,7 +28,7 @@ from policies.job import Job, Phase, Quota, ServiceClass
 from policies.ordering import Policy
 from policies.queue_key import QueueKey
 from policies.scheduler import Scheduler
-from policies.simulation.grantor import Grantor
+from policies.simulation.grantor import RETRY_S, Grantor
 from policies.simulation.workload import exactly
 from policies.view import SchedulerView
 
@@ -156,12 +156,16 @@ class InvariantFuzzer:
             if self._is_loading(name) and self._rng.random() < 0.7:
                 self._observe(name)
         until_s = self._now_s + seconds
-        while (wake_s := min(each.wake_at_s for each in self._schedulers)) <= until_s:
+        while (wake_s := self._wake_at_s()) <= until_s:
             self._now_s = max(self._now_s, wake_s)
             self._tell_all(events.Tick())
             asleep = all(each.wake_at_s > self._now_s for each in self._schedulers)
             require(asleep, "the scheduler asks to be woken without end")
         self._now_s = until_s
+
+    def _wake_at_s(self) -> float:
+        retry_at_s = self._now_s + RETRY_S if self._grantor and self._kept_since_s else math.inf
+        return min(retry_at_s, *(each.wake_at_s for each in self._schedulers))
 
     def _arrive(self) -> None:
         rng = self._rng
@@ -268,9 +272,9 @@ class InvariantFuzzer:
         self.endings[outcome] += 1
 
     def _check_idle_slots(self) -> None:
+        most_s = CONFIG.max_warm_wait_s + _ROUNDING_S + (RETRY_S if self._grantor else 0.0)
         for since_s in self._kept_since_s.values():
-            kept_s = self._now_s - since_s
-            require(kept_s <= CONFIG.max_warm_wait_s + _ROUNDING_S, "an idle backend was kept warm too long")
+            require(self._now_s - since_s <= most_s, "an idle backend was kept warm too long")
         kept_since_s = {}
         for name, backend in self._usable().items():
             for job in self._waiting:

@@ -89,18 +89,22 @@ class Exchange:
         if rejoined:
             allocator.join()
             self._send(events.Tick())
+        # A job whose tenant is full must not stand in a lease's way. Our grants count towards the limits too.
+        full_tenants = set(reply["full_tenants"])
+        allocator.tenants_are_full(full_tenants - {grant["tenant"] for grant in reply["grants"]})
         for grant in reply["grants"]:
             self._note_grant(grant)
             # After a time alone the slot may have been filled, so the next message gives it back.
-            if not rejoined and (group := self._groups.get(grant["slots"])):
-                self._use_grant(grant, group, now_s, may_mute=not reply["full_tenants"])
+            group = None if rejoined else self._groups.get(grant["slots"])
+            if not (group and self._use_grant(grant, group, now_s)):
+                full_tenants.discard(grant["tenant"])
         if reply["grants"] and self.told.bids:  # until it hears that we have seen those, we count as silent
             self.must_call = True
         # Only now, or a lease that is for one tenant could find another first in line.
         if rebalanced := bool(reply["balances"] and allocator.waiting_count):
             self._accounts.adopt(reply["balances"], reply["now_s"])
-        if reply["full_tenants"]:
-            allocator.tenants_are_full(reply["full_tenants"])
+        if full_tenants:
+            allocator.tenants_are_full(full_tenants)
             self._send(events.Tick())
             if self._tenant_freed:  # that news may have overtaken this reply
                 self.retry_tenants()
@@ -176,18 +180,20 @@ class Exchange:
         tenants.update(filter(None, [grant["tenant"]]))
         bids[:] = [bid for bid in bids if bid.name != grant["bid"]]
 
-    def _use_grant(self, grant: dict[str, Any], group: SlotGroup, now_s: float, *, may_mute: bool) -> None:
-        """Not `may_mute` if a tenant has turned out to be full: its job may be all that was in the way."""
+    def _use_grant(self, grant: dict[str, Any], group: SlotGroup, now_s: float) -> bool:
+        """False if no job took it."""
         waiting_count = self._allocator.waiting_count
         turn = self._bid_for(grant, now_s) if grant["on_floor"] else None
         if turn:  # its class may have earned the turn by waiting on another replica
             turn = replace(turn, waited_s=max(turn.waited_s, grant["earned_s"]))
         self._send(events.Grant(Lease(group, grant["tenant"], turn)))
-        if may_mute and self._allocator.waiting_count == waiting_count:
-            bid = self._bid_for(grant, now_s)
-            options = [self._name(each) for each, _ in bid.options] if bid else []
-            if bid and bid.tenant == grant["tenant"] and grant["slots"] in options:
-                self._muted_until_s[bid.name, group] = now_s + self._timings.mute_s
+        if self._allocator.waiting_count < waiting_count:
+            return True
+        bid = self._bid_for(grant, now_s)
+        options = [self._name(each) for each, _ in bid.options] if bid else []
+        if bid and bid.tenant == grant["tenant"] and grant["slots"] in options:
+            self._muted_until_s[bid.name, group] = now_s + self._timings.mute_s
+        return False
 
     def _bid_for(self, grant: dict[str, Any], now_s: float) -> Bid | None:
         """What now stands in the place that won it."""
