@@ -246,32 +246,28 @@ class Scheduler:
         self.tenants.admit(job, now_s)
 
     def _start(self, pick: Pick, offer: Offer, now_s: float) -> Start:
-        job, endpoint, route = pick.job, pick.endpoint, pick.route
+        job, state, endpoint, route = pick.job, pick.job.state, pick.endpoint, pick.route
         self._allocator.acquire(job, offer)
-        if job.state.phase is Phase.PAUSED:  # it has kept its place in its tenant's limit
+        if state.phase is Phase.PAUSED:  # it has kept its place in its tenant's limit
             self.pauses.unpause(job, now_s)
-            job.state.placed_for = Reason.RESUMED
+            state.placed_for = Reason.RESUMED
         else:
-            self.tenants.claim(job)
-            job.state.placed_for = self._router.reason(job, endpoint)
-            job.state.placed_on = endpoint.name, job.state.placed_for
+            self.tenants.started(job)
+            state.placed_for = self._router.reason(job, endpoint)
+            state.placed_on = endpoint.name, state.placed_for
         endpoint.last_turn = next(self._starts)
-        job.state.phase, job.state.started_s, job.state.backend, job.state.charged_s = (
-            Phase.RUNNING,
-            now_s,
-            endpoint.name,
-            0.0,
-        )
+        state.phase, state.backend = Phase.RUNNING, endpoint.name
+        state.started_s, state.charged_s = now_s, 0.0
         if route:
-            job.state.split_for = job.state.split_for or route.split_for  # a later attempt is never split
+            state.split_for = state.split_for or route.split_for  # a later attempt is never split
             if prefill_worker := route.prefill_worker:
-                job.state.prefill_worker, prefill_worker.last_turn = prefill_worker.name, endpoint.last_turn
+                state.prefill_worker, prefill_worker.last_turn = prefill_worker.name, endpoint.last_turn
                 prefill_worker.begin_remote_prefill(job)
         endpoint.started(job, now_s)
         self.running_count += 1
-        job.state.loaded_model |= job in endpoint.residency.loaders
+        state.loaded_model |= job in endpoint.residency.loaders
         if model_queue := self._model_queues.get(job.queue_key):
-            model_queue.passed_over_since_s, job.state.charged_s = now_s, job.size_s
+            model_queue.passed_over_since_s, state.charged_s = now_s, job.size_s
             model_queue.note_passed_by(job)
             model_queue.started(job, self.costs.of(job.queue_key).typical_s)
         return Start(job, endpoint.name)
@@ -322,7 +318,7 @@ class Scheduler:
         return self.pool.endpoints[job.state.backend]
 
     def _release_tenant(self, job: Job) -> None:
-        if self.tenants.release(job):
+        if self.tenants.ended(job):
             self.queues.reopen(job.tenant)
 
     def _learn_resume(self, job: Job, served: Served) -> None:

@@ -121,14 +121,14 @@ class TenantLimits:
             extra = used_tokens - self._charged_tokens.pop(job)
             self._tokens.spend(job.tenant, extra, job.quota.tokens_per_minute, now_s)
 
-    def claim(self, job: Job) -> None:
+    def started(self, job: Job) -> None:
         self._running[job.tenant] = running = self._running.get(job.tenant, 0) + 1
         if job.quota.max_running < math.inf:
             self.counted[job.tenant] += 1
         if running >= job.quota.max_running:
             self.at_limit.add(job.tenant)
 
-    def release(self, job: Job) -> bool:
+    def ended(self, job: Job) -> bool:
         """True if the tenant was at its limit, and no longer is."""
         if job.quota.max_running < math.inf:
             self.counted -= Counter([job.tenant])

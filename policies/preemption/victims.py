@@ -1,6 +1,6 @@
 """When to stop a running answer for a waiting request, and when the paused one goes on.
 
-A paused job keeps its claim on the next slot of its backend. It is passed over only for a job that could
+A paused job is owed the next slot of its backend. It is passed over only for a job that could
 have paused it, and only until it is due.
 """
 

@@ -104,10 +104,9 @@ class InvariantFuzzer:
         self._rng = rng = random.Random(f"fuzzer {seed}")
         self._now_s = 1000.0
         self._grantor = grantor
-        allocators = [LeasedAllocator() for _ in range(_REPLICAS if grantor else 0)]
-        self._schedulers = [Scheduler(policies[0](CONFIG), each) for each in allocators] or [
-            Scheduler(policies[0](CONFIG))
-        ]
+        allocators = [LeasedAllocator() for _ in range(_REPLICAS)] if grantor else []
+        new_scheduler = partial(Scheduler, policies[0](CONFIG))
+        self._schedulers = list(map(new_scheduler, allocators)) or [new_scheduler()]
         self._views = list(map(SchedulerView, self._schedulers))
         self._owners: dict[Job, Scheduler] = {}
         self._waiting: list[Job] = []

@@ -233,7 +233,7 @@ class _Runner:
         return self._decodes_from_s + max(0.0, step - self._steps) * self._step_s()
 
     def _count_steps(self, now_s: float) -> None:
-        """Call before the batch changes, since its size sets the pace."""
+        """Call before the batch changes, since its size sets the time of a step."""
         self._steps = self._steps_at(now_s)
         self._decodes_from_s = max(self._decodes_from_s, now_s)
 

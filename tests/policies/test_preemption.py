@@ -11,6 +11,7 @@ from policies.estimates.cost_model import Served
 from policies.estimates.length import Length, default_length
 from policies.job import Interruption, Phase, Progress, Quota, ServiceClass
 from policies.ordering import POLICIES, Fifo
+from policies.queue_key import DEFAULT_QUEUE
 from policies.simulation import workload
 from policies.simulation.simulator import simulate
 from policies.simulation.slot_engine import EngineSpec
@@ -33,11 +34,7 @@ class PausingDesk(Desk):
         super().note(decisions)
 
     def stop(self, prefill_s=None):
-        self.note(
-            self.scheduler.handle(
-                events.Stopped(self.stops.pop(), Served(0, 0, prefill_s, whole=False)), self.now_s
-            )
-        )
+        self.send(events.Stopped(self.stops.pop(), Served(0, 0, prefill_s, whole=False)))
 
 
 @pytest.mark.parametrize(
@@ -219,3 +216,12 @@ def test_slots_and_limits_hold_whatever_the_driver_does_with_a_stop():
         assert sum(job.tenant == "b" for job in running) <= 1
         steps_with_a_pause += any(job.state.phase is Phase.PAUSED for job in live)
     assert steps_with_a_pause > 50
+
+
+def test_nothing_is_stopped_until_the_search_for_slots_has_found_no_more():
+    desk = PausingDesk(capacity=Capacity(1, found_full=frozenset()))
+    long = desk.submit("long", 20, progress=stream())
+    desk.submit("short")
+    assert desk.stops == []
+    desk.send(events.SetCapacity("gpu", Capacity(1, found_full=frozenset({DEFAULT_QUEUE}))))
+    assert desk.stops == [long]

@@ -58,7 +58,7 @@ def test_fifo_never_overtakes_and_sjf_has_no_bound():
         (Slots, "limit", lambda slots, queue_key: slots.capacity.slots + 1, False, "more than its slots"),
         (Slots, "give_back", lambda *_: None, False, "leaked"),
         (ModelQueue, "reopen", lambda *_: None, False, "idle while eligible"),
-        (TenantLimits, "release", lambda *_: False, False, "idle while eligible"),
+        (TenantLimits, "ended", lambda *_: False, False, "idle while eligible"),
         (Residency, "ready_at_s", lambda *_: float("inf"), True, "kept warm too long"),
     ],
 )

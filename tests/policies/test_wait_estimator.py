@@ -21,12 +21,10 @@ def test_positions_and_waits_come_true_when_forecasts_hold(policy):
         service_class = rng.choice(list(ServiceClass))
         desk.submit(str(number), rng.uniform(1, 12), tenant=rng.choice("aaaab"), service_class=service_class)
     desk.finish(next(desk.scheduler.pool.running()))  # it started unopposed, so is charged only now
-    outlook = list(desk.view.waiting(0))
-    assert [position for _, position, _ in outlook] == list(range(1, 79))
-    assert [job.id for job, _, _ in outlook] == desk.drain()[2:]
-    assert [wait_s for _, _, wait_s in outlook] == pytest.approx(
-        [job.state.started_s for job, _, _ in outlook]
-    )
+    ranked = list(desk.view.waiting(0))
+    assert [position for _, position, _ in ranked] == list(range(1, 79))
+    assert [job.id for job, _, _ in ranked] == desk.drain()[2:]
+    assert [wait_s for _, _, wait_s in ranked] == pytest.approx([job.state.started_s for job, _, _ in ranked])
 
 
 def test_waits_count_every_slot_and_no_more():

@@ -11,9 +11,9 @@ _PROMPT_DECAY, _MUCH_SHORTER = 0.9, 0.25
 
 
 class ConcurrencyLimit:
-    """It is at its ceiling when requests wait in it while it runs as many as it ever has.
+    """It is at its limit when requests wait in it while it runs as many as it ever has.
 
-    A long prefill can look the same, so a ceiling is tested again: soon, and then ever more rarely.
+    A long prefill can look the same, so a limit is tested again: soon, and then ever more rarely.
     """
 
     def __init__(self, first_guess: int) -> None:
@@ -21,10 +21,10 @@ class ConcurrencyLimit:
         self._found = self._peak = self._stuck_readings = 0
         self._peak_until_s = self._test_at_s = -math.inf
         self._rest_s = _FIRST_REST_S
-        self._prompt_tokens = self._found_with_tokens = 0.0  # typical now, and when the ceiling was found
+        self._prompt_tokens = self._found_with_tokens = 0.0  # typical now, and when the limit was found
 
     def started(self, prompt_tokens: int) -> None:
-        """A ceiling that long prompts met says little about short ones."""
+        """A limit that long prompts met says little about short ones."""
         self._prompt_tokens += (1 - _PROMPT_DECAY) * (prompt_tokens - self._prompt_tokens)
         if self._prompt_tokens < _MUCH_SHORTER * self._found_with_tokens:
             self._test_at_s, self._rest_s, self._found_with_tokens = -math.inf, _FIRST_REST_S, 0.0

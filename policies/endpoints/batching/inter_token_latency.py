@@ -59,7 +59,7 @@ class InterTokenLatency:
 
 
 class Stalls:
-    """The latest prefills. A short answer feels a few of them long before the mean pace does."""
+    """The latest prefills. A short answer feels a few of them long before the mean latency does."""
 
     def __init__(self) -> None:
         self._ended: deque[tuple[float, float]] = deque(maxlen=_STALLS_KEPT)  # when, and how long it took

@@ -13,7 +13,7 @@ _SAME_THROUGHPUT = 0.88  # the ratio within which two rounds cannot be told apar
 _MIN_ANSWERS, _MIN_TOKENS = 64, 16
 _PROMPT_TOKENS_PER_TOKEN = 40
 _FIRST_REST_S, _MAX_REST_S = 30.0, 600.0
-_FORGETTING = 1.005  # of the best pace, for each round
+_FORGETTING = 1.005  # of the best time for a token, for each round
 
 
 @dataclass(slots=True)

@@ -76,7 +76,7 @@ def test_a_request_larger_than_the_headroom_allows_still_runs():
 
 
 def test_a_flood_leaves_room_for_interactive_requests():
-    # Finding the ceiling takes the headroom for a moment, so these come after that.
+    # Finding the limit takes the headroom for a moment, so these come after that.
     flood = stream(1500, 300, output_tokens=(400, 800), service_class=BATCH)
     chat = [request(50, arrival_s=at_s, service_class=INTERACTIVE) for at_s in range(10, 20)]
     rows = simulate([*chat, *flood], BatchingSpec(), patient()).rows
