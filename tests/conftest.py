@@ -10,7 +10,10 @@ import pytest
 from testbed import servers
 
 # What --fast leaves out, beside the tests marked `slow`.
-SLOW_DIRECTORIES = {"benchmarks", "browser", "e2e", "gpu", "k8s", "predictor/training", "sidecar/cli"}
+SLOW_DIRECTORIES = {
+    *("benchmarks", "browser", "e2e", "k8s"),  # real servers and whole programs
+    *("gpu", "predictor/training", "sidecar/cli", "sidecar/tools/demo"),  # compilers, training, large imports
+}
 SLOW_FIXTURES = {"real_servers", "start_redis", "learned", "cupy"}
 
 
