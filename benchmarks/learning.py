@@ -1,4 +1,4 @@
-"""The figures in docs/learning.md. Requests go through the proxy's own forecaster and learner, without HTTP.
+"""The learning figures in docs/results.md, from the proxy's own forecaster and learner, without HTTP.
 
 python -m benchmarks.learning wordy TEST_DIR
 python -m benchmarks.learning recovery TRAIN_DIR TEST_DIR --priors DIR SOURCE...

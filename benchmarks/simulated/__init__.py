@@ -1,1 +1,1 @@
-"""The tables of one simulated engine, in docs/simulator.md."""
+"""The tables of one simulated engine, in docs/results.md."""

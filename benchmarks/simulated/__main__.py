@@ -1,4 +1,4 @@
-"""Regenerates every simulated table in docs/simulator.md, in place.
+"""Regenerates every simulated table in docs/results.md, in place.
 
 DATA_DIR holds test/*.jsonl.gz, which are requests with their "output_tokens" that the bundled predictor did
 not train on, and traces/*.gz. Nobody is refused in these runs, so every policy answers the same requests.
@@ -14,7 +14,7 @@ from benchmarks.conversations import REAL_PROMPT_FILES
 from benchmarks.simulated import latencies, shares
 from benchmarks.simulated.runs import Data, Table
 
-DOCUMENT = Path(__file__).parents[2] / "docs" / "simulator.md"
+DOCUMENT = Path(__file__).parents[2] / "docs" / "results.md"
 TABLES: dict[str, Callable[[Data], Table]] = {
     table.__name__: table
     for table in (
