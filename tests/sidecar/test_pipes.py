@@ -86,7 +86,7 @@ async def test_a_model_comes_back_from_its_child(unbuffered, monkeypatch):
     async with Learner(settings, forecaster) as learner:
         teach(forecaster, learner, requests(300))
         await learner.retrain()
-        assert learner.last_verdict.state.promoted
+        assert learner.last_verdict.promoted
 
 
 def test_a_commands_output_is_whole(unbuffered, tmp_path):

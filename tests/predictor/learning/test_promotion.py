@@ -30,20 +30,20 @@ def test_each_tenants_newest_are_held_out():
 @pytest.mark.parametrize(("noise", "promoted"), [(0.3, True), (0.6, False), (0.9, False)])
 def test_only_a_better_model_is_promoted(noise, promoted):
     held_out = traffic("a", 200)
-    assert judge(held_out, guesses(held_out, 0.6), guesses(held_out, noise))[0].state.promoted is promoted
+    assert judge(held_out, guesses(held_out, 0.6), guesses(held_out, noise))[0].promoted is promoted
 
 
 @pytest.mark.parametrize("held_out", [traffic("a", 20), traffic("a", 200, Ending.HUNG_UP)])
 def test_few_lengths_prove_nothing(held_out):
     verdict, _ = judge(held_out, guesses(held_out, 1), guesses(held_out, 0.1))
-    assert not verdict.state.promoted and "too few" in verdict.reason
+    assert not verdict.promoted and "too few" in verdict.reason
 
 
 def test_a_gain_for_a_flood_does_not_excuse_harm_to_another_tenant():
     flood, quiet = traffic("flood", 1000), traffic("quiet", 40)
     incumbent, candidate = guesses(flood, 2) + guesses(quiet, 0.2), guesses(flood, 0.1) + guesses(quiet, 0.9)
     verdict, _ = judge(flood + quiet, incumbent, candidate)
-    assert (verdict.state.promoted, verdict.reason) == (False, "it is clearly worse for one tenant")
+    assert (verdict.promoted, verdict.reason) == (False, "it is clearly worse for one tenant")
 
 
 def test_the_candidate_comes_with_a_calibration_of_its_own_errors():

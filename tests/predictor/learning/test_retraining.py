@@ -23,7 +23,7 @@ def buckets(text):
 def test_it_learns_common_words_and_keeps_no_trace_of_rare_ones(bundled):
     secret = about("zebra", "xylophagous")
     verdict, candidate, _ = retrain(bundled, bundled, [observed([(secret, 9000)] * 20 + list(requests(280)))])
-    assert verdict.state.promoted
+    assert verdict.promoted
     assert candidate.predict(prompt(about("zebra"))).p50 > 5 * candidate.predict(prompt(about("quokka"))).p50
 
     table = candidate.lookups[-1].ngrams
@@ -35,7 +35,7 @@ def test_it_learns_common_words_and_keeps_no_trace_of_rare_ones(bundled):
 def test_a_rule_that_newer_traffic_breaks_is_not_promoted(bundled):
     reversed_rule = [(text, 27_000 // tokens) for text, tokens in requests(60, seed=1)]
     verdict, _, _ = retrain(bundled, bundled, [observed([*requests(240), *reversed_rule])])
-    assert (verdict.state.promoted, verdict.scored) == (False, 60)
+    assert (verdict.promoted, verdict.scored) == (False, 60)
 
 
 def test_one_prompt_sent_over_and_over_still_trains(bundled):

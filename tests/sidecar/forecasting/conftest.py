@@ -18,7 +18,7 @@ def learned_once(tmp_path_factory):
         async with Learner(settings, forecaster) as learner:
             teach(forecaster, learner, requests(300))
             await learner.retrain()
-            assert learner.last_verdict.state.promoted, learner.last_verdict
+            assert learner.last_verdict.promoted, learner.last_verdict
 
     asyncio.run(learn())
     return settings.state_dir

@@ -176,7 +176,7 @@ async def test_placement_expects_a_cached_prompt_only_under_the_same_salt(serve,
     for key in ("red", "blue", "alice"):
         await proxy.post(chat("word " * 4000), headers={"x-api-key": key})
     await eventually(lambda: len(proxy.records) == 3)
-    assert [record.state.placed_for == "prefix" for record in proxy.records] == [False, True, False]
+    assert [record.placed_for == "prefix" for record in proxy.records] == [False, True, False]
 
 
 async def test_a_body_too_padded_to_check_is_refused(proxy, seen):
