@@ -5,9 +5,9 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, Flag, StrEnum, auto
 
-from policies.admission.shares import Holders
 from policies.estimates.length import UNFORECAST, Length
 from policies.queue_key import DEFAULT_QUEUE, QueueKey
+from policies.shares import Holders
 
 
 class ServiceClass(StrEnum):

@@ -3,10 +3,9 @@
 from abc import ABC, abstractmethod
 from dataclasses import replace
 
-from policies import precedence
+from policies import classes, precedence
 from policies.config import SchedulerConfig
 from policies.job import Job
-from policies.queueing import classes
 
 
 class Policy(ABC):

@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 
 from policies.decisions import Refuse
+from policies.endpoints import wait_estimator
 from policies.endpoints.capacity import Capacity, Condition
 from policies.endpoints.endpoint import Endpoint
-from policies.estimates import wait_estimator
 from policies.estimates.cost_model import CostModel
 from policies.job import Job, WaitReason
 from policies.ordering import Policy

@@ -5,7 +5,7 @@ import logging
 import math
 from collections.abc import Callable
 
-from policies.admission.shares import Holder, Holders, Shares
+from policies.shares import Holder, Holders, Shares
 from sidecar.http.messages import RequestHead
 from sidecar.http.open_files import Room
 from sidecar.http.server import ClientConnection

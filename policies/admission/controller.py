@@ -5,8 +5,8 @@ from collections.abc import Iterable
 
 from policies.admission.quotas import Occupancy, TenantLimits
 from policies.decisions import Refuse
+from policies.endpoints import wait_estimator
 from policies.endpoints.pool import Pool
-from policies.estimates import wait_estimator
 from policies.estimates.cost_model import CostModels
 from policies.heap import Heap
 from policies.job import Job, Outcome

@@ -3,10 +3,10 @@
 import math
 from collections import Counter
 
-from policies.admission.shares import Holder, Holders, Shares
 from policies.config import SchedulerConfig
 from policies.heap import Heap
 from policies.job import Job
+from policies.shares import Holder, Holders, Shares
 
 _MINUTE_S = 60.0
 

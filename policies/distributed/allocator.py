@@ -9,13 +9,13 @@ from collections.abc import Iterable, Mapping
 
 from policies.admission.quotas import RateLimit
 from policies.allocator import SlotAllocator
+from policies.classes import Floors, Strict
 from policies.distributed.bidder import Bidder, account_of
 from policies.distributed.leases import NO_LEASE, Account, Bid, Lease, SlotGroup, slot_group
 from policies.distributed.shared_floors import FloorNews, SharedFloors
 from policies.job import Job
 from policies.offer import EVERY_SLOT, Offer
 from policies.queue_key import QueueKey
-from policies.queueing.classes import Floors, Strict
 from policies.queueing.queues import Queues
 from policies.routing.prefill_decode import PrefillDecodeRouter
 

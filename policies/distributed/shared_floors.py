@@ -10,9 +10,9 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from policies.bounded import Recent
+from policies.classes import FloorAccount
 from policies.job import Job, ServiceClass
 from policies.queue_key import QueueKey
-from policies.queueing.floors import FloorAccount
 
 
 class FloorNews(NamedTuple):

@@ -1,1 +1,1 @@
-"""What is known of a backend: its capacity, loaded models, caches and adapters."""
+"""What is known of a backend: its capacity, loaded models, caches, adapters and when it will be free."""

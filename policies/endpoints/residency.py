@@ -6,7 +6,7 @@ or a model queue that has waited `max_warm_wait_s` takes it.
 """
 
 import math
-from collections.abc import Container, Iterable, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping
 from dataclasses import dataclass
 
 from policies.bounded import Recent
@@ -14,7 +14,6 @@ from policies.estimates.cost_model import CostModels
 from policies.job import Job
 from policies.ordering import Policy
 from policies.queue_key import QueueKey
-from policies.queueing.model_queue import ModelQueue
 
 
 @dataclass(slots=True)
@@ -23,7 +22,7 @@ class PickContext:
 
     policy: Policy
     costs: CostModels
-    model_queues: Mapping[QueueKey, ModelQueue]
+    passed_over_since_s: Callable[[QueueKey], float]
     firsts: Mapping[QueueKey, Job]  # the next job of each model queue that has one able to run
     now_s: float
 
@@ -150,9 +149,7 @@ class Residency:
         policy, defender = context.policy, context.firsts.get(holder)
         if not policy.keeps_warm:
             return math.inf if defender and defender.state.order < challenger.state.order else context.now_s
-        waiting_since_s = max(
-            context.model_queues[challenger.queue_key].passed_over_since_s, self.loaded[holder]
-        )
+        waiting_since_s = max(context.passed_over_since_s(challenger.queue_key), self.loaded[holder])
         overdue_at_s = waiting_since_s + policy.config.max_warm_wait_s
         if defender:
             return context.now_s if policy.outranks(challenger, defender) else overdue_at_s

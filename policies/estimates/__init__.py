@@ -1,1 +1,1 @@
-"""Lengths, costs, waits and the autoscaling signal."""
+"""Models that need no scheduler state: answer lengths, costs and the FCFS baseline."""

@@ -1,1 +1,1 @@
-"""Who is first among the jobs that wait: model queues, classes and fairness."""
+"""Who is first among the jobs that wait: model queues, blocked queues and fairness."""

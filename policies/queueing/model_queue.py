@@ -8,11 +8,11 @@ import copy
 from collections.abc import Collection, Container, Iterator
 from itertools import islice, takewhile
 
+from policies.classes import ClassOrder
 from policies.heap import Heap
 from policies.job import Job, ServiceClass, WaitReason
 from policies.ordering import Policy
 from policies.queueing.blocked_queue import Awaited, BlockedQueue
-from policies.queueing.classes import ClassOrder
 from policies.queueing.fairness import TOP_UP_REQUESTS, Ledger
 
 Order = tuple[float, int]

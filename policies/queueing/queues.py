@@ -6,15 +6,15 @@ from collections.abc import Iterator
 
 from policies.admission.controller import AdmissionController
 from policies.admission.quotas import TenantLimits
+from policies.classes import ClassOrder
+from policies.endpoints import wait_estimator
 from policies.endpoints.pool import Pool
-from policies.estimates import wait_estimator
 from policies.estimates.cost_model import CostModels
 from policies.heap import Heap
 from policies.job import Job, Phase, ServiceClass, WaitReason
 from policies.ordering import Policy
 from policies.queue_key import QueueKey
 from policies.queueing.blocked_queue import Awaited, BetterBackend
-from policies.queueing.classes import ClassOrder
 from policies.queueing.model_queue import ModelQueue
 
 _MAX_QUEUES_SHOWN = 40
@@ -64,6 +64,9 @@ class Queues:
         return (
             model_queue.first(self.tenants.at_limit, self.costs.of(name).typical_s) if model_queue else None
         )
+
+    def passed_over_since_s(self, name: QueueKey) -> float:
+        return self.model_queues[name].passed_over_since_s
 
     def blocked_firsts(self, name: QueueKey) -> dict[int, Job]:
         """The first of each blocked queue, by its number, if its tenant can run."""

@@ -59,7 +59,7 @@ class Picker:
     def _try_firsts(self, offer: Offer, now_s: float) -> Pick | Wait | _Blocked:
         queues, look_at_s = self._queues, math.inf
         firsts = queues.firsts(offer.only_for)
-        context = PickContext(queues.policy, queues.costs, queues.model_queues, firsts, now_s)
+        context = PickContext(queues.policy, queues.costs, queues.passed_over_since_s, firsts, now_s)
         # Without these, small requests in other model queues would keep a large one out for ever.
         spoken_for: set[Endpoint] = set()
         for first in sorted(firsts.values(), key=lambda job: _order(job, context)):
@@ -97,7 +97,7 @@ class Picker:
 
 def _order(first: Job, context: PickContext) -> tuple[float, float, tuple[float, int]]:
     """Between model queues, one that has been passed over for too long comes next after the promoted."""
-    policy, since_s = context.policy, context.model_queues[first.queue_key].passed_over_since_s
+    policy, since_s = context.policy, context.passed_over_since_s(first.queue_key)
     if (rank := policy.rank(first)) == precedence.PROMOTED:
         return rank, rank, first.state.order
     overdue = policy.keeps_warm and context.now_s - since_s >= policy.config.max_warm_wait_s

@@ -5,10 +5,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from policies.config import Routing
+from policies.endpoints import wait_estimator
 from policies.endpoints.batching.batch import LOOK_AGAIN_S
 from policies.endpoints.endpoint import Endpoint
 from policies.endpoints.pool import Pool
-from policies.estimates import wait_estimator
 from policies.estimates.cost_model import CostModel, CostModels
 from policies.job import Job, Reason, SplitReason
 from policies.offer import Offer

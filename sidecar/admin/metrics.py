@@ -8,7 +8,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 from prometheus_client.samples import Sample
 
-from policies.estimates import autoscaling
+from policies import autoscaling
 from policies.job import ServiceClass, SplitReason
 from policies.view import SchedulerView
 from sidecar.config import Settings

@@ -3,7 +3,7 @@
 import asyncio
 import time
 
-from policies.admission.shares import Holders, Shares
+from policies.shares import Holders, Shares
 from sidecar.config import Settings
 from sidecar.http.encoding import decompress
 from sidecar.http.exchange import Exchange

@@ -3,7 +3,7 @@
 First comes what a caller cannot make up: its key's tenant, or else its address. A name only divides that.
 """
 
-from policies.admission.shares import Holder, Holders
+from policies.shares import Holder, Holders
 from sidecar.connections import by_address
 from sidecar.http.messages import HttpError, RequestHead
 from sidecar.proxy.authentication import Authenticator, Caller

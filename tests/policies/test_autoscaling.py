@@ -1,9 +1,9 @@
 import pytest
 
 from policies import events
+from policies.autoscaling import EndpointLoad, measure
 from policies.config import SchedulerConfig
 from policies.endpoints.capacity import Capacity, Load
-from policies.estimates.autoscaling import EndpointLoad, measure
 from policies.job import Job, Quota
 from policies.ordering import Fifo
 from policies.scheduler import Scheduler

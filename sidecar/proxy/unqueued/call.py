@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 from collections.abc import Iterator, Sequence
 
-from policies.admission.shares import Holders
+from policies.shares import Holders
 from sidecar.fleet.backend import Backend
 from sidecar.fleet.fleet import Fleet
 from sidecar.http.exchange import Exchange

@@ -2,9 +2,9 @@ import random
 
 import pytest
 
+from policies.classes import ClassOrder
 from policies.job import ServiceClass
 from policies.ordering import POLICIES, Aging
-from policies.queueing.classes import ClassOrder
 from policies.simulation.conformance import examine
 
 

@@ -1,11 +1,11 @@
 """How service classes share a queue. Each queue has one of these for as long as anything waits in it."""
 
 from collections.abc import Collection
+from dataclasses import dataclass
 
 from policies import precedence
 from policies.config import SchedulerConfig
 from policies.job import CLASS_RANK, Job, ServiceClass
-from policies.queueing.floors import FloorAccount
 
 
 class ClassOrder:
@@ -31,8 +31,32 @@ class Strict(ClassOrder):
     has_precedence = True
 
 
+@dataclass(slots=True)
+class FloorAccount:
+    """A class earns time while it waits and others run, and goes first once that covers its next job.
+
+    It pays only for a job that passes a higher class. Any other start shows that it is not starved, and
+    clears its account.
+    """
+
+    balance_s: float = 0.0
+
+    def covers(self, size_s: float) -> bool:
+        return self.balance_s > size_s
+
+    def earn(self, others_s: float, floor: float) -> None:
+        self.balance_s += others_s * floor / (1 - floor)
+
+    def started(self, size_s: float, *, passed: bool) -> None:
+        self.balance_s = self.balance_s - size_s if passed else 0.0
+
+    def corrected(self, extra_s: float, *, passed: bool) -> None:
+        if passed:
+            self.balance_s -= extra_s
+
+
 class Floors(Strict):
-    """Strict, but a class that has earned its floor goes first."""
+    """Strict, but each class has a floor: a share of backend time that higher classes cannot take."""
 
     def __init__(self, config: SchedulerConfig) -> None:
         super().__init__(config)
