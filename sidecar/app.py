@@ -21,6 +21,7 @@ from sidecar.admin.cluster_sums import summarise
 from sidecar.admin.dashboard import Dashboard
 from sidecar.admin.gpus import GpuMetrics
 from sidecar.admin.guards import Access
+from sidecar.admin.live import LiveTimings
 from sidecar.admin.metrics import Metrics
 from sidecar.admin.predictor import PredictorMetrics
 from sidecar.config import ConfigError, Settings
@@ -40,7 +41,7 @@ from sidecar.http.open_files import allow_many_connections, share_out
 from sidecar.http.origin import join_address, listen_on
 from sidecar.http.server import Server, ServerLimits
 from sidecar.proxy.authentication import Authenticator
-from sidecar.proxy.bodies import BodyBudget
+from sidecar.proxy.bodies import BodyBudget, BodyTimings
 from sidecar.proxy.cors import Cors
 from sidecar.proxy.drain import Drain
 from sidecar.proxy.handler import Handler
@@ -85,15 +86,14 @@ class Headway:
         cluster_timings: "Timings | None" = None,
         fleet_timings: FleetTimings = FleetTimings(),
         telemetry_timings: TelemetryTimings = TelemetryTimings(),
+        body_timings: BodyTimings = BodyTimings(),
+        live_timings: LiveTimings = LiveTimings(),
         admin_limits: ServerLimits = asgi.LIMITS,
     ) -> None:
-        self._fleet_timings, self._telemetry_timings, self._admin_limits = (
-            fleet_timings,
-            telemetry_timings,
-            admin_limits,
-        )
+        self._fleet_timings, self._telemetry_timings = fleet_timings, telemetry_timings
+        self._live_timings, self._admin_limits = live_timings, admin_limits
         self.settings, self._cluster_timings = in_force(settings), cluster_timings
-        self.authenticator, self.budget, self.records = Authenticator(), BodyBudget(), Records()
+        self.authenticator, self.budget, self.records = Authenticator(), BodyBudget(body_timings), Records()
         self.records.readers += [on_record] if on_record else []
         self.cluster: Coordinator | None = None
         self._instance_id, self._drain = secrets.token_hex(8), Drain()
@@ -193,7 +193,16 @@ class Headway:
             metrics.registry.register(collector)
         records.readers += [metrics.observe, learner.observe]
         self.dashboard = Dashboard(
-            instance, self.settings, dispatcher, fleet, monitor, self.authenticator, records, learner, drain
+            instance,
+            self.settings,
+            dispatcher,
+            fleet,
+            monitor,
+            self.authenticator,
+            records,
+            learner,
+            drain,
+            self._live_timings,
         )
         return create_app(
             access,

@@ -3,7 +3,7 @@
 from sidecar.admin.backends import BackendViews
 from sidecar.admin.benefit import Benefit
 from sidecar.admin.journal import Journal
-from sidecar.admin.live import Broadcast
+from sidecar.admin.live import Broadcast, LiveTimings
 from sidecar.admin.policy import PolicySwitch
 from sidecar.admin.snapshots import Snapshots
 from sidecar.config import Settings
@@ -28,6 +28,7 @@ class Dashboard:
         records: Records,
         learner: Learner,
         drain: Drain,
+        timings: LiveTimings,
     ) -> None:
         scheduler, clustered = dispatcher.view, settings.redis is not None
         self.journal = Journal(scheduler, records, authenticator)
@@ -37,6 +38,6 @@ class Dashboard:
         self.snapshots = Snapshots(
             instance, scheduler, self.journal, self.backends, self.policy, learner, drain, clustered=clustered
         )
-        self.broadcast = Broadcast(self.snapshots, self.benefit.view)
+        self.broadcast = Broadcast(self.snapshots, self.benefit.view, timings)
         dispatcher.observer = self.journal
         records.readers += [self.journal.observe, self.benefit.observe]

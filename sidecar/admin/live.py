@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import logging
 from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
 
 import orjson
 import pydantic_core
@@ -17,12 +18,16 @@ from sidecar.admin.views import Snapshot
 log = logging.getLogger("headway")
 
 MAX_VIEWERS = 32
-INTERVAL_S = 1.0
-_MIN_INTERVAL_S = 0.1  # however fast viewers come and go
-_BENEFIT_INTERVAL_S = 3.0
 _MAX_UNSENT_EVENTS = 16
 _GOODBYE_S = 0.1
 _HEADERS = [(b"content-type", b"text/event-stream"), (b"x-accel-buffering", b"no")]
+
+
+@dataclass(frozen=True, slots=True)
+class LiveTimings:
+    snapshot_s: float = 1.0
+    min_snapshot_s: float = 0.1  # however fast viewers come and go
+    benefit_s: float = 3.0
 
 
 class _Viewer:
@@ -40,9 +45,11 @@ class _Viewer:
 
 
 class Broadcast:
-    def __init__(self, snapshots: Snapshots, benefit: Callable[[], Awaitable[object]]) -> None:
+    def __init__(
+        self, snapshots: Snapshots, benefit: Callable[[], Awaitable[object]], timings: LiveTimings
+    ) -> None:
         self.viewers: set[_Viewer] = set()
-        self._snapshots, self._benefit = snapshots, benefit
+        self._snapshots, self._benefit, self._timings = snapshots, benefit, timings
         self._joined = asyncio.Event()
         self._tasks: list[asyncio.Task[None]] = []
         self._benefit_event = b""
@@ -91,9 +98,9 @@ class Broadcast:
             while True:
                 self._joined.clear()
                 self._publish(await self._snapshots.take())
-                await asyncio.sleep(_MIN_INTERVAL_S)
+                await asyncio.sleep(self._timings.min_snapshot_s)
                 with contextlib.suppress(TimeoutError):
-                    async with asyncio.timeout(INTERVAL_S - _MIN_INTERVAL_S):
+                    async with asyncio.timeout(self._timings.snapshot_s - self._timings.min_snapshot_s):
                         await self._joined.wait()
         except Exception:
             log.exception("the dashboard's snapshot failed")
@@ -116,7 +123,7 @@ class Broadcast:
                 for viewer in self.viewers:
                     if viewer.has_history:
                         viewer.offer(self._benefit_event)
-                await asyncio.sleep(_BENEFIT_INTERVAL_S)
+                await asyncio.sleep(self._timings.benefit_s)
         except Exception:
             log.exception("the first-come estimate failed")
 

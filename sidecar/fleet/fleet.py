@@ -27,6 +27,7 @@ _EMPTY_RETRY_AFTER_S = 5.0
 
 class Fleet:
     def __init__(self, settings: Settings, dispatcher: Dispatcher, timings: FleetTimings) -> None:
+        self.timings = timings
         self.membership = Membership(settings, dispatcher, self._on_check, timings)
         self.backends = self.membership.backends  # every one that may still have work
         self.affinity = Affinity(self.backends)

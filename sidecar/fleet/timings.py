@@ -15,3 +15,5 @@ class FleetTimings:
     first_watch_retry_s: float = 0.25  # of the Kubernetes API
     max_watch_retry_s: float = 5.0
     adapter_retry_s: float = 30.0
+    first_listing_s: float = 10.0  # for a list of models that a client asked for
+    other_listings_s: float = 1.0  # once the first has come

@@ -19,7 +19,6 @@ from sidecar.http.upstream import (
 )
 from sidecar.http.write_coalescer import WriteCoalescer
 
-_IDLE_S = 2.0  # llama.cpp and vLLM close an idle connection after 5 s
 _MAX_COPIED_BYTES = 2**16
 
 
@@ -92,7 +91,7 @@ class Client:
             receiver.on_connection(None)
             if connection.reusable and rest is None:
                 self._idle[connection] = None
-                connection.rest(_IDLE_S)
+                connection.rest(self.limits.idle_s)
             else:
                 connection.abort()
 

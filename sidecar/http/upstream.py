@@ -56,6 +56,7 @@ class UpstreamLimits:
     answer_timeout_s: float = math.inf
     # A server that closes any later had begun the work, and the request may be what crashed it.
     stale_within_s: float = 1.0
+    idle_s: float = 2.0  # llama.cpp and vLLM close an idle connection after 5 s
 
 
 class UpstreamConnection(asyncio.Protocol):

@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from dataclasses import dataclass
 
 from policies.shares import Holders, Shares
 from sidecar.config import Settings
@@ -17,11 +18,17 @@ from sidecar.proxy.parse_worker import MAX_LIGHT_BYTES, ParsedBody, Reading, is_
 CODING_HEADERS = frozenset({b"content-encoding", b"x-body-compressed"})
 _RETRY_AFTER_S = 5.0
 _MAX_UNPACKED_AT_ONCE = 2
-_SLOW_UPLOAD_S = 10.0
+
+
+@dataclass(frozen=True, slots=True)
+class BodyTimings:
+    slow_upload_s: float = 10.0  # after this long, an upload gives up its room in a full queue
+    parse_worker_s: float = 30.0
 
 
 class BodyBudget:
-    def __init__(self) -> None:
+    def __init__(self, timings: BodyTimings) -> None:
+        self.timings = timings
         self.held_bytes = self.max_body_bytes = self.max_total_bytes = 0
         self.shares: Shares[Body] = Shares()
         self.uploads: dict[Exchange, float] = {}  # when each began to hold bytes, oldest first
@@ -50,7 +57,7 @@ class BodyBudget:
 
     def _drop_slow_upload(self) -> bool:
         """Or a few that send most of a large body, and then dawdle, would keep everyone out."""
-        began_by_s = time.monotonic() - _SLOW_UPLOAD_S
+        began_by_s = time.monotonic() - self.timings.slow_upload_s
         for exchange, began_s in self.uploads.items():
             if began_s > began_by_s:
                 break
@@ -120,7 +127,7 @@ class Body:
         budget, form_type = self._budget, head.text(b"content-type") if self.is_form else ""
         reading = Reading(head.text(b"content-encoding"), form_type, budget.max_body_bytes, isolation)
         async with budget.summarising:
-            self.from_worker = summary = await summarise(self.raw, reading)
+            self.from_worker = summary = await summarise(self.raw, reading, budget.timings.parse_worker_s)
             budget.check_size(summary.plain_bytes)
             if isolation and summary.cleaned:
                 await self._replace(head, summary.cleaned)

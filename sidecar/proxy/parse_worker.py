@@ -26,7 +26,7 @@ log = logging.getLogger("headway")
 MAX_LIGHT_BYTES = 4 * 2**20
 _ALWAYS_LIGHT_BYTES, _MAX_LIGHT_VALUES = 2**16, 40_000
 _MAX_VALUES = 500_000  # more could take gigabytes to parse
-_PATIENCE_S, _RETRY_AFTER_S = 30.0, 5.0
+_RETRY_AFTER_S = 5.0
 
 
 class Reading(NamedTuple):
@@ -61,10 +61,10 @@ async def joined(pieces: list[bytes]) -> bytes:
     return b"".join(pieces)
 
 
-async def summarise(raw: bytes, reading: Reading) -> ParsedBody:
+async def summarise(raw: bytes, reading: Reading, timeout_s: float) -> ParsedBody:
     """Raises HttpError if the child fails, since the body would escape every check."""
     try:
-        async with asyncio.timeout(_PATIENCE_S):
+        async with asyncio.timeout(timeout_s):
             summary = await _ask_child(raw, reading)
     except (OSError, EOFError) as error:  # a timeout is an OSError
         log.warning(f"the process that reads large bodies failed: {error!r}")

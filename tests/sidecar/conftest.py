@@ -3,6 +3,7 @@ import contextlib
 import pytest
 
 from tests.support.backend import ScriptedBackend
+from tests.support.children import Children
 from tests.support.proxy import running_proxy
 
 
@@ -52,6 +53,12 @@ async def start(backend):
             return await stack.enter_async_context(running_proxy(*(backends or [backend]), **settings))
 
         yield start_proxy
+
+
+@pytest.fixture
+async def children(tmp_path, monkeypatch):
+    """Asynchronous, so that the loop's own pipes are open already."""
+    return Children(tmp_path, monkeypatch)
 
 
 @pytest.fixture

@@ -1,6 +1,5 @@
 """What our processes write arrives whole, however Python is told to buffer it."""
 
-import asyncio
 import fcntl
 import json
 import os
@@ -13,7 +12,6 @@ import pytest
 
 from sidecar.config import Settings
 from sidecar.forecasting.forecaster import Forecaster
-from sidecar.forecasting.learning import child as retrainer
 from sidecar.forecasting.learning.learner import Learner
 from sidecar.proxy import parse_worker
 from tests.e2e.waiting import eventually
@@ -27,6 +25,11 @@ with Log().installed() as log:
     for number in range(5000):
         log.write("info", "é" * 100, {"number": number})
     input()
+"""
+FREEZES_THE_CHILD = """
+import sys
+from tests.sidecar.test_pipes import output_despite_a_freeze, python
+sys.stdout.buffer.write(output_despite_a_freeze(python(*sys.argv[1:]), sys.stdin.buffer.read()))
 """
 
 
@@ -77,11 +80,8 @@ def test_a_large_body_comes_back_from_its_child(unbuffered):
     assert json.loads(output.partition(b"\n")[2]) == kept
 
 
-async def test_a_model_comes_back_from_its_child(unbuffered, monkeypatch):
-    def ask_child(request):
-        return asyncio.to_thread(output_despite_a_freeze, python("-m", retrainer.__name__), request)
-
-    monkeypatch.setattr(retrainer, "_ask_child", ask_child)
+async def test_a_model_comes_back_from_its_child(unbuffered, children):
+    children.run(FREEZES_THE_CHILD)
     forecaster = Forecaster(settings := Settings())
     async with Learner(settings, forecaster) as learner:
         teach(forecaster, learner, requests(300))

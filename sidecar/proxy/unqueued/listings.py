@@ -15,18 +15,18 @@ from sidecar.proxy.unqueued.call import Call, cancel
 from sidecar.proxy.unqueued.harmless import without_launch_settings
 
 PATHS = frozenset({"/v1/models", "/models", "/api/tags", "/api/ps"})
-_PATIENCE_S, _GRACE_S = 10.0, 1.0  # for the first list, and then for the rest
 
 
 async def merge(call: Call, backends: Sequence[Backend]) -> None:
+    timings = call.fleet.timings
     tasks = [asyncio.create_task(call.ask(Answer(backend))) for backend in backends]
     try:
-        async with asyncio.timeout(_PATIENCE_S) as deadline:
+        async with asyncio.timeout(timings.first_listing_s) as deadline:
             for task in asyncio.as_completed(tasks):
                 if _listing(await task):
                     deadline.reschedule(None)
                     break
-        await asyncio.wait(tasks, timeout=_GRACE_S)
+        await asyncio.wait(tasks, timeout=timings.other_listings_s)
     except TimeoutError:
         pass
     finally:
@@ -40,7 +40,7 @@ async def merge(call: Call, backends: Sequence[Backend]) -> None:
     elif answers:
         call.respond(min(answers, key=lambda answer: answer.error is not None))
     else:
-        raise HttpError(504, f"no backend listed its models within {_PATIENCE_S:g} s")
+        raise HttpError(504, f"no backend listed its models within {timings.first_listing_s:g} s")
 
 
 def _listing(answer: Answer) -> Json | None:

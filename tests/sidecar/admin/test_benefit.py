@@ -1,4 +1,6 @@
 import asyncio
+import itertools
+import time
 from dataclasses import replace
 
 import pytest
@@ -25,10 +27,8 @@ async def settle(proxy, backend):
     template = await proxy.record()
 
     def settle_one(benefit, arrival_s, start_s, end_s, **fields):
-        fields = {"backend_s": end_s - start_s} | fields
-        benefit.observe(replace(template, queue_s=start_s - arrival_s, total_s=end_s - arrival_s, **fields))
-        entry = benefit._settled[-1]
-        entry.arrival_s, entry.start_s, entry.end_s = (now_s + each for each in (arrival_s, start_s, end_s))
+        times = {"queue_s": start_s - arrival_s, "backend_s": end_s - start_s, "total_s": end_s - arrival_s}
+        benefit.observe(replace(template, ended_s=now_s + end_s, **times | fields))
 
     now_s = asyncio.get_running_loop().time()
     return settle_one
@@ -127,15 +127,17 @@ async def test_old_requests_and_invented_tenants_are_bounded(benefit, settle):
     assert len(view.points) == 30
 
 
-async def test_a_view_is_shared_and_made_a_little_at_a_time(proxy, benefit, settle):
+async def test_a_view_is_shared_and_made_a_little_at_a_time(proxy, benefit, settle, monkeypatch):
     now_s = asyncio.get_running_loop().time()
     for number in range(500):
         settle(benefit, -number - 1, -number - 1, -number)
         job = Job(id=str(number), arrival_s=now_s, length=exactly(100))
         proxy.headway.dispatcher.listen(job, lambda _: None)
         proxy.headway.dispatcher.send(events.Submit(job))
-    assert sum(1 for _ in benefit._estimate(now_s)) > 5 * 1000
+    looks_at_the_clock = itertools.count()
+    monkeypatch.setattr(time, "perf_counter", lambda: next(looks_at_the_clock) * 1e-6)
 
     first, second = await asyncio.gather(benefit.view(), benefit.view())
     assert first is second is await benefit.view()
     assert (first.overall.requests, first.unfinished) == (1000, 500)
+    assert next(looks_at_the_clock) > 5 * 1000

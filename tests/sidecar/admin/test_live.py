@@ -1,12 +1,13 @@
 import asyncio
 import contextlib
+import functools
 import json
 
 import pytest
 from pydantic import SecretStr, TypeAdapter
 
-from sidecar.admin import live
 from sidecar.admin.benefit import BenefitView
+from sidecar.admin.live import MAX_VIEWERS, LiveTimings
 from sidecar.admin.views import History, Snapshot
 from tests.support.proxy import chat, eventually
 
@@ -18,10 +19,9 @@ SHAPES = {
 USAGE = {"usage": {"prompt_tokens": 3, "completion_tokens": 7}}
 
 
-@pytest.fixture(autouse=True)
-def quick(monkeypatch):
-    monkeypatch.setattr(live, "INTERVAL_S", 0.02)
-    monkeypatch.setattr(live, "_MIN_INTERVAL_S", 0.01)
+@pytest.fixture
+def start(start):
+    return functools.partial(start, live_timings=LiveTimings(snapshot_s=0.02, min_snapshot_s=0.01))
 
 
 class Viewer:
@@ -147,9 +147,10 @@ async def test_a_stream_ends_when_the_token_changes(start):
         await asyncio.wait_for(viewer.reading, 5)
 
 
-async def test_streams_are_limited_and_end_cleanly_at_shutdown(proxy, monkeypatch, caplog):
-    monkeypatch.setattr(live, "MAX_VIEWERS", 1)
-    async with watching(proxy) as viewer:
+async def test_streams_are_limited_and_end_cleanly_at_shutdown(proxy, caplog):
+    async with contextlib.AsyncExitStack() as stack:
+        for _ in range(MAX_VIEWERS):
+            viewer = await stack.enter_async_context(watching(proxy))
         await viewer.sees()
         assert (await proxy.admin("/api/v1/live")).status_code == 503
         await proxy.headway.__aexit__()

@@ -12,6 +12,8 @@ from sidecar.http.origin import Origin
 from sidecar.http.upstream import UpstreamError, UpstreamLimits
 from tests.support.backend import ScriptedBackend
 
+EMPTY_POST = b"POST", b"/", [(b"Content-Length", b"0")], b""
+
 
 class Discard:
     def __getattr__(self, _):
@@ -23,7 +25,7 @@ def client_of(port):
 
 
 def post(client):
-    return asyncio.create_task(client.request(b"POST", b"/", [(b"Content-Length", b"0")], b"", Discard()))
+    return asyncio.create_task(client.request(*EMPTY_POST, Discard()))
 
 
 @pytest.mark.parametrize("run_loop", [asyncio.run, run])
@@ -79,16 +81,21 @@ async def test_a_request_that_the_server_worked_on_is_not_sent_again(kept_alive)
     assert backend.calls.empty()
 
 
-async def test_the_end_of_a_connections_rest_is_no_timeout_for_the_request_that_took_it(kept_alive):
-    backend, client = kept_alive
-    (connection,) = client._idle
+async def test_an_idle_timeout_does_not_end_the_request_that_took_the_connection(backend):
+    client = client_of(backend.port)
+    client.limits = replace(client.limits, idle_s=0.002)
 
-    async def reply(call):
-        call.reply()
+    async def post_twice():
+        await client.request(*EMPTY_POST, Discard())
+        time.sleep(0.01)  # the rest of a busy turn
+        await client.request(*EMPTY_POST, Discard())
 
-    backend.handler = reply
-    connection.rest(0.002)
-    client._coalescer.send(len, b"")  # so that the next write waits for the turn's end
-    time.sleep(0.01)  # the rest of a busy turn
-    await client.request(b"POST", b"/", [(b"Content-Length", b"0")], b"", Discard())
-    assert list(client._idle) == [connection]
+    # Both go on in one turn, so the second write waits for its end, and the idle timeout is due by then.
+    both = asyncio.gather(post_twice(), post_twice())
+    for _ in range(2):
+        calls = [await backend.next_call(), await backend.next_call()]
+        assert {call.connection for call in calls} == {1, 2}
+        for call in calls:
+            call.reply()
+    await both
+    client.close()

@@ -7,7 +7,7 @@ import socket
 
 import pytest
 
-from sidecar.proxy import bodies
+from sidecar.proxy.bodies import BodyTimings
 from tests.support.proxy import CHAT, assert_serves_another, chat, eventually, status_and_body, wire
 
 UPLOAD = "/api/blobs/sha256:1"
@@ -51,12 +51,20 @@ async def test_a_steady_upload_may_outlast_the_read_timeout(start, backend, path
     assert (await backend.next_call()).body == b"a" * 14 * 2**16
 
 
-async def test_a_slow_upload_gives_up_its_room_in_a_full_queue(start, backend, monkeypatch):
-    proxy = await start(queue={"max_bytes": 1000})
+async def fill_the_queue_slowly(proxy):
     reader, _ = await proxy.connect(post() + b"Content-Length: 1000\r\n\r\n" + b"a" * 990)
     await eventually(lambda: proxy.headway.budget.held_bytes == 990)
+    return reader
+
+
+async def test_an_upload_that_has_just_begun_keeps_its_room_in_a_full_queue(start):
+    await fill_the_queue_slowly(proxy := await start(queue={"max_bytes": 1000}))
     assert (await proxy.post()).status_code == 429
-    monkeypatch.setattr(bodies, "_SLOW_UPLOAD_S", 0)
+
+
+async def test_a_slow_upload_gives_up_its_room_in_a_full_queue(start, backend):
+    proxy = await start(queue={"max_bytes": 1000}, body_timings=BodyTimings(slow_upload_s=0))
+    reader = await fill_the_queue_slowly(proxy)
     await assert_serves_another(proxy, backend)
     status, body = status_and_body(await reader.read())
     assert (status, "came slowly" in body["error"]["message"]) == (408, True)

@@ -2,13 +2,12 @@
 
 import gzip
 import json
-import subprocess
-import sys
 
 import pytest
 import zstandard
 
 from sidecar.proxy import parse_worker
+from sidecar.proxy.bodies import BodyTimings
 from tests.support.proxy import assert_serves_another, chat, eventually, wire
 
 LARGE = b'"pad":"%b"' % (b"a" * parse_worker.MAX_LIGHT_BYTES)
@@ -20,35 +19,6 @@ GZIP = {"Content-Encoding": "gzip"}
 
 def body(*fields):
     return b'{"model":"m",%b}' % b",".join(fields)
-
-
-@pytest.fixture
-def children(monkeypatch):
-    started, start_child = [], parse_worker._start_child
-
-    def start_and_note(*arguments):
-        started.append(start_child(*arguments))
-        return started[-1]
-
-    monkeypatch.setattr(parse_worker, "_start_child", start_and_note)
-    return started
-
-
-@pytest.fixture
-def child_runs(monkeypatch):
-    """Puts another program in the child's place."""
-
-    def replace(program):
-        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-        child = subprocess.Popen([sys.executable, "-c", program], **pipes)
-        monkeypatch.setattr(parse_worker, "_start_child", lambda *_: child)
-        return child
-
-    return replace
-
-
-def is_gone(child):
-    return child.returncode is not None and child.stdin.closed and child.stdout.closed
 
 
 @pytest.fixture
@@ -73,7 +43,7 @@ async def test_the_largest_body_is_queued_by_its_model_and_forecast_and_arrives_
     assert hash(call.body) == hash(content)
     record = await proxy.record()
     assert (record.model, record.prompt_tokens > 15e6) == ("big", True)
-    assert list(map(is_gone, children)) == [True]
+    assert (len(children.pids), children.are_gone()) == (1, True)
     await assert_serves_another(proxy, backends[0])
 
 
@@ -98,7 +68,8 @@ async def test_no_disguise_gets_a_reserved_field_through(vllm, backend, children
     fields = call.json
     assert not fields.keys() & {"priority", "kv_transfer_params"}
     assert (fields["model"], fields["vllm_xargs"], len(fields["pad"]) > 50_000) == ("m", {}, True)
-    assert (call.header("content-encoding"), call.header("x-vllm-priority"), len(children)) == (None, None, 1)
+    assert (call.header("content-encoding"), call.header("x-vllm-priority")) == (None, None)
+    assert len(children.pids) == 1
     await assert_serves_another(vllm, backend)
 
 
@@ -153,22 +124,22 @@ HANGS = "import time; time.sleep(60)"
     ],
     ids=["at once", "garbage", "half way", "cut short", "hangs"],
 )
-async def test_a_child_that_fails_gives_503(proxy, backend, child_runs, monkeypatch, program):
-    child = child_runs(program)
-    if program == HANGS:
-        monkeypatch.setattr(parse_worker, "_PATIENCE_S", 0.1)
+async def test_a_child_that_fails_gives_503(start, backend, children, program):
+    proxy = await start(body_timings=BodyTimings(parse_worker_s=0.1) if program == HANGS else BodyTimings())
+    children.run(program)
     response = await proxy.post(content=body(MANY))
     assert (response.status_code, response.headers["retry-after"]) == (503, "5")
     assert "large bodies" in response.text and backend.calls.empty()
-    await eventually(lambda: is_gone(child))
+    await eventually(children.are_gone)
     await assert_serves_another(proxy, backend)
 
 
-async def test_a_client_that_leaves_meanwhile_leaves_nothing_behind(proxy, backend, child_runs):
-    child, budget = child_runs(HANGS), proxy.headway.budget
-    _, writer = await proxy.connect(wire(chat("a" * parse_worker.MAX_LIGHT_BYTES)))
-    await eventually(lambda: budget.summarising._value == 1)
-    writer.close()
-    await eventually(lambda: is_gone(child))
-    assert budget.summarising._value == 2
+async def test_clients_that_leave_meanwhile_leave_nothing_behind(proxy, backend, children):
+    children.run(HANGS)
+    large = wire(chat("a" * parse_worker.MAX_LIGHT_BYTES))
+    for started in (1, 2, 3):  # one more than may run at once
+        _, writer = await proxy.connect(large)
+        await eventually(lambda started=started: len(children.pids) == started)
+        writer.close()
+        await eventually(children.are_gone)
     await assert_serves_another(proxy, backend)

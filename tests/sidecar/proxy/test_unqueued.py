@@ -3,7 +3,7 @@ import json
 
 import pytest
 
-from sidecar.proxy.unqueued import listings
+from sidecar.fleet.timings import FleetTimings
 from tests.support.backend import NDJSON
 
 
@@ -24,12 +24,17 @@ def answering(backend, body=None, status=200, headers=""):
 
 
 @pytest.fixture
-async def mixed(start, serve):
+def timings():
+    return FleetTimings()
+
+
+@pytest.fixture
+async def mixed(start, serve, timings):
     """A vLLM, and Ollamas that have `a` and `both`, and `b` and `both`."""
     backends = await serve("vllm"), await serve("ollama"), await serve("ollama")
     for ollama, own in zip(backends[1:], "ab", strict=True):
         ollama.probes["/api/tags"] = listing(own, "both")
-    return await start(*backends), *backends
+    return await start(*backends, fleet_timings=timings), *backends
 
 
 @pytest.mark.parametrize("path", ["/api/tags", "/api/ps"])
@@ -48,8 +53,8 @@ async def test_ollamas_lists_are_merged_with_the_clients_headers(mixed, path):
     assert vllm.calls.empty()
 
 
-async def test_a_dead_or_slow_backend_is_left_out_of_a_list(mixed, monkeypatch):
-    monkeypatch.setattr(listings, "_GRACE_S", 0.05)
+@pytest.mark.parametrize("timings", [FleetTimings(other_listings_s=0.05)])
+async def test_a_dead_or_slow_backend_is_left_out_of_a_list(mixed):
     proxy, slow, dead, well = mixed
     await dead.stop()
     answering(well, models := {"object": "list", "data": [{"id": "b"}]})
@@ -57,8 +62,8 @@ async def test_a_dead_or_slow_backend_is_left_out_of_a_list(mixed, monkeypatch):
     await asyncio.wait_for((await slow.next_call()).hung_up.wait(), 5)
 
 
-async def test_with_no_list_the_client_gets_a_backends_own_refusal_or_a_timeout(mixed, monkeypatch):
-    monkeypatch.setattr(listings, "_PATIENCE_S", 0.3)
+@pytest.mark.parametrize("timings", [FleetTimings(first_listing_s=0.3)])
+async def test_with_no_list_the_client_gets_a_backends_own_refusal_or_a_timeout(mixed):
     proxy, _, a, _ = mixed
     assert (await proxy.http.get("/v1/models")).status_code == 504
     answering(a, {"error": "no key"}, 401)
