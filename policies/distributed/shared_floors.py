@@ -45,7 +45,8 @@ class SharedFloors:
         return standing.waited_s if standing else 0.0
 
     def has_earned(self, job: Job, floor: float) -> bool:
-        if (standing := self._standings.get((job.queue_key, job.service_class))) is None:
+        standing = self._standings.get((job.queue_key, job.service_class))
+        if not (standing and floor):  # a balance outlives the reload that takes its floor away
             return False
         (account := replace(standing.account)).earn(standing.waited_s, floor)
         return account.covers(job.size_s)

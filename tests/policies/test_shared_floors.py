@@ -1,13 +1,15 @@
 """One replica's reckoning of the batch class's floor of 5%, while higher classes run elsewhere."""
 
+from dataclasses import replace
+
 import pytest
 
 from policies import events
-from policies.config import SchedulerConfig
+from policies.config import DEFAULT_CLASSES, SchedulerConfig
 from policies.distributed.shared_floors import FloorNews
 from policies.endpoints.capacity import Capacity
 from policies.job import Quota
-from policies.ordering import Fifo
+from policies.ordering import Fair, Fifo
 from policies.queue_key import DEFAULT_QUEUE, QueueKey
 from tests.policies.driving import BATCH, INTERACTIVE
 from tests.policies.replica import Replica
@@ -143,3 +145,13 @@ def test_a_wait_that_two_replicas_report_pays_for_one_turn(replica):
         replica.allocator.hear(FloorNews(DEFAULT_QUEUE, BATCH, 1.0, True, TURN_S))
     replica.submit("batch", service_class=BATCH)
     assert others_s_until_lifted(replica) == pytest.approx(2 * TURN_S, abs=1)
+
+
+def test_a_floor_that_is_set_to_zero_gives_no_more_turns(replica):
+    replica.allocator.hear(FloorNews(DEFAULT_QUEUE, INTERACTIVE, 1000.0, False, 0.0))
+    replica.allocator.hear(FloorNews(DEFAULT_QUEUE, BATCH, 1.0, True, 1000.0))
+    replica.submit("batch", service_class=BATCH)
+    assert others_s_until_lifted(replica) == 0
+    classes = {**DEFAULT_CLASSES, BATCH: replace(DEFAULT_CLASSES[BATCH], floor=0.0)}
+    replica.send(events.SetPolicy(Fair(SchedulerConfig(classes=classes))))
+    assert others_s_until_lifted(replica) is None
