@@ -4,17 +4,17 @@ The scheduler decides who goes next and where, among the slots that are on offer
 every slot that it sees free. Among replicas it is offered one at a time: see `policies.distributed`.
 """
 
-from typing import Protocol
-
 from policies.job import Job
 from policies.offer import EVERY_SLOT, Offer
 from policies.queueing.queues import Queues
 from policies.routing.prefill_decode import PrefillDecodeRouter
 
 
-class SlotAllocator(Protocol):
-    exclusive: bool  # nobody else uses the backends, so a job can be paused, or wait for a busy backend
-    offer: Offer  # what may be taken now, without a grant
+class SlotAllocator:
+    """The base is for a scheduler that has the backends to itself, and so has nobody to ask or tell."""
+
+    exclusive = True  # nobody else uses the backends, so a job can be paused, or wait for a busy backend
+    offer = EVERY_SLOT  # what may be taken now, without a grant
 
     def attach(self, queues: Queues, router: PrefillDecodeRouter) -> None:
         """At the start, and whenever a new policy brings new queues."""
@@ -24,19 +24,3 @@ class SlotAllocator(Protocol):
 
     def release(self, job: Job, used_s: float) -> None:
         """Its attempt is over, and took this much of the backend's time."""
-
-
-class LocalAllocator(SlotAllocator):
-    """For a scheduler that has the backends to itself, and so has nobody to ask or tell."""
-
-    exclusive = True
-    offer = EVERY_SLOT
-
-    def attach(self, queues: Queues, router: PrefillDecodeRouter) -> None:
-        pass
-
-    def acquire(self, job: Job, offer: Offer) -> None:
-        pass
-
-    def release(self, job: Job, used_s: float) -> None:
-        pass

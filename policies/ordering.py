@@ -29,9 +29,8 @@ class Policy(ABC):
         """Its key on a clock that other replicas have too, which is ahead of ours by the offset."""
         deadline_s = None if job.deadline_s is None else job.deadline_s + clock_offset_s
         key = self.key(replace(job, arrival_s=job.arrival_s + clock_offset_s, deadline_s=deadline_s))
-        return (
-            key + (job.state.order[0] - self.key(job)) if job.state.late and not job.state.promoted else key
-        )
+        has_yielded = job.state.late and not job.state.promoted
+        return key + (job.state.order[0] - self.key(job)) if has_yielded else key
 
     def rank(self, job: Job) -> float:
         return precedence.rank(job, by_class=self.class_order.has_precedence)

@@ -10,7 +10,7 @@ from typing import assert_never
 
 from policies import events
 from policies.admission.quotas import TenantLimits
-from policies.allocator import LocalAllocator, SlotAllocator
+from policies.allocator import SlotAllocator
 from policies.decisions import Decision, Start
 from policies.endpoints.capacity import Condition
 from policies.endpoints.endpoint import Endpoint
@@ -32,7 +32,7 @@ _UNKNOWN = Condition()
 
 class Scheduler:
     def __init__(self, policy: Policy, allocator: SlotAllocator | None = None) -> None:
-        self._allocator = allocator or LocalAllocator()
+        self._allocator = allocator or SlotAllocator()
         self.pool = Pool()
         self.costs = CostModels()
         self.tenants = TenantLimits()
@@ -286,12 +286,10 @@ class Scheduler:
             endpoint.caches.ended(job, served, self.costs.of(job.queue_key), now_s)
         endpoint.ended(job, served, elapsed_s, now_s)
         self.running_count -= 1
-        uncached_tokens = max(served.prompt_tokens - job.cached_tokens, 0)
-        used_s = (
-            cost.cost_s(uncached_tokens, self._charged_output(job, served, now_s))
-            if endpoint.batch
-            else elapsed_s
-        )
+        used_s = elapsed_s
+        if endpoint.batch:
+            uncached_tokens = max(served.prompt_tokens - job.cached_tokens, 0)
+            used_s = cost.cost_s(uncached_tokens, self._charged_output(job, served, now_s))
         job.state.backend, job.state.served_s = None, job.state.served_s + elapsed_s
         self.pauses.attempt_ended(job)
         self._allocator.release(job, used_s)
@@ -302,9 +300,8 @@ class Scheduler:
         """What nobody could count is charged as the tokens that the backend writes in that time."""
         least, most = served.uncounted_tokens
         if least < most and job.state.started_s is not None:
-            timed = self.costs.of(job.queue_key).output_tokens_in(
-                now_s - job.state.started_s, served.prompt_tokens
-            )
+            elapsed_s = now_s - job.state.started_s
+            timed = self.costs.of(job.queue_key).output_tokens_in(elapsed_s, served.prompt_tokens)
             least = min(max(timed, least), most)
         return served.output_tokens + least
 

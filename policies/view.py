@@ -121,7 +121,7 @@ class SchedulerView:
         return self._pool.running()
 
     def remaining_s(self, job: Job, now_s: float) -> float:
-        return wait_estimator.remaining_s(job, self._scheduler.costs, now_s)
+        return wait_estimator.remaining_s(job, self.cost_model(job.queue_key), now_s)
 
     def is_stopping(self, job: Job) -> bool:
         """The driver has yet to answer a `Stop`."""

@@ -24,7 +24,6 @@ class LeasedAllocator(SlotAllocator):
     exclusive = False  # a paused answer would have to hold a lease while another used it
 
     def __init__(self) -> None:
-        self.offer = EVERY_SLOT  # until it joins
         self.floors = SharedFloors()
         self.charges: list[tuple[Account, float]] = []  # weighted seconds; the driver takes them away
         self.floor_news: list[FloorNews] = []  # likewise
@@ -137,7 +136,7 @@ class LeasedAllocator(SlotAllocator):
     def _start_afresh(self, offer: Offer) -> None:
         self.offer = offer
         self.forget_balances()
-        self.floors.forget()
+        self.floors.accounts.clear()
         self.attach(self._queues, self._router)
 
     def _charge(self, job: Job, seconds: float, waited_s: float | None) -> None:

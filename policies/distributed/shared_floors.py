@@ -6,7 +6,7 @@ that other classes take while it waits there, and the count that wins a turn is 
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from policies.bounded import Recent
@@ -26,30 +26,26 @@ class FloorNews(NamedTuple):
 
 
 @dataclass(slots=True)
-class _Standing:
-    account: FloorAccount = field(default_factory=FloorAccount)  # after the last turn
-    waited_s: float = 0.0  # since then, on this replica
+class _SharedAccount(FloorAccount):
+    waited_s: float = 0.0  # on this replica, since the last turn; the balance does not have it yet
     turn_s: float = -math.inf  # when that was, on its class's clock
 
 
 class SharedFloors:
     def __init__(self) -> None:
-        self._standings: Recent[tuple[QueueKey, ServiceClass], _Standing] = Recent()
+        self.accounts: Recent[tuple[QueueKey, ServiceClass], _SharedAccount] = Recent()
         self._clocks_s = dict.fromkeys(ServiceClass, 0.0)  # of all model queues
 
-    def balances_s(self) -> dict[tuple[QueueKey, ServiceClass], float]:
-        return {key: standing.account.balance_s for key, standing in self._standings.items()}
-
     def waited_s(self, job: Job) -> float:
-        standing = self._standings.get((job.queue_key, job.service_class))
-        return standing.waited_s if standing else 0.0
+        account = self.accounts.get((job.queue_key, job.service_class))
+        return account.waited_s if account else 0.0
 
     def has_earned(self, job: Job, floor: float) -> bool:
-        standing = self._standings.get((job.queue_key, job.service_class))
-        if not (standing and floor):  # a balance outlives the reload that takes its floor away
+        account = self.accounts.get((job.queue_key, job.service_class))
+        if not (account and floor):  # a balance outlives the reload that takes its floor away
             return False
-        (account := replace(standing.account)).earn(standing.waited_s, floor)
-        return account.covers(job.size_s)
+        (so_far := replace(account)).earn(account.waited_s, floor)
+        return so_far.covers(job.size_s)
 
     def hear(self, news: FloorNews, floor: float, waiting: Mapping[QueueKey, Sequence[ServiceClass]]) -> None:
         """`waiting` has the queues whose slots the job took, with their classes that could run a job here."""
@@ -57,20 +53,17 @@ class SharedFloors:
             self._clocks_s[other] += news.seconds
             earners = [queue_key for queue_key, classes in waiting.items() if other in classes]
             for queue_key in earners:
-                self._standing(queue_key, other).waited_s += news.seconds / len(earners)
+                self._account(queue_key, other).waited_s += news.seconds / len(earners)
         if news.waited_s is not None:
-            standing, now_s = self._standing(*news[:2]), self._clocks_s[news.service_class]
-            waited_s = min(news.waited_s, now_s - standing.turn_s)  # two replicas may report one wait
-            standing.account.earn(waited_s, floor)
-            standing.account.started(news.seconds, passed=news.passed)
-            standing.waited_s, standing.turn_s = 0.0, now_s
-        elif ended := self._standings.get(news[:2]):
-            ended.account.corrected(news.seconds, passed=news.passed)
+            account, now_s = self._account(*news[:2]), self._clocks_s[news.service_class]
+            waited_s = min(news.waited_s, now_s - account.turn_s)  # two replicas may report one wait
+            account.earn(waited_s, floor)
+            account.started(news.seconds, passed=news.passed)
+            account.waited_s, account.turn_s = 0.0, now_s
+        elif ended := self.accounts.get(news[:2]):
+            ended.corrected(news.seconds, passed=news.passed)
 
-    def forget(self) -> None:
-        self._standings.clear()
-
-    def _standing(self, queue_key: QueueKey, service_class: ServiceClass) -> _Standing:
+    def _account(self, queue_key: QueueKey, service_class: ServiceClass) -> _SharedAccount:
         key = queue_key, service_class
-        self._standings[key] = standing = self._standings.get(key) or _Standing()
-        return standing
+        self.accounts[key] = account = self.accounts.get(key) or _SharedAccount()
+        return account

@@ -6,10 +6,10 @@ from policies.endpoints.endpoint import Endpoint
 from policies.job import Job
 
 # A prompt's tokens, over our estimate of them: for code and most languages, and for dense data.
-USUAL_UNDERCOUNT, HIGH_UNDERCOUNT = 4 / 3, 2.0
+_USUAL_UNDERCOUNT, HIGH_UNDERCOUNT = 4 / 3, 2.0
 
 
-def with_room(endpoints: list[Endpoint], job: Job, undercount: float = USUAL_UNDERCOUNT) -> list[Endpoint]:
+def with_room(endpoints: list[Endpoint], job: Job, undercount: float = _USUAL_UNDERCOUNT) -> list[Endpoint]:
     """Those that the prompt should fit, or else the largest. Only an engine's own count may refuse it."""
     rooms = {endpoint: _max_prompt_tokens(endpoint, job) for endpoint in endpoints}
     # Ollama states a context only once it has loaded the model, and is most likely set up as its peers are.
@@ -18,9 +18,8 @@ def with_room(endpoints: list[Endpoint], job: Job, undercount: float = USUAL_UND
         rooms |= {endpoint: max(stated) for endpoint, room in on_demand.items() if room == math.inf}
     largest = max((room for room in rooms.values() if room < math.inf), default=0.0)
     wanted = min(undercount * job.prompt_tokens, max(largest, job.prompt_tokens))
-    return [endpoint for endpoint in endpoints if rooms[endpoint] >= wanted] or [
-        each for each in endpoints if rooms[each] == largest
-    ]
+    roomy = [each for each in endpoints if rooms[each] >= wanted]
+    return roomy or [each for each in endpoints if rooms[each] == largest]
 
 
 def _max_prompt_tokens(endpoint: Endpoint, job: Job) -> float:

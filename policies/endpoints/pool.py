@@ -36,11 +36,9 @@ class Pool:
     def _review(self) -> None:
         for name, endpoint in self.endpoints.items():
             endpoint.slots.divisor = self._divisors.get(name, self._divisor)
-        self._open = [endpoint for endpoint in self.endpoints.values() if not endpoint.capacity.draining]
-        self.has_prefill_pool = any(
-            endpoint.capacity.role is Role.PREFILL for endpoint in self.endpoints.values()
-        )
-        contexts = [endpoint.capacity.context_tokens for endpoint in self.endpoints.values()]
+        self._open = [each for each in self.endpoints.values() if not each.capacity.draining]
+        self.has_prefill_pool = any(each.capacity.role is Role.PREFILL for each in self.endpoints.values())
+        contexts = [each.capacity.context_tokens for each in self.endpoints.values()]
         self.contexts_differ = any(each != contexts[0] for each in contexts)
 
     def serving(self, queue_key: QueueKey) -> list[Endpoint]:
@@ -49,70 +47,53 @@ class Pool:
             return self._open
         having = self._having(queue_key)
         endpoints = _fittest(
-            [endpoint for endpoint in having if not endpoint.capacity.draining] if having else self._open
+            [each for each in having if not each.capacity.draining] if having else self._open
         )
         if self.has_prefill_pool:
-            return [
-                endpoint for endpoint in endpoints if endpoint.capacity.role is not Role.PREFILL
-            ] or endpoints
+            return [each for each in endpoints if each.capacity.role is not Role.PREFILL] or endpoints
         return endpoints
 
     def share_slots(self, queue_key: QueueKey, other: QueueKey) -> bool:
-        endpoints = {endpoint for endpoint in self.serving(queue_key) if not endpoint.capacity.per_model}
+        endpoints = {each for each in self.serving(queue_key) if not each.capacity.per_model}
         return not endpoints.isdisjoint(self.serving(other))
 
     def prefillers(self, job: Job) -> list[Endpoint]:
         """The workers fit to read its prompt for another backend. None, if they are all that is left."""
-        fit = [
-            endpoint
-            for endpoint in self.having(job)
-            if endpoint.capacity.healthy and not endpoint.capacity.draining
-        ]
-        fit = [endpoint for endpoint in fit if not endpoint.capacity.sleep]
+        fit = [each for each in self.having(job) if each.capacity.healthy and not each.capacity.draining]
+        fit = [each for each in fit if not each.capacity.sleep]
         if self.contexts_differ:
             fit = with_room(fit, job)
-        pool = [endpoint for endpoint in fit if endpoint.capacity.role is Role.PREFILL]
+        pool = [each for each in fit if each.capacity.role is Role.PREFILL]
         if len(pool) == len(fit):
             return []
-        return [
-            endpoint for endpoint in pool if endpoint.capacity.transfers_kv and not endpoint.condition.failing
-        ]
+        return [each for each in pool if each.capacity.transfers_kv and not each.condition.failing]
 
     def candidates(self, job: Job) -> list[Endpoint]:
         endpoints = self.serving(job.queue_key)
         if job.only_on is not None:
             # What can run nowhere else runs even on a backend that is draining or unwell.
-            named = [endpoint for endpoint in self.endpoints.values() if endpoint.name in job.only_on]
+            named = [each for each in self.endpoints.values() if each.name in job.only_on]
             endpoints = (
-                [endpoint for endpoint in endpoints if endpoint.name in job.only_on]
-                or _fittest(named)
-                or endpoints
+                [each for each in endpoints if each.name in job.only_on] or _fittest(named) or endpoints
             )
         if job.adapter is not None:
-            endpoints = [
-                endpoint for endpoint in endpoints if job.adapter in endpoint.capacity.adapters
-            ] or endpoints
+            endpoints = [each for each in endpoints if job.adapter in each.capacity.adapters] or endpoints
         return with_room(endpoints, job) if self.contexts_differ else endpoints
 
     def drawbacks(self, job: Job, endpoints: list[Endpoint]) -> dict[Endpoint, tuple[bool, bool]]:
         """Whether each may prove too small, and whether it is asleep. Either is risked to spare a wait."""
         roomy = with_room(endpoints, job, HIGH_UNDERCOUNT) if self.contexts_differ else endpoints
-        return {
-            endpoint: (endpoint not in roomy, endpoint.capacity.sleep is not Sleep.AWAKE)
-            for endpoint in endpoints
-        }
+        return {each: (each not in roomy, each.capacity.sleep is not Sleep.AWAKE) for each in endpoints}
 
     def having(self, job: Job) -> list[Endpoint]:
         """The backends that have its model or adapter, fit or not; all of them if none is known to."""
         endpoints = self._having(job.queue_key) or list(self.endpoints.values())
-        return [endpoint for endpoint in endpoints if job.adapter in endpoint.capacity.adapters] or endpoints
+        return [each for each in endpoints if job.adapter in each.capacity.adapters] or endpoints
 
     def _having(self, queue_key: QueueKey) -> list[Endpoint]:
-        model = queue_key.model
+        model, endpoints = queue_key.model, self.endpoints.values()
         return [
-            endpoint
-            for endpoint in self.endpoints.values()
-            if model in endpoint.capacity.models or model in endpoint.capacity.installed
+            each for each in endpoints if model in each.capacity.models or model in each.capacity.installed
         ]
 
     def running(self) -> Iterator[Job]:
@@ -123,7 +104,5 @@ class Pool:
 
 def _fittest(endpoints: list[Endpoint]) -> list[Endpoint]:
     """With none healthy we still try: the client gets the real cause, and recovery shows at once."""
-    endpoints = [endpoint for endpoint in endpoints if endpoint.capacity.healthy] or endpoints
-    return [
-        endpoint for endpoint in endpoints if endpoint.capacity.sleep is not Sleep.UNTIL_WOKEN
-    ] or endpoints
+    endpoints = [each for each in endpoints if each.capacity.healthy] or endpoints
+    return [each for each in endpoints if each.capacity.sleep is not Sleep.UNTIL_WOKEN] or endpoints

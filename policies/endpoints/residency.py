@@ -76,11 +76,7 @@ class Residency:
                 elif self._fit(loading, other):  # it never loaded, or was pushed out before we looked
                     del self._fits[frozenset((loading, other))]
             self.loading, self.loaded[loading] = None, now_s
-        self.loaded = {
-            queue_key: at_s
-            for queue_key, at_s in self.loaded.items()
-            if queue_key.model in resident or queue_key in busy
-        }
+        self.loaded = {key: at_s for key, at_s in self.loaded.items() if key.model in resident or key in busy}
         for model in resident - {each.model for each in self.loaded}:
             self.loaded[QueueKey(model)] = now_s
         self._settle_clashes(resident)
@@ -92,11 +88,7 @@ class Residency:
     def started(self, job: Job, now_s: float) -> None:
         if job.queue_key in self.loaded or job.queue_key.model not in self._installed:
             return
-        others = {
-            queue_key: at_s
-            for queue_key, at_s in self.loaded.items()
-            if queue_key.model != job.queue_key.model
-        }
+        others = {key: at_s for key, at_s in self.loaded.items() if key.model != job.queue_key.model}
         self.loading, self._displaced = job.queue_key, list(others)
         self.loaders.add(job)
         self.loaded = others | {job.queue_key: now_s}

@@ -14,12 +14,8 @@ from policies.queue_key import QueueKey
 _MAX_JOBS_SUMMED = 512
 
 
-def remaining_s(job: Job, costs: CostModels, now_s: float) -> float:
+def remaining_s(job: Job, cost: CostModel, now_s: float) -> float:
     """Of a running job."""
-    return _remaining_s(job, costs.of(job.queue_key), now_s)
-
-
-def _remaining_s(job: Job, cost: CostModel, now_s: float) -> float:
     if tokens := job.progress.tokens:
         return cost.seconds(0, job.length.remaining(tokens))
     elapsed_s = now_s - job.state.started_s if job.state.started_s is not None else 0.0
@@ -32,19 +28,15 @@ def next_free_s(
     """Until a busy backend has room, after `ahead_s` of other work."""
     if endpoint.batch:
         return (ahead_s + cost.typical_s) / cost.sharers
-    soonest_s = min(
-        (_remaining_s(job, cost, now_s) for job in endpoint.slots.holders(queue_key)), default=0.0
-    )
+    soonest_s = min((remaining_s(job, cost, now_s) for job in endpoint.slots.holders(queue_key)), default=0.0)
     return soonest_s + ahead_s / endpoint.slots.limit(queue_key)
 
 
 def expected_waits(
     queue_key: QueueKey, in_order: Iterable[Job], pool: Pool, costs: CostModels, now_s: float
 ) -> Iterator[tuple[Job, float]]:
-    slots = (
-        each for endpoint in pool.serving(queue_key) for each in _free_in_s(endpoint, queue_key, costs, now_s)
-    )
-    free_in_s = sorted(slots) or [math.inf]  # a heap
+    by_endpoint = (_free_in_s(each, queue_key, costs, now_s) for each in pool.serving(queue_key))
+    free_in_s = sorted(itertools.chain(*by_endpoint)) or [math.inf]  # a heap
     for job in in_order:
         yield job, heapq.heapreplace(free_in_s, free_in_s[0] + job.size_s)
 
@@ -54,19 +46,16 @@ def _free_in_s(endpoint: Endpoint, queue_key: QueueKey, costs: CostModels, now_s
     if endpoint.batch:  # it is full, whatever its limit says, and its answers end at an even rate
         count, typical_s = max(endpoint.slots.used, 1), costs.of(queue_key).typical_s
         return [typical_s * place / count for place in range(1, count + 1)]
-    ready_s = 0.0
-    if not endpoint.residency.is_ready(queue_key) and queue_key not in endpoint.residency.loaded:
-        in_the_way = (
-            job
-            for other in endpoint.residency.rivals(queue_key)
-            for job in endpoint.slots.running.get(other, ())
-        )
-        ready_s = max((remaining_s(job, costs, now_s) for job in in_the_way), default=0.0)
-        ready_s += costs.of(queue_key).load_s
-    busy_s = sorted(
-        (remaining_s(job, costs, now_s) for job in endpoint.slots.holders(queue_key)), reverse=True
-    )
-    return busy_s[: endpoint.slots.limit(queue_key)] + [ready_s] * endpoint.slots.free(queue_key)
+    residency, slots, ready_s = endpoint.residency, endpoint.slots, 0.0
+
+    def left_s(job: Job) -> float:
+        return remaining_s(job, costs.of(job.queue_key), now_s)
+
+    if not residency.is_ready(queue_key) and queue_key not in residency.loaded:
+        in_the_way = (job for other in residency.rivals(queue_key) for job in slots.running.get(other, ()))
+        ready_s = max(map(left_s, in_the_way), default=0.0) + costs.of(queue_key).load_s
+    busy_s = sorted(map(left_s, slots.holders(queue_key)), reverse=True)
+    return busy_s[: slots.limit(queue_key)] + [ready_s] * slots.free(queue_key)
 
 
 def wait_behind_s(job: Job, ahead: Iterable[Job], pool: Pool, costs: CostModels, now_s: float) -> float:

@@ -122,15 +122,15 @@ class CostModel:
 
 class CostModels:
     def __init__(self) -> None:
-        self._speeds: Recent[QueueKey, CostModel] = Recent()
+        self._models: Recent[QueueKey, CostModel] = Recent()
         self._latest = CostModel()
 
     def __contains__(self, queue_key: QueueKey) -> bool:
-        return queue_key in self._speeds
+        return queue_key in self._models
 
     def of(self, queue_key: QueueKey) -> CostModel:
         """A model queue never seen is taken to be like the one last seen."""
-        return self._speeds.get(queue_key, self._latest)
+        return self._models.get(queue_key, self._latest)
 
     def learn(
         self,
@@ -143,7 +143,7 @@ class CostModels:
         sharers: int = 1,
     ) -> None:
         """`loaded`: the attempt had to load its model. `cached`: much of its prompt was not evaluated."""
-        cost = self._latest = self._speeds[queue_key] = self._speeds.get(queue_key) or CostModel()
+        cost = self._latest = self._models[queue_key] = self._models.get(queue_key) or CostModel()
         if loaded:
             working_s = cost.seconds(served.prompt_tokens, served.output_tokens)
             if served.decode_s is not None:

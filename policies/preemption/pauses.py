@@ -30,14 +30,9 @@ class Pauses:
         """At most one at a time in each model queue. Sets `look_at_s`."""
         config, stops = policy.config.pausing, []
         assert config
-        overdue = [
-            Waiter(each.job, 0, overdue_on=each.endpoint)
-            for each in self.paused.values()
-            if each.due_s <= now_s
-        ]
-        self.look_at_s = min(
-            (each.due_s for each in self.paused.values() if each.due_s > now_s), default=math.inf
-        )
+        paused = self.paused.values()
+        overdue = [Waiter(each.job, 0, overdue_on=each.endpoint) for each in paused if each.due_s <= now_s]
+        self.look_at_s = min((each.due_s for each in paused if each.due_s > now_s), default=math.inf)
         for waiter in (*overdue, *firsts):
             queue_key = waiter.job.queue_key
             endpoints = [waiter.overdue_on] if waiter.overdue_on else self._pool.candidates(waiter.job)
@@ -71,20 +66,13 @@ class Pauses:
         """A paused job whose backend has a slot for it, or the waiting job that it lets go first."""
 
         def urgency(each: Paused) -> tuple[float, float, float]:
-            return (
-                each.due_s if each.due_s <= now_s else math.inf,
-                precedence.rank(each.job),
-                each.index_s,
-            )
+            return each.due_s if each.due_s <= now_s else math.inf, precedence.rank(each.job), each.index_s
 
         ready = (each for each in self.paused.values() if each.endpoint.slots.free(each.job.queue_key) > 0)
         if (paused := min(ready, key=urgency, default=None)) is None:
             return None
-        first = first_of(paused.job.queue_key)
-        endpoint = paused.endpoint
-        fits = (
-            first is not None and endpoint in self._pool.candidates(first) and endpoint.adapters.admits(first)
-        )
+        first, endpoint = first_of(paused.job.queue_key), paused.endpoint
+        fits = first and endpoint in self._pool.candidates(first) and endpoint.adapters.admits(first)
         return first if first and fits and self._all_yield([endpoint], first, now_s) else paused.job, endpoint
 
     def asked_of(self, job: Job) -> Stop:
@@ -126,15 +114,12 @@ class Pauses:
 
     def owed_s(self, queue_key: QueueKey) -> float:
         """For each slot, the work that the model queue's paused jobs have left."""
-        paused = (each for each in self.paused.values() if each.job.queue_key == queue_key)
-        return sum(each.job.size_s / each.endpoint.slots.limit(queue_key) for each in paused)
+        return sum(each.owed_s for each in self.paused.values() if each.job.queue_key == queue_key)
 
     def _all_yield(self, endpoints: list[Endpoint], first: Job, now_s: float) -> bool:
         owed_s = self.owed_s(first.queue_key)
         return all(
-            victims.yields_to(
-                each, first, owed_s - each.job.size_s / each.endpoint.slots.limit(first.queue_key), now_s
-            )
+            victims.yields_to(each, first, owed_s - each.owed_s, now_s)
             for each in self.paused.values()
             if each.job.queue_key == first.queue_key and each.endpoint in endpoints
         )

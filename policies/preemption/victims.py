@@ -32,6 +32,10 @@ class Paused:
     due_s: float  # from then on it takes the next slot
     index_s: float  # what is left of it, as `Length.index` judges
 
+    @property
+    def owed_s(self) -> float:
+        return self.job.size_s / self.endpoint.slots.limit(self.job.queue_key)
+
 
 @dataclass(frozen=True, slots=True)
 class Waiter:
@@ -57,15 +61,11 @@ def choose_stop(
         if how is Interruption.RESTART and not _can_queue_again(job, policy, now_s + waiter.job.size_s):
             continue
         assert job.state.started_s is not None
-        elapsed_s, prefill_s = (
-            now_s - job.state.started_s,
-            cost.seconds(job.prompt_tokens - job.cached_tokens, 0),
-        )
+        elapsed_s = now_s - job.state.started_s
+        prefill_s = cost.seconds(job.prompt_tokens - job.cached_tokens, 0)
         # The longer an answer has run, the longer it takes for that to change the picture.
-        look_at_s = min(
-            look_at_s,
-            now_s + max(_LOOK_AGAIN_S, elapsed_s if elapsed_s > prefill_s else prefill_s - elapsed_s),
-        )
+        changes_in_s = elapsed_s if elapsed_s > prefill_s else prefill_s - elapsed_s
+        look_at_s = min(look_at_s, now_s + max(_LOOK_AGAIN_S, changes_in_s))
         if how is Interruption.RESTART:
             left_s = _restart_gain_s(waiter, job, cost, elapsed_s - prefill_s)
         else:
@@ -81,7 +81,7 @@ def pause(
 ) -> Paused:
     tokens = job.progress.tokens
     price_s = cost.resume_s(job.prompt_tokens + tokens)
-    due_s = now_s + _allowance_s(job, waiter, tokens, cost, config, now_s) - price_s
+    due_s = now_s + _allowance_s(job, waiter, cost, config, now_s) - price_s
     job.state.pauses += 1
     job.state.resumed_tokens = job.prompt_tokens + tokens
     job.state.repeated_s += price_s
@@ -135,13 +135,11 @@ def _pause_gain_s(waiter: Waiter, job: Job, cost: CostModel, config: PauseConfig
         return 0.0
     price_s = cost.resume_s(job.prompt_tokens + tokens)
     left_s = cost.seconds(0, job.length.index(tokens))
-    if job.state.repeated_s + price_s > _MAX_REPEATED_SHARE * (
-        cost.seconds(job.prompt_tokens, tokens) + left_s
-    ):
+    own_work_s = cost.seconds(job.prompt_tokens, tokens) + left_s
+    if job.state.repeated_s + price_s > _MAX_REPEATED_SHARE * own_work_s:
         return 0.0
-    if waiter.job.size_s + waiter.owed_s + price_s > _allowance_s(
-        job, waiter.job, tokens, cost, config, now_s
-    ):
+    silence_s = waiter.job.size_s + waiter.owed_s + price_s
+    if silence_s > _allowance_s(job, waiter.job, cost, config, now_s):
         return 0.0
     if waiter.overdue_on or waiter.job.service_class is not job.service_class:
         return left_s if left_s > price_s else 0.0
@@ -151,11 +149,9 @@ def _pause_gain_s(waiter: Waiter, job: Job, cost: CostModel, config: PauseConfig
     return left_s if worth_it else 0.0
 
 
-def _allowance_s(
-    job: Job, waiter: Job, tokens: float, cost: CostModel, config: PauseConfig, now_s: float
-) -> float:
+def _allowance_s(job: Job, waiter: Job, cost: CostModel, config: PauseConfig, now_s: float) -> float:
     """How long the job's stream may fall silent now."""
-    allowance_s = config.max_paused_s - job.state.paused_s
+    tokens, allowance_s = job.progress.tokens, config.max_paused_s - job.state.paused_s
     if job.deadline_s is not None:
         allowance_s = min(allowance_s, job.deadline_s - now_s - cost.seconds(0, job.length.remaining(tokens)))
     if job.service_class is waiter.service_class is ServiceClass.INTERACTIVE:

@@ -35,9 +35,8 @@ class Queues:
     def add(self, job: Job, now_s: float) -> None:
         job.state.phase = Phase.WAITING
         if job.queue_key not in self.model_queues:
-            self.model_queues[job.queue_key] = ModelQueue(
-                self.policy, self._class_order(self.policy.config), now_s
-            )
+            class_order = self._class_order(self.policy.config)
+            self.model_queues[job.queue_key] = ModelQueue(self.policy, class_order, now_s)
         self.model_queues[job.queue_key].add(job)
         self.admission.add(job)
         if (late_at_s := self._late_at_s(job)) < math.inf:
@@ -60,10 +59,8 @@ class Queues:
         model_queue.add(job)
 
     def first(self, name: QueueKey) -> Job | None:
-        model_queue = self.model_queues.get(name)
-        return (
-            model_queue.first(self.tenants.at_limit, self.costs.of(name).typical_s) if model_queue else None
-        )
+        queue = self.model_queues.get(name)
+        return queue.first(self.tenants.at_limit, self.costs.of(name).typical_s) if queue else None
 
     def passed_over_since_s(self, name: QueueKey) -> float:
         return self.model_queues[name].passed_over_since_s
@@ -135,10 +132,9 @@ class Queues:
             job = first[1]
             self._late_at.discard(job)
             max_wait_s = self.policy.config.classes[job.service_class].max_wait_s
+            key, arrival = job.state.order
             job.state.late = True
-            self.model_queues[job.queue_key].refile(
-                job, (job.state.order[0] + min(max_wait_s, _LONGEST_YIELD_S), job.state.order[1])
-            )
+            self.model_queues[job.queue_key].refile(job, (key + min(max_wait_s, _LONGEST_YIELD_S), arrival))
 
     def _late_at_s(self, job: Job) -> float:
         """With a few slots most waits are longer than any target, and yielding would only undo the aging."""

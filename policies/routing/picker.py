@@ -9,10 +9,11 @@ from policies.endpoints.endpoint import Endpoint
 from policies.endpoints.residency import PickContext
 from policies.job import Job, Wait, WaitReason
 from policies.offer import Offer
-from policies.queueing.blocked_queue import Awaited
 from policies.queueing.queues import Queues
 from policies.routing.prefill_decode import PrefillDecodeRouter
 from policies.routing.router import Route
+
+_SET_ASIDE = Wait(-math.inf)  # another job is now first in its queue, so look again at once
 
 
 @dataclass(slots=True)
@@ -22,24 +23,14 @@ class Pick:
     route: Route | None = None  # the job's own, which may split it
 
 
-@dataclass(slots=True)
-class _Blocked:
-    """The job waits for something that those behind it do not need."""
-
-    job: Job
-    awaited: Awaited
-    until_s: float
-
-
 class Picker:
     def __init__(self, queues: Queues, router: PrefillDecodeRouter) -> None:
         self._queues, self._router = queues, router
 
     def pick(self, offer: Offer, now_s: float) -> Pick | Wait:
         """A job and its backend, or when to look again, which may be never."""
-        queues, look_at_s = self._queues, self._recall(offer, now_s)
-        while isinstance(result := self._try_firsts(offer, now_s), _Blocked):
-            queues.set_aside(result.job, result.awaited, result.until_s)
+        look_at_s = self._recall(offer, now_s)
+        while (result := self._try_firsts(offer, now_s)) is _SET_ASIDE:
             look_at_s = min(look_at_s, now_s + LOOK_AGAIN_S)
         if isinstance(result, Wait):
             result.until_s = min(result.until_s, look_at_s)
@@ -56,18 +47,18 @@ class Picker:
                 look_at_s = min(look_at_s, route.look_at_s)
         return look_at_s
 
-    def _try_firsts(self, offer: Offer, now_s: float) -> Pick | Wait | _Blocked:
+    def _try_firsts(self, offer: Offer, now_s: float) -> Pick | Wait:
         queues, look_at_s = self._queues, math.inf
         firsts = queues.firsts(offer.only_for)
         context = PickContext(queues.policy, queues.costs, queues.passed_over_since_s, firsts, now_s)
         # Without these, small requests in other model queues would keep a large one out for ever.
         spoken_for: set[Endpoint] = set()
         for first in sorted(firsts.values(), key=lambda job: _order(job, context)):
-            route = self._router.route(
-                first, queues.model_queues[first.queue_key].blocked.work_s, offer, now_s
-            )
+            awaited_s = queues.model_queues[first.queue_key].blocked.work_s
+            route = self._router.route(first, awaited_s, offer, now_s)
             if route.blocked_on is not None:
-                return _Blocked(first, route.blocked_on, route.look_at_s)
+                queues.set_aside(first, route.blocked_on, route.look_at_s)
+                return _SET_ASIDE
             look_at_s = min(look_at_s, route.look_at_s)
             reason = None if route.endpoints else WaitReason.NO_ROOM
             for endpoint in route.endpoints:

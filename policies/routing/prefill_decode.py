@@ -53,11 +53,9 @@ class PrefillDecodeRouter:
         local = route(patient=False)
         if not local.endpoints or self._would_spoil_streams(job, local.endpoints[0], now_s):
             return replace(split, split_for=SplitReason.STALL)
-        reason = (
-            self._compare(job, local.endpoints[0], taker, read_s, now_s)
-            if split.endpoints
-            else SplitReason.POOL_BUSY
-        )
+        if not split.endpoints:
+            return replace(local, split_for=SplitReason.POOL_BUSY)
+        reason = self._compare(job, local.endpoints[0], taker, read_s, now_s)
         splits = reason in (SplitReason.STALL, SplitReason.SOONER)
         return replace(split if splits else local, split_for=reason)
 
@@ -117,11 +115,8 @@ class PrefillDecodeRouter:
         return SplitReason.SHORT if transfer_s >= stall_s else SplitReason.POOL_BUSY
 
     def _own_prefill_s(self, job: Job, endpoint: Endpoint) -> float:
-        s_per_token = (
-            endpoint.batch.prefills.s_per_token
-            if endpoint.batch
-            else self._costs.of(job.queue_key).prefill_s_per_token
-        )
+        batch, cost = endpoint.batch, self._costs.of(job.queue_key)
+        s_per_token = batch.prefills.s_per_token if batch else cost.prefill_s_per_token
         return (job.prompt_tokens - endpoint.cached_tokens(job)) * s_per_token * endpoint.condition.slowdown
 
 

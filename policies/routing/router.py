@@ -51,9 +51,9 @@ class Router:
         """
         candidates = self._pool.candidates(job)
         free = [
-            endpoint
-            for endpoint in candidates
-            if offer.covers(job, endpoint) and self._has_room(job, endpoint, receives, now_s)
+            each
+            for each in candidates
+            if offer.covers(job, each) and self._has_room(job, each, receives, now_s)
         ]
         if not free:
             return self._blocked(job, candidates, now_s)
@@ -61,27 +61,13 @@ class Router:
             return Route(free)
         drawbacks = self._pool.drawbacks(job, candidates)
         if self._config.routing is Routing.ROUND_ROBIN:
-            return Route(sorted(free, key=lambda endpoint: (drawbacks[endpoint], endpoint.last_turn)))
+            return Route(sorted(free, key=lambda each: (drawbacks[each], each.last_turn)))
         if self._config.routing is Routing.LEAST_REQUESTS:
-            return Route(
-                sorted(
-                    free,
-                    key=lambda endpoint: (drawbacks[endpoint], endpoint.slots.used, endpoint.last_turn),
-                )
-            )
-        fewest = min(endpoint.slots.used for endpoint in candidates)
-        costs_s = {
-            endpoint: self._cost_s(job, endpoint, fewest, receives, now_s)
-            for endpoint in (candidates if patient and not receives else free)
-        }
-        free.sort(
-            key=lambda endpoint: (
-                drawbacks[endpoint],
-                costs_s[endpoint],
-                endpoint.slots.used,
-                endpoint.last_turn,
-            )
-        )
+            return Route(sorted(free, key=lambda each: (drawbacks[each], each.slots.used, each.last_turn)))
+        fewest = min(each.slots.used for each in candidates)
+        compared = candidates if patient and not receives else free
+        costs_s = {each: self._cost_s(job, each, fewest, receives, now_s) for each in compared}
+        free.sort(key=lambda each: (drawbacks[each], costs_s[each], each.slots.used, each.last_turn))
         savings_s = {
             endpoint: saving_s
             for endpoint in costs_s
@@ -101,13 +87,10 @@ class Router:
             return Reason.ONLY
         if self._config.routing is not Routing.EXPECTED_FINISH:
             return Reason(self._config.routing.value)
-        if (cached := endpoint.cached_tokens(job)) and any(
-            each.cached_tokens(job) < cached for each in others
-        ):
+        cached = endpoint.cached_tokens(job)
+        if cached and any(each.cached_tokens(job) < cached for each in others):
             return Reason.PREFIX
-        if not _load_s(job, endpoint, self._costs) and any(
-            _load_s(job, each, self._costs) for each in others
-        ):
+        if not self._load_s(job, endpoint) and any(self._load_s(job, each) for each in others):
             return Reason.LOADED
         return Reason.SOONEST
 
@@ -120,9 +103,9 @@ class Router:
         )
 
     def _blocked(self, job: Job, candidates: list[Endpoint], now_s: float) -> Route:
-        route = Route(
-            [], look_at_s=now_s + LOOK_AGAIN_S if any(each.batch for each in candidates) else math.inf
-        )
+        route = Route([])
+        if any(each.batch for each in candidates):
+            route.look_at_s = now_s + LOOK_AGAIN_S
         if candidates and not any(endpoint.adapters.admits(job) for endpoint in candidates):
             emptiest = min(candidates, key=lambda endpoint: endpoint.slots.used)
             route.look_at_s = emptiest.adapters.ask_for_turn(job, self._config, now_s)
@@ -148,21 +131,16 @@ class Router:
         until_s = min(job.arrival_s + patience_s, job.state.set_aside_until_s)
         if not self._may_wait or until_s <= now_s or job.deadline_s is not None or job.state.promoted:
             return None
-        best, best_gain_s = None, 0.0
+        best, best_gain_s, has_waited = None, 0.0, job.state.set_aside_until_s < math.inf
         for endpoint, saving_s in savings_s.items():
             # A full batch is attractive for nothing but its cache.
             if not endpoint.adapters.admits(job) or (
                 endpoint.batch and endpoint.cached_tokens(job) <= free.cached_tokens(job)
             ):
                 continue
-            ahead_s = (
-                0.0
-                if job.state.set_aside_until_s < math.inf
-                else awaited_s.get(BetterBackend(endpoint.name), 0.0)
-            )
-            gain_s = saving_s - wait_estimator.next_free_s(
-                endpoint, job.queue_key, ahead_s, self._cost_model(job, endpoint), now_s
-            )
+            ahead_s = 0.0 if has_waited else awaited_s.get(BetterBackend(endpoint.name), 0.0)
+            cost = self._cost_model(job, endpoint)
+            gain_s = saving_s - wait_estimator.next_free_s(endpoint, job.queue_key, ahead_s, cost, now_s)
             if gain_s > best_gain_s:
                 best, best_gain_s = endpoint, gain_s
         return Route([], BetterBackend(best.name), min(until_s, now_s + savings_s[best])) if best else None
@@ -171,14 +149,11 @@ class Router:
         self, job: Job, endpoint: Endpoint, fewest_running: int, receives: bool, now_s: float
     ) -> float:
         """Until it would finish there, if it started now; and the time that it would cost others."""
-        cached_tokens, load_s = endpoint.cached_tokens(job), _load_s(job, endpoint, self._costs)
+        cached_tokens, load_s = endpoint.cached_tokens(job), self._load_s(job, endpoint)
         if (batch := endpoint.batch) is None:
-            others_share = (
-                endpoint.slots.limit(job.queue_key) - max(endpoint.slots.free(job.queue_key), 1)
-            ) / endpoint.slots.limit(job.queue_key)
-            own_s = self._cost_model(job, endpoint).seconds(
-                job.prompt_tokens - cached_tokens, job.expected_tokens
-            )
+            limit, cost = endpoint.slots.limit(job.queue_key), self._cost_model(job, endpoint)
+            others_share = (limit - max(endpoint.slots.free(job.queue_key), 1)) / limit
+            own_s = cost.seconds(job.prompt_tokens - cached_tokens, job.expected_tokens)
             return (load_s + own_s * (1 + others_share)) * endpoint.condition.slowdown
         token_s, s_per_token = batch.itl.best_token_s, batch.prefills.s_per_token
         if token_s == math.inf:
@@ -188,16 +163,14 @@ class Router:
         shared_s = (prefill_s + decode_s * _SLOWDOWN) * (1 + endpoint.slots.used)
         # A second copy of a prefix would push out another, whose owner would then stall a batch in turn.
         spared_s = cached_tokens * s_per_token * (1 if receives else fewest_running)
-        return (
-            load_s + endpoint.queued_prefill_s(now_s) + decode_s + shared_s
-        ) * endpoint.condition.slowdown - spared_s
+        total_s = load_s + endpoint.queued_prefill_s(now_s) + decode_s + shared_s
+        return total_s * endpoint.condition.slowdown - spared_s
 
     def _cost_model(self, job: Job, endpoint: Endpoint) -> CostModel:
         """A backend that has not been tried is taken to be like the rest."""
         return (endpoint.costs if job.queue_key in endpoint.costs else self._costs).of(job.queue_key)
 
-
-def _load_s(job: Job, endpoint: Endpoint, costs: CostModels) -> float:
-    if not endpoint.residency.is_ready(job.queue_key):
-        return costs.of(job.queue_key).load_s
-    return _ADAPTER_LOAD_S if job.adapter is not None and job.adapter not in endpoint.adapters else 0.0
+    def _load_s(self, job: Job, endpoint: Endpoint) -> float:
+        if not endpoint.residency.is_ready(job.queue_key):
+            return self._costs.of(job.queue_key).load_s
+        return _ADAPTER_LOAD_S if job.adapter is not None and job.adapter not in endpoint.adapters else 0.0

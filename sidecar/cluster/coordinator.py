@@ -50,10 +50,6 @@ class Coordinator:
         self._changed = asyncio.Event()
         self._closing = False
 
-    @property
-    def replicas(self) -> int:
-        return self.exchange.replicas
-
     async def __aenter__(self) -> Self:
         await self._call(renewal=True)
         self._dispatcher.on_change = self._changed.set
@@ -100,16 +96,17 @@ class Coordinator:
             if self.problem:
                 self.problem = None
                 self._logged.clear()
-                log.info("sharing the queue through Redis", extra={"fields": {"replicas": self.replicas}})
+                fields = {"replicas": self.exchange.replicas}
+                log.info("sharing the queue through Redis", extra={"fields": fields})
 
     def _go_alone(self, problem: str, unexpected: Exception | None = None) -> None:
         if problem not in self._logged and len(self._logged) < _MAX_CAUSES_LOGGED:
             self._logged.add(problem)
-            message = f"Redis {problem}; going on alone with 1/{self.replicas} of the shared slots"
+            message = f"Redis {problem}; going on alone with 1/{self.exchange.replicas} of the shared slots"
             log.warning(message, exc_info=unexpected)
         self.problem = problem
         local = [name for name, each in self._backends.items() if names.is_local(each)]
-        self.allocator.go_alone(self.replicas, dict.fromkeys(local, self.exchange.neighbours))
+        self.allocator.go_alone(self.exchange.replicas, dict.fromkeys(local, self.exchange.neighbours))
         self._dispatcher.send(events.Tick())
 
     def _on_message(self, data: bytes) -> None:

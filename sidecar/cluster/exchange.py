@@ -76,7 +76,7 @@ class Exchange:
         allocator, rejoined = self._allocator, not self._allocator.joined
         self._contended = reply["contended"]
         if not self._contended:  # which is when a single replica's model queues end
-            allocator.floors.forget()
+            allocator.floors.accounts.clear()
         if not reply["gathering"]:
             self.replicas, self.neighbours = reply["replicas"], reply["neighbours"]
         # A slow reply makes the offset look smaller. It is kept steady, or no bid would equal the last.

@@ -40,8 +40,8 @@ class Batch:
         self._latency_limit = LatencyLimit()
         self._jobs: dict[Job, None] = {}  # oldest first
         self._decoding: dict[Job, None] = {}  # streams only
-        self._receiving: set[Job] = set()  # another backend reads their prompts, and they have no token yet
         self._classes: Counter[ServiceClass] = Counter()  # of those
+        self._receiving: set[Job] = set()  # another backend reads their prompts, and they have no token yet
         self._scraped_s = self._read_s = self._interactive_s = -math.inf
         self._has_metrics = self._queueing = False
         self._set_limit()
@@ -146,10 +146,8 @@ class Batch:
         self._set_limit()
 
     def _set_limit(self) -> None:
-        concurrency_limit = self._concurrency_limit.limit
-        self.limit = (
-            concurrency_limit if self._has_metrics else int(min(concurrency_limit, self._latency_limit.limit))
-        )
+        limit = self._concurrency_limit.limit
+        self.limit = limit if self._has_metrics else int(min(limit, self._latency_limit.limit))
 
     def _outside_headroom(self, now_s: float) -> tuple[int, float]:
         """The places, and the share of KV memory, that any class may take."""

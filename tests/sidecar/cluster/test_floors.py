@@ -67,7 +67,7 @@ async def test_a_turn_is_owed_only_for_passing_and_until_nothing_waits(replicas,
     assert bool(batch.headway.cluster.allocator.on_floor) is passes
     call.reply()
     await batch.record()
-    await eventually(lambda: not batch.headway.cluster.allocator.floors.balances_s())
+    await eventually(lambda: not batch.headway.cluster.allocator.floors.accounts)
 
 
 async def test_an_engine_that_keeps_a_place_for_interactive_work_drains_for_a_turn(replicas, backend):
@@ -121,4 +121,4 @@ async def test_a_turn_is_paid_from_the_longest_wait_on_any_replica(replicas, bac
     call.reply()
     assert (await backend.next_call()).json == chat("1")
     await have_called(holder, early, late)
-    assert late.headway.cluster.allocator.floors.balances_s()[DEFAULT_QUEUE, "batch"] > 0
+    assert late.headway.cluster.allocator.floors.accounts[DEFAULT_QUEUE, "batch"].balance_s > 0

@@ -27,7 +27,7 @@ async def test_a_password_over_tls(start_redis, start, backend, tmp_path, caplog
     await other.enqueue()
     call.reply()
     await backend.next_call()
-    assert (other.headway.cluster.problem, other.headway.cluster.replicas) == (None, 2)
+    assert (other.headway.cluster.problem, other.headway.cluster.exchange.replicas) == (None, 2)
 
     wrong = await start(redis=url.replace(PASSWORD, PASSWORD + "x"))
     assert wrong.headway.cluster.problem == "refused the password"

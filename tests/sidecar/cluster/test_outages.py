@@ -16,7 +16,9 @@ from tests.support.proxy import CHAT, chat, eventually
 
 async def together(proxies):
     clusters = [each.headway.cluster for each in proxies]
-    await eventually(lambda: all(not each.problem and each.replicas == len(proxies) for each in clusters))
+    await eventually(
+        lambda: all(not each.problem and each.exchange.replicas == len(proxies) for each in clusters)
+    )
 
 
 async def alone(proxies):
