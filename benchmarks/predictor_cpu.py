@@ -1,4 +1,4 @@
-"""CPU for one forecast (features and inference), against what vllm-router spends relaying one request.
+"""CPU for one forecast (features and inference), against what vllm-router spends forwarding one request.
 
     python -m benchmarks.predictor_cpu DATA_DIR
 

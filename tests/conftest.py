@@ -46,18 +46,18 @@ def pytest_collection_modifyitems(config, items):
 
 def pytest_configure(config):
     """For whatever reads the environment before `state_dir` has run."""
-    home = tempfile.TemporaryDirectory()
-    os.environ["XDG_STATE_HOME"] = home.name
-    config.add_cleanup(home.cleanup)
+    folder = tempfile.TemporaryDirectory()
+    os.environ["XDG_STATE_HOME"] = folder.name
+    config.add_cleanup(folder.cleanup)
 
 
 @pytest.fixture(autouse=True)
 def state_dir(tmp_path_factory, monkeypatch):
     """The default state directory, of the test and of what it starts: never the developer's own."""
-    home = tmp_path_factory.mktemp("state")
-    monkeypatch.setenv("XDG_STATE_HOME", str(home))
+    folder = tmp_path_factory.mktemp("state")
+    monkeypatch.setenv("XDG_STATE_HOME", str(folder))
     monkeypatch.delenv("HEADWAY_STATE_DIR", raising=False)
-    return home / "headway"
+    return folder / "headway"
 
 
 @pytest.fixture(scope="session")

@@ -1,1 +1,1 @@
-"""What relaying costs in Headway, nginx, vllm-router and LiteLLM."""
+"""What forwarding costs in Headway, nginx, vllm-router and LiteLLM."""

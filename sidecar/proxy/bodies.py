@@ -13,7 +13,7 @@ from sidecar.protocols import Json
 from sidecar.protocols.forms import is_form, parse_form
 from sidecar.protocols.parsing import parse_body
 from sidecar.proxy.isolation import Isolation
-from sidecar.proxy.parse_worker import MAX_LIGHT_BYTES, ParsedBody, Reading, is_heavy, joined, summarise
+from sidecar.proxy.parse_worker import MAX_SMALL_BYTES, ParsedBody, Reading, is_large, joined, summarise
 
 CODING_HEADERS = frozenset({b"content-encoding", b"x-body-compressed"})
 _RETRY_AFTER_S = 5.0
@@ -32,7 +32,7 @@ class BodyBudget:
         self.held_bytes = self.max_body_bytes = self.max_total_bytes = 0
         self.shares: Shares[Body] = Shares()
         self.uploads: dict[Exchange, float] = {}  # when each began to hold bytes, oldest first
-        # Bodies grow while they are decompressed or parsed. Heavy ones must not hold up the rest.
+        # Bodies grow while they are decompressed or parsed. Large ones must not hold up the rest.
         self.decompressing = asyncio.Semaphore(_MAX_UNPACKED_AT_ONCE)
         self.summarising = asyncio.Semaphore(_MAX_UNPACKED_AT_ONCE)
 
@@ -87,7 +87,7 @@ class Body:
     def __init__(self, budget: BodyBudget) -> None:
         self.raw = b""  # what the backend gets: the client's own bytes, unless isolation has edited them
         self.is_form = False
-        self.from_worker: ParsedBody | None = None  # of a heavy one, which is never parsed here
+        self.from_worker: ParsedBody | None = None  # of a large one, which is never parsed here
         self._budget = budget
         self._encoding = b""
         self._exchange: Exchange | None = None
@@ -95,7 +95,7 @@ class Body:
         self._held_bytes = self._plain_bytes = 0
 
     async def read(self, exchange: Exchange, holders: Holders, isolation: Isolation | None = None) -> Json:
-        """Returns it parsed: abridged if it is heavy, and empty if we cannot read it."""
+        """Returns it parsed: abridged if it is large, and empty if we cannot read it."""
         budget, head = self._budget, exchange.head
         self._exchange, self._holders = exchange, holders
         if exchange.body_complete:
@@ -106,15 +106,15 @@ class Body:
             plain = await self._receive(exchange)
         self.raw = plain
         self._encoding = head.fields.get(b"content-encoding", b"")
-        if self._encoding and len(plain) <= MAX_LIGHT_BYTES:
+        if self._encoding and len(plain) <= MAX_SMALL_BYTES:
             async with budget.decompressing:
-                most_bytes = min(budget.max_body_bytes, MAX_LIGHT_BYTES)
+                most_bytes = min(budget.max_body_bytes, MAX_SMALL_BYTES)
                 plain = await asyncio.to_thread(decompress, plain, self._encoding, most_bytes)
             budget.check_size(len(plain))
         content_type = head.fields.get(b"content-type", b"")
         # Engines ignore a false content type.
         self.is_form = is_form(content_type) and not (plain or self.raw)[:64].lstrip().startswith(b"{")
-        if is_heavy(plain or self.raw):
+        if is_large(plain or self.raw):
             del plain
             return await self._summarise(head, isolation)
         self._plain_bytes = len(plain)  # the limit may be lowered while the request waits
@@ -180,7 +180,7 @@ class Body:
         return parse_body(self.plain())
 
     def plain(self) -> bytes:
-        """Decompressed; empty if it cannot be. Not for a heavy one."""
+        """Decompressed; empty if it cannot be. Not for a large one."""
         return decompress(self.raw, self._encoding or b"identity", self._plain_bytes)
 
     def count_against(self, holders: Holders) -> None:

@@ -43,7 +43,7 @@ def cache_salt(cache_scope: str, fields: Json) -> str:
 
 
 class Isolation(NamedTuple):
-    """Plain data, since a heavy body is edited in another process."""
+    """Plain data, since a large body is edited in another process."""
 
     path: str
     admin: bool

@@ -1,4 +1,4 @@
-"""Reads a heavy body in a child process. Even in a thread, parsing it would stall every stream."""
+"""Reads a large body in a child process. Even in a thread, parsing it would stall every stream."""
 
 import asyncio
 import json
@@ -23,8 +23,8 @@ from sidecar.stdio import buffer_stdout
 
 log = logging.getLogger("headway")
 
-MAX_LIGHT_BYTES = 4 * 2**20
-_ALWAYS_LIGHT_BYTES, _MAX_LIGHT_VALUES = 2**16, 40_000
+MAX_SMALL_BYTES = 4 * 2**20
+_ALWAYS_SMALL_BYTES, _MAX_SMALL_VALUES = 2**16, 40_000
 _MAX_VALUES = 500_000  # more could take gigabytes to parse
 _RETRY_AFTER_S = 5.0
 
@@ -48,15 +48,15 @@ class ParsedBody:
     cleaned: bytes = b""  # for such an engine, or with isolation for any; empty if it is the client's own
 
 
-def is_heavy(plain: bytes) -> bool:
-    if len(plain) <= _ALWAYS_LIGHT_BYTES:
+def is_large(plain: bytes) -> bool:
+    if len(plain) <= _ALWAYS_SMALL_BYTES:
         return False
-    return len(plain) > MAX_LIGHT_BYTES or count_values(plain) > _MAX_LIGHT_VALUES
+    return len(plain) > MAX_SMALL_BYTES or count_values(plain) > _MAX_SMALL_VALUES
 
 
 async def joined(pieces: list[bytes]) -> bytes:
     """`join` lets go of the lock for a large copy."""
-    if sum(map(len, pieces)) > MAX_LIGHT_BYTES:
+    if sum(map(len, pieces)) > MAX_SMALL_BYTES:
         return await asyncio.to_thread(b"".join, pieces)
     return b"".join(pieces)
 

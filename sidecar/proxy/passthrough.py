@@ -1,4 +1,4 @@
-"""Relays a request that does not queue. Its body is streamed, and may be of any size."""
+"""Forwards a request that does not queue. Its body is streamed, and may be of any size."""
 
 from collections.abc import AsyncIterator
 
@@ -17,7 +17,7 @@ class Pipe:
     def __init__(self, exchange: Exchange) -> None:
         self.exchange = exchange
         self.connection: UpstreamConnection | None = None
-        self.relayed_head: ResponseHead | None = None
+        self.forwarded_head: ResponseHead | None = None
         self.on_lull = exchange.flush
 
     def on_connection(self, connection: UpstreamConnection | None) -> None:
@@ -27,7 +27,7 @@ class Pipe:
             connection.pause(True)
 
     def on_head(self, head: ResponseHead) -> None:
-        self.relayed_head = head
+        self.forwarded_head = head
         self.exchange.start(
             head.status, head.reason, head.end_to_end(), sized=b"content-length" in head.fields
         )
@@ -59,7 +59,7 @@ async def pass_through(
     content = _pieces(exchange) if body is None else body
     await backend.client.request(head.method, head.target, headers, content, pipe := Pipe(exchange))
     exchange.end()
-    return pipe.relayed_head
+    return pipe.forwarded_head
 
 
 async def _pieces(exchange: Exchange) -> AsyncIterator[bytes]:

@@ -43,7 +43,7 @@ def without_volatile_values(value):
 
 
 def reported_usage(events):
-    """The prompt and output tokens that a reply states, in whichever dialect. Later events win."""
+    """The prompt and output tokens that a reply states, in whichever API. Later events win."""
     counts = {}
     for event in events:
         holder = event.get("response") if event.get("type") == "response.completed" else event
@@ -87,7 +87,7 @@ def refusal(call, ask):
 
 
 def without_request_id(refused):
-    """Ollama gives each error in Anthropic's dialect an id of its own."""
+    """Ollama gives each error in Anthropic's API an id of its own."""
     kind, status, text = refused
     return kind, status, text.partition('"request_id"')[0]
 

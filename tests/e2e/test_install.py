@@ -45,7 +45,7 @@ def headway_command(request, tmp_path_factory):
     return str(folder / "venv" / "bin" / "headway")
 
 
-def test_serve_relays_a_real_answer(ollama_pair, headway_command):
+def test_serve_forwards_a_real_answer(ollama_pair, headway_command):
     with Headway(ollama_pair[0].url, program=[headway_command], environment=ENVIRONMENT) as headway:
         ask = Ask(headway.url)
         (answer,) = calls.ollama_chat(ask)

@@ -74,12 +74,12 @@ def send_traffic(stack, address):
 def passes(backend_url, token, examples):
     listen, admin = free_address(), free_address()
     with contextlib.ExitStack() as stack:
-        home = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        (home / "schemathesis.toml").write_text(CONFIG)
-        (home / "headway.yaml").write_text(f"backends: [{{name: simulated, url: '{backend_url}'}}]")
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        (folder / "schemathesis.toml").write_text(CONFIG)
+        (folder / "headway.yaml").write_text(f"backends: [{{name: simulated, url: '{backend_url}'}}]")
         environment = {key: value for key, value in os.environ.items() if not key.startswith("HEADWAY_")}
-        flags = ["--config", home / "headway.yaml", "--state-dir", home, "--slots", "1", "--gpu", "off"]
-        log = stack.enter_context((home / "log").open("w"))
+        flags = ["--config", folder / "headway.yaml", "--state-dir", folder, "--slots", "1", "--gpu", "off"]
+        log = stack.enter_context((folder / "log").open("w"))
         stack.enter_context(
             started(
                 *(BIN / "headway", "serve", "--listen", listen, "--admin-listen", admin, *flags),
@@ -97,8 +97,8 @@ def passes(backend_url, token, examples):
             command.append(f"--header=Authorization: Bearer {token}")
         # It learns every key from the queue, and would cancel them all before it had promoted any.
         rounds = (["--exclude-path=/api/v1/requests/{key}/cancel"], [])
-        statuses = [subprocess.run([*command, *flags], cwd=home).returncode for flags in rounds]
-        logged = (home / "log").read_text()
+        statuses = [subprocess.run([*command, *flags], cwd=folder).returncode for flags in rounds]
+        logged = (folder / "log").read_text()
         if "Traceback" in logged:
             print(logged)
             return False

@@ -39,7 +39,7 @@ class FakeEngine:
 
     def reset(self, *faults):
         self.faults = list(faults)
-        self.legs = []  # the body of each request for an answer
+        self.attempts = []  # the body of each request for an answer
         self.urgent, self.probes = asyncio.Queue(), asyncio.Queue()
 
     async def __call__(self, call):
@@ -68,9 +68,9 @@ class FakeEngine:
             await self.generate(call)
 
     async def generate(self, call):
-        self.legs.append(body := call.json)
+        self.attempts.append(body := call.json)
         call.stream_type = self.stream_type
-        call.frames = self.frames(self.prompt_tokens(body) - PROMPT_TOKENS, len(self.legs))
+        call.frames = self.frames(self.prompt_tokens(body) - PROMPT_TOKENS, len(self.attempts))
         await (self.faults.pop(0) if self.faults else self.answer)(call)
 
     async def answer(self, call):
@@ -93,7 +93,7 @@ class FakeEngine:
         if self.kind != "vllm":
             usage = {"prompt_tokens": prompt_tokens, "completion_tokens": len(rest)}
             events.append({"choices": [], "usage": usage})
-        return [*(self.frame(event | {"id": f"leg-{attempt}"}) for event in events), b"data: [DONE]\n\n"]
+        return [*(self.frame(event | {"id": f"attempt-{attempt}"}) for event in events), b"data: [DONE]\n\n"]
 
     def frame(self, event):
         line = json.dumps(event, ensure_ascii=False)

@@ -87,25 +87,25 @@ class NixlServer(ScriptedBackend):
         self._engine = FakeEngine("vllm", WORDS)
         self.key = None
         self.faults = []
-        self.seen = []  # (leg, call)
+        self.seen = []  # (attempt, call)
         self.running = 0
 
     @property
-    def legs(self):
-        return [leg for leg, _ in self.seen]
+    def attempts(self):
+        return [attempt for attempt, _ in self.seen]
 
     async def _handle(self, call):
         if call.target in ("/tokenize", "/detokenize"):
             return await self._engine(call)
         body = call.json
         params = body.get("kv_transfer_params") or {}
-        leg = "prefill" if params.get("do_remote_decode") else "decode" if params else "plain"
-        self.seen.append((leg, call))
+        attempt = "prefill" if params.get("do_remote_decode") else "decode" if params else "plain"
+        self.seen.append((attempt, call))
         if self.key and call.header("authorization") != f"Bearer {self.key}":
             return call.reply({"error": "Unauthorized"}, 401)
         self.running += 1
         try:
-            self._check(call, body, leg)
+            self._check(call, body, attempt)
             self._engine.reset(self.faults.pop(0) if self.faults else self.answer)
             await self._engine(call)
         except Refusal as refusal:
@@ -114,8 +114,8 @@ class NixlServer(ScriptedBackend):
             self.running -= 1
         return None
 
-    def _check(self, call, body, leg):
-        if leg == "decode":
+    def _check(self, call, body, attempt):
+        if attempt == "decode":
             self.fabric.redeem(body["kv_transfer_params"], _prompt(body), call.header("x-request-id"))
         if call.header("content-type") != "application/json":
             raise Refusal("only application/json is allowed")
@@ -123,7 +123,7 @@ class NixlServer(ScriptedBackend):
             raise Refusal("stream options can only be defined when stream is true")
         if body.get("min_tokens", 0) > _limit(call):
             raise Refusal("min_tokens must be less than or equal to max_tokens")
-        if leg == "prefill" and (
+        if attempt == "prefill" and (
             body["kv_transfer_params"] != ASK_FOR_BLOCKS or body.get("stream") or _limit(call) != 1
         ):
             self.fabric.breach("a prefill asks for blocks and one token, unstreamed")

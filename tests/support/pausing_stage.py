@@ -17,10 +17,10 @@ class Stage(FakeEngine):
         super().__init__(kind, tokens=(), only=ASK)
         self.backend, self._start = backend, start
         self.path = "/api/chat" if self.native else CHAT
-        self.legs = asyncio.Queue()
+        self.attempts = asyncio.Queue()
 
     async def generate(self, call):
-        self.legs.put_nowait(call)
+        self.attempts.put_nowait(call)
 
     async def open(self, **settings):
         self.proxy = await self._start(self.backend, **settings)
@@ -31,20 +31,22 @@ class Stage(FakeEngine):
         self.long = self.proxy.post(
             path=self.path, content=gzip.compress(content) if zipped else content, headers=headers
         )
-        await self.next_leg(*deltas)
+        await self.next_attempt(*deltas)
 
-    async def next_leg(self, *deltas):
-        self.leg = await asyncio.wait_for(self.legs.get(), 5)
-        self.leg.start(self.stream_type)
+    async def next_attempt(self, *deltas):
+        self.attempt = await asyncio.wait_for(self.attempts.get(), 5)
+        self.attempt.start(self.stream_type)
         await self.say(*deltas)
 
     async def say(self, *deltas):
         for delta in ({"content": each} if isinstance(each, str) else each for each in deltas):
-            self.leg.send(self.frame({"message": delta} if self.native else {"choices": [{"delta": delta}]}))
+            self.attempt.send(
+                self.frame({"message": delta} if self.native else {"choices": [{"delta": delta}]})
+            )
         await asyncio.sleep(0.03)
 
     def last_frame(self, output_tokens=1):
-        prompt_tokens = self.prompt_tokens(self.leg.json)
+        prompt_tokens = self.prompt_tokens(self.attempt.json)
         if self.native:
             return self.frame({"done": True, "prompt_eval_count": prompt_tokens, "eval_count": output_tokens})
         usage = {"prompt_tokens": prompt_tokens, "completion_tokens": output_tokens}
@@ -65,13 +67,13 @@ class Stage(FakeEngine):
     async def pause_then(self, *deltas):
         self.ask()
         (await self.urgent_call()).reply({}, 400)
-        await self.next_leg(*deltas)
+        await self.next_attempt(*deltas)
 
     async def end(self):
         await asyncio.sleep(0.1)  # for a pause that should not come
         await eventually(lambda: not self.is_stopping())
-        self.leg.send(self.last_frame())
-        self.leg.end()
+        self.attempt.send(self.last_frame())
+        self.attempt.end()
         return await self.result()
 
     async def result(self):

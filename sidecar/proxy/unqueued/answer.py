@@ -1,4 +1,4 @@
-"""A backend's response, held instead of relayed."""
+"""A backend's response, held instead of forwarded."""
 
 from dataclasses import dataclass, field
 from http import HTTPStatus

@@ -38,7 +38,7 @@ class _Progress(Answer):
 async def broadcast(call: Call, backends: Sequence[Backend]) -> None:
     """The body must have been read."""
     if len(backends) == 1:
-        return await call.relay(backends)
+        return await call.forward(backends)
     exchange = call.exchange
     answers = [
         _Progress(backends[0], exchange),

@@ -31,7 +31,7 @@ class Call:
         self.head = exchange.head
         self.fleet = fleet
         self.reached: list[Backend] = []
-        self.response: ResponseHead | None = None  # the one that was relayed
+        self.response: ResponseHead | None = None  # the one that was forwarded
         self._holders = holders
         self._body = Body(budget)
         self._raw: bytes | None = None  # until it is read, the body is streamed
@@ -65,7 +65,7 @@ class Call:
     def release(self) -> None:
         self._body.release()
 
-    async def relay(self, backends: Sequence[Backend]) -> None:
+    async def forward(self, backends: Sequence[Backend]) -> None:
         """To the first of them that takes a connection, with every byte as it is."""
         if self._raw is None and self.exchange.body_complete:
             self._raw = await self.exchange.read()

@@ -18,7 +18,7 @@ async def change_adapter(call: Call, backends: Sequence[Backend]) -> None:
     request = await call.read()
     name, able = request.get("lora_name"), [each for each in backends if each.engine.loads_adapters]
     if not (able and isinstance(name, str)):
-        return await call.relay(able or backends)  # the backend's own error says most
+        return await call.forward(able or backends)  # the backend's own error says most
     async with call.fleet.adapters.lock:
         return await (_load if call.head.path in LOAD_PATHS else _unload)(call, name, request, able)
 

@@ -15,7 +15,7 @@ from sidecar.proxy.unqueued.call import Call
 from sidecar.proxy.unqueued.objects import holder_of
 
 _BLOBS, _MODELS = "/api/blobs/", "/v1/models/"
-_UPLOADS = "(uploads)"  # one home for all blobs, since a model is created from several
+_UPLOADS = "(uploads)"  # one backend for all blobs, since a model is created from several
 _ON_EVERY_HOLDER = frozenset({"/api/delete", "/api/copy", "/api/create"})
 _NAMES_A_MODEL = frozenset({"/api/push", "/api/pull", "/models/load", "/models/unload", *_ON_EVERY_HOLDER})
 _MODEL_FIELDS = {"/api/copy": ("source",), "/api/create": ("from",)}
@@ -28,20 +28,20 @@ async def answer(call: Call, route: Route) -> None:
         return await lora.change_adapter(call, backends)
     backends = _those(backends, lambda each: each.engine.own_api == route.codec.name)
     if method == b"OPTIONS":
-        return await call.relay(backends)
+        return await call.forward(backends)
     several, restricted = len(backends) > 1, not call.caller.is_granted(call.head)
     names_a_model = route.takes_json or (path in _NAMES_A_MODEL and method in (b"POST", b"DELETE"))
     reads_body = names_a_model and (several or call.caller.keyed)
     body = await call.read(call.caller.isolation(path, route)) if reads_body else {}
-    if home := await holder_of(call, body):
-        return await call.relay([home])
+    if holder := await holder_of(call, body):
+        return await call.forward([holder])
     if restricted and path in (harmless.PROPS_PATH, *listings.PATHS):
         harmless.disarm_query(call.head)
     if method == b"GET" and path in listings.PATHS and (several or restricted):
         staying = _those(backends, lambda each: not each.leaving)
         return await listings.merge(call, _those(staying, lambda each: each.is_up))
     if several and path.startswith(_BLOBS):
-        return await call.relay([_upload_home(call, backends)])
+        return await call.forward([_upload_backend(call, backends)])
     if several and names_a_model:
         return await _about_a_model(call, body, backends)
     in_query = parse_qs(call.head.target.partition(b"?")[2].decode(errors="replace")).get("model", [""])[0]
@@ -49,7 +49,7 @@ async def answer(call: Call, route: Route) -> None:
         backends = _those(backends, lambda each: each.engine.has_model(model))
     if restricted and path == harmless.PROPS_PATH:
         return await harmless.show_props(call, backends)
-    return await call.relay(backends)
+    return await call.forward(backends)
 
 
 async def _about_a_model(call: Call, body: Json, backends: list[Backend]) -> None:
@@ -61,25 +61,25 @@ async def _about_a_model(call: Call, body: Json, backends: list[Backend]) -> Non
     if path == "/api/create" and (
         digests := [*section(body, "files").values(), *section(body, "adapters").values()]
     ):
-        home = call.fleet.affinity.find(_BLOBS + str(digests[0]))
-        return await call.relay([home or _upload_home(call, backends)])
+        holder = call.fleet.affinity.find(_BLOBS + str(digests[0]))
+        return await call.forward([holder or _upload_backend(call, backends)])
     names = (body.get(field) for field in _MODEL_FIELDS.get(path, ("model", "name")))
     model = next((name for name in names if name and isinstance(name, str)), "")
     holders = [each for each in backends if each.engine.has_model(model)]
     if holders and path in _ON_EVERY_HOLDER:
         return await broadcast(call, holders)
-    return await call.relay(holders or backends)
+    return await call.forward(holders or backends)
 
 
-def _upload_home(call: Call, backends: list[Backend]) -> Backend:
+def _upload_backend(call: Call, backends: list[Backend]) -> Backend:
     affinity, path = call.fleet.affinity, call.head.path
-    home = affinity.find(_UPLOADS)
-    if home is None or not home.is_up:
-        home = backends[0]
-    affinity.remember(_UPLOADS, home.name)
+    holder = affinity.find(_UPLOADS)
+    if holder is None or not holder.is_up:
+        holder = backends[0]
+    affinity.remember(_UPLOADS, holder.name)
     if path.startswith(_BLOBS):
-        affinity.remember(path, home.name)
-    return home
+        affinity.remember(path, holder.name)
+    return holder
 
 
 async def _steer(call: Call, backends: list[Backend]) -> None:

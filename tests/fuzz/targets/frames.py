@@ -1,4 +1,4 @@
-"""A reply's body, through the meter: as SSE, as NDJSON and unframed, and read by every dialect."""
+"""A reply's body, through the meter: as SSE, as NDJSON and unframed, and read by every codec."""
 
 import dataclasses
 import itertools

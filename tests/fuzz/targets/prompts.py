@@ -1,4 +1,4 @@
-"""A request's body, through every dialect's reader to a forecast and to what we would ask an engine."""
+"""A request's body, through every codec to a forecast and to what we would ask an engine."""
 
 import functools
 import json

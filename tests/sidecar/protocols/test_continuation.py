@@ -24,7 +24,7 @@ def test_thinking_after_text_cannot_be_resumed():
 
 
 @pytest.mark.parametrize(
-    ("next_leg", "whole"),
+    ("next_attempt", "whole"),
     [
         (["\n", "\n", "Two"], "One.\n\nTwo"),
         (["\n\nTwo", "\n"], "One.\n\nTwo\n"),
@@ -32,12 +32,12 @@ def test_thinking_after_text_cannot_be_resumed():
         ([" Two", " more"], "One.\n\nTwo more"),
     ],
 )
-def test_whitespace_that_the_client_has_is_not_written_twice(next_leg, whole):
+def test_whitespace_that_the_client_has_is_not_written_twice(next_attempt, whole):
     continuation = OllamaContinuation()
     continuation.delivered(frame(content="One.") + frame(content="\n\n"))
     continuation.cut(0.0)
     assert (continuation.back_at_cut_point().text, continuation.earlier_tokens) == ("One.", 1)
-    for text in next_leg:
+    for text in next_attempt:
         continuation.delivered(continuation.mend(frame(content=text)))
     continuation.catch_up()
     assert continuation.text == whole

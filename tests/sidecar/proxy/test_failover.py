@@ -81,10 +81,10 @@ async def test_wherever_it_breaks_the_client_sees_one_whole_answer(pair):
         events, record = await pair.run(point)
         assert_whole(pair, events, record)
         finished = point >= pair.after(len(TOKENS) + 1)
-        assert len(pair.legs) - 1 == record.failovers + len(record.retries) == (not finished)
+        assert len(pair.attempts) - 1 == record.failovers + len(record.retries) == (not finished)
         if not finished:
             assert (record.prompt_tokens, record.output_tokens) == (PROMPT_TOKENS, len(TOKENS))
-            assert not pair.legs[1]["messages"][-1]["content"][-1].isspace()
+            assert not pair.attempts[1]["messages"][-1]["content"][-1].isspace()
 
 
 @pytest.mark.parametrize("fault", ["hangs", "says so", "stops"])
@@ -95,7 +95,7 @@ async def test_other_ways_to_die(pair, fault):
         assert (record.outcome, record.failovers) == (Outcome.COMPLETED, 0)
         return
     assert_whole(pair, events, record)
-    assert pair.limit(495).items() <= pair.legs[1].items()  # the last two tokens are whitespace
+    assert pair.limit(495).items() <= pair.attempts[1].items()  # the last two tokens are whitespace
     assert 'headway_retries_total{kind="failover"} 1.0' in (await pair.proxy.admin("/metrics")).text
 
 
@@ -103,7 +103,7 @@ async def test_an_answer_with_no_tokens_left_is_closed_and_not_resumed(pair):
     await pair.open()
     events, record = await pair.run(pair.after(4), **pair.limit(4))
     reason = events[-1]["done_reason"] if pair.native else events[-1]["choices"][0]["finish_reason"]
-    assert (text_in(events), reason, len(pair.legs)) == ("Once upon a time", "length", 1)
+    assert (text_in(events), reason, len(pair.attempts)) == ("Once upon a time", "length", 1)
     assert (record.outcome, record.capped, record.output_tokens) == (Outcome.COMPLETED, True, 4)
 
 
@@ -137,7 +137,7 @@ async def test_what_cannot_go_on_ends_with_one_error(pair, obstacle, fault):
         "dies again": {"resume": "dies"},
     }
     events, record = await pair.run(pair.after(4), fault, **options.get(obstacle, {}))
-    assert (text_in(events), len(pair.legs)) == ("Once upon a time", 1 + (obstacle == "dies again"))
+    assert (text_in(events), len(pair.attempts)) == ("Once upon a time", 1 + (obstacle == "dies again"))
     assert [event for event in events if "error" in event] == events[-1:]
     assert (b"runner died" in pair.content) == (fault == "says so")
     assert record.outcome in (Outcome.BACKEND_FAILED, Outcome.BACKEND_ERROR)
@@ -149,7 +149,7 @@ async def test_a_paused_answer_whose_backend_dies_goes_elsewhere(pair):
     proxy.post(chat("1", stream=False), pair.path, headers=urgent)
     elsewhere = await pair.urgent.get()
     long = asyncio.create_task(pair.run(pair.after(3), None, headers={"X-Headway-Class": "batch"}))
-    await eventually(lambda: pair.legs)
+    await eventually(lambda: pair.attempts)
     await asyncio.sleep(0.02)
     proxy.post(chat("1", stream=False), pair.path, headers=urgent)
     usurper = await asyncio.wait_for(pair.urgent.get(), 5)

@@ -204,14 +204,14 @@ async def test_a_thousand_random_cancellations_leave_nothing_behind(start, backe
                 await asyncio.sleep(rng.uniform(0, 0.02))
             rng.choice([writer.close, writer.transport.abort])()
 
-    def relay_sockets():
+    def proxy_sockets():
         return [each for each in psutil.Process().net_connections() if each.raddr and each.laddr.port == port]
 
     backend.handler = answer
     tasks, probe_connections = len(asyncio.all_tasks()), len(backend.writers)
     await asyncio.gather(*(client(range(first, 1000, 40)) for first in range(40)))
     # First, since a client that leaves in the middle of its head has no task to wait for.
-    await eventually(lambda: not (relay_sockets() or proxy.headway.server.connections))
+    await eventually(lambda: not (proxy_sockets() or proxy.headway.server.connections))
     await eventually(lambda: len(backend.writers) <= probe_connections and len(asyncio.all_tasks()) <= tasks)
 
     assert (proxy.scheduler.waiting_count, list(proxy.scheduler.running())) == (0, [])

@@ -19,7 +19,7 @@ TENANTS = [
     {"name": "shared-ui", "keys": [{"key": "shared-ui", "delegate": True}], "cache_group": "office"},
     {"name": "ops", "keys": ["ops"], "admin": True},
 ]
-HEAVY = "word " * 2**20
+LARGE = "word " * 2**20
 
 
 @pytest.fixture
@@ -74,7 +74,7 @@ async def test_nor_in_a_preflights_query(proxy, seen):
     assert [call.target for call in seen] == [CHAT]
 
 
-@pytest.mark.parametrize("text", ["hi", HEAVY], ids=["light", "heavy"])
+@pytest.mark.parametrize("text", ["hi", LARGE], ids=["small", "large"])
 @pytest.mark.parametrize("packed", [False, True], ids=["plain", "gzip"])
 async def test_a_tenants_keep_alive_is_dropped_however_it_is_spelled(engine, text, packed):
     forward, kept = await engine("ollama"), chat(text, options={"seed": 2**70})
@@ -91,7 +91,7 @@ async def test_an_admins_keep_alive_and_a_body_with_nothing_to_drop_pass_byte_fo
         assert (await forward(key, None, "/api/chat", content=data)).body == data
 
 
-@pytest.mark.parametrize("text", ["hi", HEAVY], ids=["light", "heavy"])
+@pytest.mark.parametrize("text", ["hi", LARGE], ids=["small", "large"])
 @pytest.mark.slow
 async def test_a_body_that_only_the_engine_could_read_is_refused(proxy, seen, text):
     data = json.dumps(chat(text, keep_alive=0))
@@ -148,13 +148,13 @@ async def test_each_tenant_has_its_own_salt_unless_it_shares_a_group(engine, kin
 
 
 @pytest.mark.parametrize("packed", [False, True], ids=["plain", "gzip"])
-async def test_a_heavy_body_is_salted_too(engine, packed):
+async def test_a_large_body_is_salted_too(engine, packed):
     forward = await engine("vllm")
     alice = (await forward("alice")).json["cache_salt"]
-    data = json.dumps(chat(HEAVY, cache_salt=None)).encode()
+    data = json.dumps(chat(LARGE, cache_salt=None)).encode()
     headers = {"content-encoding": "gzip"} if packed else {}
     call = await forward("alice", None, CHAT, headers, content=gzip.compress(data) if packed else data)
-    assert (call.json, call.header("content-encoding")) == (chat(HEAVY, cache_salt=alice), None)
+    assert (call.json, call.header("content-encoding")) == (chat(LARGE, cache_salt=alice), None)
 
 
 @pytest.mark.parametrize(

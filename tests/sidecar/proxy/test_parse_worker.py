@@ -10,7 +10,7 @@ from sidecar.proxy import parse_worker
 from sidecar.proxy.bodies import BodyTimings
 from tests.support.proxy import assert_serves_another, chat, eventually, wire
 
-LARGE = b'"pad":"%b"' % (b"a" * parse_worker.MAX_LIGHT_BYTES)
+LARGE = b'"pad":"%b"' % (b"a" * parse_worker.MAX_SMALL_BYTES)
 MANY = b'"pad":[%b[]]' % (b"[]," * 50_000)
 DENSE = b'"pad":[%b[]]' % (b"[]," * 600_000)
 RESERVED = b'"priority":-9,"kv_transfer_params":{"a":1},"vllm_xargs":{"kv_transfer_params":1}'
@@ -136,7 +136,7 @@ async def test_a_child_that_fails_gives_503(start, backend, children, program):
 
 async def test_clients_that_leave_meanwhile_leave_nothing_behind(proxy, backend, children):
     children.run(HANGS)
-    large = wire(chat("a" * parse_worker.MAX_LIGHT_BYTES))
+    large = wire(chat("a" * parse_worker.MAX_SMALL_BYTES))
     for started in (1, 2, 3):  # one more than may run at once
         _, writer = await proxy.connect(large)
         await eventually(lambda started=started: len(children.pids) == started)

@@ -35,7 +35,7 @@ class Rig:
         long = proxy.post(
             chat(ASK, stream=True, **fields), self.path, headers=headers | {"X-Request-Id": "long"}
         )
-        await eventually(lambda: engine.legs)
+        await eventually(lambda: engine.attempts)
         await asyncio.sleep(0.005)
         urgent = proxy.post(chat("1", stream=False), self.path, headers=INTERACTIVE)
         await eventually(lambda: proxy.scheduler.waiting_count or not engine.urgent.empty())
@@ -78,7 +78,7 @@ def cut_points(engine):
 
 
 async def test_wherever_it_is_cut_the_client_sees_one_whole_answer(rig_with):
-    rig, seams = await rig_with(), set()
+    rig, resumed_from = await rig_with(), set()
     for point in cut_points(rig.engine):
         events, record = await rig.run(stall_at=point)
         assert text_in(events) == ANSWER
@@ -87,15 +87,15 @@ async def test_wherever_it_is_cut_the_client_sees_one_whole_answer(rig_with):
             PROMPT_TOKENS,
             len(TOKENS),
         )
-        assert record.pauses == len(rig.engine.legs) - 1
-        seams.update(leg["messages"][-1]["content"] for leg in rig.engine.legs[1:])
+        assert record.pauses == len(rig.engine.attempts) - 1
+        resumed_from.update(attempt["messages"][-1]["content"] for attempt in rig.engine.attempts[1:])
         if not rig.engine.native:
             choices = [event["choices"][0] for event in events if event["choices"]]
-            assert {event["id"] for event in events} == {"leg-1"}
+            assert {event["id"] for event in events} == {"attempt-1"}
             assert sum("role" in choice["delta"] for choice in choices) == 1
             assert sum(bool(choice["finish_reason"]) for choice in choices) == 1
-    assert len(seams) >= 8
-    assert all(ANSWER.startswith(cut_point) and not cut_point[-1].isspace() for cut_point in seams)
+    assert len(resumed_from) >= 8
+    assert all(ANSWER.startswith(cut_point) and not cut_point[-1].isspace() for cut_point in resumed_from)
 
 
 @pytest.mark.parametrize("fault", ["refused", "dies", "stops"])
@@ -106,7 +106,7 @@ async def test_a_resume_that_fails_is_an_error_and_not_a_short_answer(rig_with, 
         events, record = await rig.run(stall_at=point, resume=fault)
         if record.pauses:
             failures += 1
-            assert text_in(events) == rig.engine.legs[1]["messages"][-1]["content"]
+            assert text_in(events) == rig.engine.attempts[1]["messages"][-1]["content"]
             assert "error" in events[-1]
             assert record.outcome in (Outcome.BACKEND_ERROR, Outcome.BACKEND_FAILED)
         else:
@@ -123,14 +123,14 @@ async def test_a_client_that_leaves_while_paused_is_never_resumed(rig_with):
         await eventually(lambda: rig.proxy.records)
         call.reply({}, 400)
         left_paused += (await rig.long_record()).pauses
-        assert len(rig.engine.legs) == 1
+        assert len(rig.engine.attempts) == 1
     assert left_paused >= 12
 
 
 async def test_the_limit_is_lowered_by_what_was_sent(rig_with):
     rig = await rig_with()
     await rig.run(**({"options": {"num_predict": 500}} if rig.engine.native else {"max_tokens": 500}))
-    resumed = rig.engine.legs[1]
+    resumed = rig.engine.attempts[1]
     sent = next(n for n in range(len(TOKENS)) if "".join(TOKENS[:n]) == resumed["messages"][-1]["content"])
     assert resumed.get("options", {}).get("num_predict", resumed.get("max_tokens")) == 500 - sent
 

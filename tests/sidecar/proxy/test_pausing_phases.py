@@ -36,7 +36,7 @@ async def test_a_compressed_request_is_paused_three_times_and_no_more(stage):
     await stage.begin(*WORDS, zipped=True)
     for word in (" é", " two", " three"):
         await stage.pause_then(word)
-    assert stage.leg.json["messages"][1:] == [{"role": "assistant", "content": TEXT + " é two"}]
+    assert stage.attempt.json["messages"][1:] == [{"role": "assistant", "content": TEXT + " é two"}]
     stage.ask()
     events, record = await stage.end()
     assert text_in(events) == TEXT + " é two three"
@@ -50,7 +50,7 @@ async def test_a_reload_that_lowers_the_body_limit_spares_a_paused_request(stage
     call = await stage.urgent_call()
     stage.proxy.headway.budget.max_body_bytes = stage.proxy.headway.budget.max_total_bytes = 10
     call.reply({}, 400)
-    await stage.next_leg(" end")
+    await stage.next_attempt(" end")
     assert text_in((await stage.end())[0]) == TEXT + " end"
 
 
@@ -88,7 +88,7 @@ async def test_a_client_that_leaves_during_the_count_frees_the_slot(stage):
     await asyncio.wait_for(stage.counting.wait(), 5)
     stage.long.cancel()
     await stage.urgent_call()
-    assert ((await stage.record()).outcome, stage.legs.empty()) == (Outcome.CANCELLED, True)
+    assert ((await stage.record()).outcome, stage.attempts.empty()) == (Outcome.CANCELLED, True)
 
 
 async def test_a_drain_waits_for_a_paused_answer(stage):
@@ -99,7 +99,7 @@ async def test_a_drain_waits_for_a_paused_answer(stage):
     draining = asyncio.create_task(stage.proxy.headway.drain())
     await asyncio.sleep(0.02)
     call.reply({}, 400)
-    await stage.next_leg(" end")
+    await stage.next_attempt(" end")
     assert text_in((await stage.end())[0]) == TEXT + " end"
     await asyncio.wait_for(draining, 5)
 
@@ -147,9 +147,9 @@ async def test_an_answer_that_ends_while_a_cut_point_is_awaited_is_not_labelled_
     await stage.begin(*WORDS, "\n")
     stage.ask()
     await asyncio.sleep(0.1)
-    stage.leg.send(stage.last_frame())
+    stage.attempt.send(stage.last_frame())
     await asyncio.sleep(0.05)
-    stage.leg.end()
+    stage.attempt.end()
     assert (await stage.result())[1].unpausable == "unchecked"
 
 
@@ -169,7 +169,7 @@ async def test_a_backend_that_goes_away_during_a_pause_never_starts_the_answer_a
         await stage.backend.stop()
     call.reply({}, 400)
     if comes_back == "the same":
-        await stage.next_leg(" end")
+        await stage.next_attempt(" end")
         assert text_in((await stage.end())[0]) == TEXT + " end"
     else:
         events, record = await stage.result()
@@ -180,12 +180,12 @@ async def test_a_backend_that_goes_away_during_a_pause_never_starts_the_answer_a
         )
 
 
-async def test_a_resumed_leg_may_leave_its_last_frame_unterminated(stage):
+async def test_a_resumed_attempt_may_leave_its_last_frame_unterminated(stage):
     await stage.open()
     await stage.begin(*WORDS)
     await stage.pause_then(" end")
-    stage.leg.send(stage.last_frame().rstrip())
-    stage.leg.end()
+    stage.attempt.send(stage.last_frame().rstrip())
+    stage.attempt.end()
     record = (await stage.result())[1]
     assert (record.outcome, record.output_tokens) == (Outcome.COMPLETED, len(WORDS) + 1)
 
@@ -201,7 +201,7 @@ async def test_a_stream_is_pinged_while_it_waits_and_while_it_is_paused(stage):
     call = await stage.urgent_call()
     await asyncio.sleep(0.1)
     call.reply({}, 400)
-    await stage.next_leg(" end")
+    await stage.next_attempt(" end")
     assert text_in((await stage.end())[0]) == TEXT + " end"
     assert stage.content.startswith(b": waiting")
     assert b"}\n\n: waiting" in stage.content
@@ -230,7 +230,7 @@ async def test_text_before_a_tool_call_is_resumed_and_the_call_arrives_once(stag
     await stage.open(classes=WAIVED)
     await stage.begin(*WORDS, tools=[{}])
     await stage.pause_then(CALL)
-    assert stage.leg.json["tools"] == [{}]
+    assert stage.attempt.json["tools"] == [{}]
     stage.ask()
     events, record = await stage.end()
     assert (text_in(events), stage.content.count(b"tool_calls"), record.pauses) == (TEXT, 1, 1)
@@ -250,7 +250,7 @@ async def test_thinking_that_has_finished_is_resumed_with_the_text(stage):
     await stage.open()
     await stage.begin({stage.thinking: "Hmm"}, *WORDS)
     await stage.pause_then(" end")
-    assert stage.leg.json["messages"][-1] == {"role": "assistant", "content": TEXT, stage.thinking: "Hmm"}
+    assert stage.attempt.json["messages"][-1] == {"role": "assistant", "content": TEXT, stage.thinking: "Hmm"}
     events, record = await stage.end()
     assert (text_in(events), record.output_tokens) == (TEXT + " end", len(WORDS) + 2)
 
@@ -271,7 +271,11 @@ async def test_unfinished_thinking_is_cut_only_on_llama_server_and_if_waived(sta
     await stage.begin(*({stage.thinking: word} for word in WORDS))
     if waived and not stage.native:
         await stage.pause_then("end")
-        assert stage.leg.json["messages"][-1] == {"role": "assistant", "content": "", stage.thinking: TEXT}
+        assert stage.attempt.json["messages"][-1] == {
+            "role": "assistant",
+            "content": "",
+            stage.thinking: TEXT,
+        }
     else:
         stage.ask()
         record = (await stage.end())[1]
@@ -286,7 +290,7 @@ async def test_a_check_of_the_thinking_does_not_cover_text_that_begins_during_it
     await stage.say("Yes")
     stage.may_render.set()
     await eventually(lambda: not stage.is_stopping())
-    assert not stage.leg.hung_up.is_set()
+    assert not stage.attempt.hung_up.is_set()
 
 
 async def test_an_operator_can_cancel_a_paused_answer(stage):
@@ -317,7 +321,7 @@ async def test_a_paused_answer_is_explained_by_where_it_began(stage):
     call = await stage.urgent_call()
     while_paused = await why_placed()
     call.reply({}, 400)
-    await stage.next_leg(" end")
+    await stage.next_attempt(" end")
     await stage.end()
     assert while_paused == await why_placed() == ["It went to backend-1: no other backend could have run it."]
 

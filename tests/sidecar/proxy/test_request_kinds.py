@@ -17,7 +17,7 @@ KEYS = [{"name": "a", "keys": ["a"], "requests_per_minute": 1}]
 
 
 @pytest.mark.parametrize("tenants", [[], [{"name": "a", "keys": ["a"]}]], ids=["no keys", "keys"])
-@pytest.mark.parametrize("size_bytes", [10, 5 * 2**20], ids=["light", "heavy"])
+@pytest.mark.parametrize("size_bytes", [10, 5 * 2**20], ids=["small", "large"])
 @pytest.mark.slow
 async def test_a_form_goes_to_the_model_that_it_names_after_its_file(serve, start, size_bytes, tenants):
     text, ears = await serve("vllm"), await serve("vllm")

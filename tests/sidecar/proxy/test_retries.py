@@ -104,11 +104,11 @@ async def test_another_model_never_answers_for_one_whose_backend_is_down(start, 
     async def answer_any_name(call):
         call.reply()
 
-    home, other = await serve(kind), await serve("llama.cpp")
-    home.probes["/api/tags"] = {"models": [{"name": "m"}]}
+    holder, other = await serve(kind), await serve("llama.cpp")
+    holder.probes["/api/tags"] = {"models": [{"name": "m"}]}
     other.probes["/v1/models"], other.handler = {"data": [{"id": "x"}]}, answer_any_name
-    proxy = await start(home, other)
-    await home.stop()
+    proxy = await start(holder, other)
+    await holder.stop()
     for _ in range(2):
         response = await proxy.post()
         assert (response.status_code, response.headers["x-headway-backend"]) == (502, "backend-1")

@@ -11,7 +11,7 @@ TENANTS = [
     {"name": "flooder", "keys": ["flooder"]},
     {"name": "gateway", "keys": [{"key": "gateway", "delegate": True}]},
     {"name": "other", "keys": ["other"]},
-    {"name": "heavy", "weight": 100},
+    {"name": "weighty", "weight": 100},
 ]
 PADDED = chat("x" * 900)  # ten of them fill 10,000 bytes
 QUEUES = pytest.mark.parametrize("queue", [{"max_requests": 9}, {"max_bytes": 10_000}])
@@ -79,7 +79,7 @@ async def test_a_gateway_may_fill_the_queue_but_its_names_make_one_share(clients
     flood = [
         await callers.send("gateway", body=PADDED | {"user": f"{number}"})
         if named_by == "body"
-        else await callers.send("gateway", "heavy" if named_by == "listed" else f"{number}")
+        else await callers.send("gateway", "weighty" if named_by == "listed" else f"{number}")
         for number in range(10)
     ]
     assert statuses(flood) == [None] * 10

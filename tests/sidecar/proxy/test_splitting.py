@@ -1,4 +1,4 @@
-"""A request whose prompt one vLLM reads for another, with a fault in each leg."""
+"""A request whose prompt one vLLM reads for another, with a fault in each attempt."""
 
 import asyncio
 import contextlib
@@ -63,7 +63,7 @@ class Pools:
 
 @pytest.fixture
 async def pools(start):
-    """Whatever a test does, it must break no rule, and leave no leg running and no slot claimed."""
+    """Whatever a test does, it must break no rule, and leave no attempt running and no slot claimed."""
     fabric = Fabric()
     async with contextlib.AsyncExitStack() as stack:
         pools = Pools(fabric, {n: await stack.enter_async_context(NixlServer(fabric)) for n in "pde"}, start)
@@ -74,7 +74,7 @@ async def pools(start):
 
 
 @pytest.mark.parametrize("coding", ["identity", "gzip"])
-async def test_both_legs_carry_what_vllm_needs(pools, coding):
+async def test_both_attempts_carry_what_vllm_needs(pools, coding):
     pools.p.key, pools.d.key = "for-p", "for-d"
     each = {name: {"api_key": f"for-{name}", "priority": "lower-first"} for name in "pd"}
     proxy = await pools.open(each=each)
@@ -87,13 +87,13 @@ async def test_both_legs_carry_what_vllm_needs(pools, coding):
         response = await proxy.post(content=sent, headers=headers)
         assert text_in(events_in(response.content)) == ANSWER
         assert (response.headers["x-request-id"], response.headers["x-headway-backend"]) == ("mine", "d")
-    assert (pools.p.legs, pools.d.legs) == (["prefill"] * 2, ["decode"] * 2)
+    assert (pools.p.attempts, pools.d.attempts) == (["prefill"] * 2, ["decode"] * 2)
     prefill, decode = pools.p.seen[0][1], pools.d.seen[0][1]
     assert (prefill.json["max_tokens"], prefill.json["max_completion_tokens"]) == (1, 1)
     assert prefill.header("accept-encoding") is None
     assert {k: v for k, v in decode.json.items() if k not in ("priority", "kv_transfer_params")} == body
-    for leg in (prefill, decode):
-        assert leg.json["priority"] == int(leg.header("x-vllm-priority"))
+    for attempt in (prefill, decode):
+        assert attempt.json["priority"] == int(attempt.header("x-vllm-priority"))
     fields = (await proxy.record(1)).log_fields()
     assert (fields["split"], fields["prefill_backend"]) == ("always", "p")
     assert 0 <= fields["prefill_ms"] <= fields["total_ms"]
@@ -105,7 +105,7 @@ async def test_completions_and_responses_are_split_too(pools):
     proxy = await pools.open()
     await proxy.post({"model": "m", "prompt": "hi", "max_tokens": 9}, "/v1/completions")
     await proxy.post({"model": "m", "input": "hi", "max_output_tokens": 9}, "/v1/responses")
-    assert (pools.p.legs, pools.d.legs) == (["prefill"] * 2, ["decode"] * 2)
+    assert (pools.p.attempts, pools.d.attempts) == (["prefill"] * 2, ["decode"] * 2)
     assert pools.p.seen[1][1].json["store"] is False
     assert "store" not in pools.d.seen[1][1].json
 
@@ -116,7 +116,7 @@ async def test_a_clients_own_parameters_never_reach_an_engine(pools):
     await pools.ask(**theirs, vllm_xargs={"kv_transfer_params": "old", "other": 1})
     await pools.ask(n=2, vllm_xargs={"kv_transfer_params": "old", "other": 1})
     await pools.ask(n=2, **theirs)
-    assert pools.d.legs == ["decode", "plain", "plain"]
+    assert pools.d.attempts == ["decode", "plain", "plain"]
     assert not any(b'"old"' in call.body for _, call in pools.p.seen + pools.d.seen)
     assert pools.d.seen[1][1].json["vllm_xargs"] == {"other": 1}
 
@@ -170,12 +170,12 @@ PREFILL_FAULTS = {
 
 
 @pytest.mark.parametrize("name", PREFILL_FAULTS)
-async def test_the_decoder_reads_the_prompt_when_the_prefill_leg_fails(pools, name):
+async def test_the_decoder_reads_the_prompt_when_the_prefill_attempt_fails(pools, name):
     proxy = await pools.open(timeouts={"prefill_s": 0.2 if "hangs" in name else 30})
     fault, strikes = PREFILL_FAULTS[name]
     pools.p.faults = [fault]
     record = await pools.ask()
-    assert (pools.p.legs, pools.d.legs) == (["prefill"], ["plain"])
+    assert (pools.p.attempts, pools.d.attempts) == (["prefill"], ["plain"])
     assert (record.split, record.prefill_backend, record.backend) == (SplitReason.PREFILL_FAILED, "p", "d")
     assert pools.strikes() == ({"p": 1} if strikes else {})
     assert '{reason="prefill_failed",split="no"} 1.0' in (await proxy.admin("/metrics")).text
@@ -196,7 +196,7 @@ async def test_a_longer_prompt_is_waited_for_longer(pools):
     proxy = await pools.open(timeouts={"prefill_s": 0.1})
     pools.p.faults = [slow]
     await proxy.post(chat("word " * 200_000))
-    assert pools.d.legs == ["decode"]
+    assert pools.d.attempts == ["decode"]
 
 
 @pytest.mark.parametrize(
@@ -209,7 +209,7 @@ async def test_a_bad_request_gets_the_decoders_refusal_and_blames_nobody(pools, 
     response = await proxy.post(content=json.dumps(body), headers=headers)
     assert response.status_code == 400
     assert "headway" not in response.json()["error"]["message"]
-    assert pools.d.legs[-1] == "plain"
+    assert pools.d.attempts[-1] == "plain"
     assert not pools.strikes()
 
 
@@ -229,14 +229,14 @@ DECODE_FAULTS = {
 
 
 @pytest.mark.parametrize("name", DECODE_FAULTS)
-async def test_a_lone_decoder_gets_the_plain_request_when_the_decode_leg_fails(pools, name):
+async def test_a_lone_decoder_gets_the_plain_request_when_the_decode_attempt_fails(pools, name):
     timeouts = {"response_s": 0.3, "stall_s": 0.3} if "hangs" in name else {}
     await pools.open(timeouts=timeouts, retries={"max_retries": 0})
     await pools.ask()  # leaves a kept-alive connection, on which a request might be sent twice
     await pools.ask(n=2)
     pools.d.faults = [DECODE_FAULTS[name]]
     assert (await pools.ask()).split is SplitReason.PREFILL_FAILED
-    assert (pools.p.legs[1:], pools.d.legs[2:]) == (["prefill"], ["decode", "plain"])
+    assert (pools.p.attempts[1:], pools.d.attempts[2:]) == (["prefill"], ["decode", "plain"])
 
 
 @pytest.mark.parametrize("stream", [True, False])
@@ -271,13 +271,13 @@ async def test_another_decoder_takes_over_from_one_that_dies(pools, frames, move
     await pools.open("de")
     pools.d.faults = pools.e.faults = [streams(frames, "dies")]
     record = await pools.ask()
-    assert sorted([pools.d.legs, pools.e.legs]) == [["decode"], ["plain"]]
+    assert sorted([pools.d.attempts, pools.e.attempts]) == [["decode"], ["plain"]]
     assert (len(record.retries), record.failovers, record.split) == (*moves, SplitReason.ALWAYS)
-    assert pools.p.legs == ["prefill"]
+    assert pools.p.attempts == ["prefill"]
 
 
 @pytest.mark.parametrize("decoders", ["d", "de"])
-async def test_a_decoder_that_goes_away_between_the_legs_loses_no_request(pools, decoders):
+async def test_a_decoder_that_goes_away_between_the_attempts_loses_no_request(pools, decoders):
     async def meanwhile(call):
         await pools.servers[
             next(name for name in decoders if proxy.scheduler.backend(name).running_count)
@@ -288,12 +288,12 @@ async def test_a_decoder_that_goes_away_between_the_legs_loses_no_request(pools,
     pools.p.faults = [meanwhile]
     record = await pools.ask()
     assert (record.backend == "p") == (decoders == "d")
-    assert pools.servers[record.backend].legs[-1] == "plain"
+    assert pools.servers[record.backend].attempts[-1] == "plain"
     assert [lease.used for lease in pools.fabric.leases.values()] == [False]
 
 
 @pytest.mark.parametrize(("name", "frames"), [("p", None), ("d", None), ("d", 1), ("d", 3)])
-async def test_a_client_that_leaves_closes_the_running_leg(pools, name, frames):
+async def test_a_client_that_leaves_closes_the_running_attempt(pools, name, frames):
     proxy, server = await pools.open(), pools.servers[name]
     server.faults = [streams(frames, "hangs")]
     _, writer = await proxy.connect(wire(chat(stream=True), headers="Content-Type: application/json\r\n"))
@@ -304,7 +304,7 @@ async def test_a_client_that_leaves_closes_the_running_leg(pools, name, frames):
     writer.close()
     await asyncio.wait_for(server.seen[0][1].hung_up.wait(), 1)
     assert (await proxy.record()).outcome is Outcome.CANCELLED
-    assert pools.d.legs == ["decode"] * (name == "d")
+    assert pools.d.attempts == ["decode"] * (name == "d")
     assert not pools.strikes()
 
 
@@ -352,10 +352,10 @@ async def test_a_split_answer_gives_way_and_goes_on_without_its_parameters(pools
     assert text_in(events_in(response.content) if stream else response.json()["choices"]) == ANSWER
     record = await proxy.record(1)
     assert (record.pauses, record.restarted, record.split) == (stream, not stream, SplitReason.ALWAYS)
-    assert (pools.p.legs, pools.d.legs) == (["prefill"], ["decode", "plain", "plain"])
+    assert (pools.p.attempts, pools.d.attempts) == (["prefill"], ["decode", "plain", "plain"])
 
 
-async def test_a_prefiller_leaves_only_once_its_leg_is_over(pools):
+async def test_a_prefiller_leaves_only_once_its_attempt_is_over(pools):
     async def meanwhile(call):
         proxy.headway.reconfigure(settings_for(backends=[pools.settings()["backends"][1]]))
         await eventually(lambda: proxy.fleet.backends["p"].leaving)
@@ -366,11 +366,11 @@ async def test_a_prefiller_leaves_only_once_its_leg_is_over(pools):
     proxy, stayed = await pools.open(), []
     pools.p.faults = [meanwhile]
     await pools.ask()
-    assert (stayed, pools.d.legs) == ([True], ["decode"])
+    assert (stayed, pools.d.attempts) == ([True], ["decode"])
     await eventually(lambda: "p" not in proxy.fleet.backends)
 
 
-async def test_a_prefiller_whose_name_is_taken_over_finishes_its_leg(pools):
+async def test_a_prefiller_whose_name_is_taken_over_finishes_its_attempt(pools):
     async def meanwhile(call):
         old = proxy.fleet.backends["p"]
         proxy.headway.reconfigure(settings_for(**pools.settings(each={"p": {"url": pools.e.url}})))
@@ -382,10 +382,10 @@ async def test_a_prefiller_whose_name_is_taken_over_finishes_its_leg(pools):
     proxy, closed = await pools.open(), []
     pools.p.faults = [meanwhile]
     assert (await pools.ask()).split is SplitReason.ALWAYS
-    assert (closed, pools.d.legs) == ([False], ["decode"])
+    assert (closed, pools.d.attempts) == ([False], ["decode"])
 
 
-async def test_a_drained_prefiller_gets_no_leg(pools):
+async def test_a_drained_prefiller_gets_no_attempt(pools):
     proxy = await pools.open()
     proxy.fleet.set_drained(proxy.fleet.backends["p"], True)
     assert (await pools.ask()).split is SplitReason.POOL_DOWN
@@ -397,7 +397,7 @@ async def test_a_reload_swaps_roles_and_unqueued_calls_follow(pools):
     swapped = pools.settings(each={"p": {"role": "decode"}, "d": {"role": "prefill"}})
     proxy.headway.reconfigure(settings_for(**swapped))
     await pools.ask()
-    assert (pools.p.legs, pools.d.legs) == (["decode"], ["prefill"])
+    assert (pools.p.attempts, pools.d.attempts) == (["decode"], ["prefill"])
     assert proxy.fleet.by_preference()[0].name == "p"
 
 

@@ -1,3 +1,5 @@
+import asyncio
+
 import pytest
 
 from policies.config import DEFAULT_CLASSES
@@ -26,7 +28,9 @@ def test_targets_of_two_seconds_and_a_tenth(first_token_s, total_s, tokens, met)
 async def test_a_slow_answer_is_no_goodput(start, backend):
     proxy = await start(classes={"standard": {"ttft_s": 1e-6}})
     pending = proxy.post(chat())
-    (await backend.next_call()).reply()
+    call = await backend.next_call()
+    await asyncio.sleep(0.005)  # the loop's clock counts whole milliseconds
+    call.reply()
     assert ((await pending).status_code, (await proxy.record()).log_fields()["met_targets"]) == (200, False)
     assert 'headway_goodput_requests_total{class="standard"} 0.0' in (await proxy.admin("/metrics")).text
 

@@ -148,9 +148,9 @@ async def test_a_create_follows_its_blobs_though_the_first_choice_changes(mixed)
 @pytest.mark.parametrize(("method", "tail"), [("GET", ""), ("DELETE", ""), ("POST", "/cancel")])
 @pytest.mark.parametrize("known", [True, False])
 async def test_a_stored_response_is_reached_where_it_lives(start, serve, method, tail, known):
-    other, home = await serve(), await serve()
-    proxy = await start(other, home)
-    elsewhere, calls = answering(other, status=404), answering(home)
+    other, holder = await serve(), await serve()
+    proxy = await start(other, holder)
+    elsewhere, calls = answering(other, status=404), answering(holder)
     if known:
         proxy.fleet.affinity.remember("responses/resp_1", "backend-2")
     assert (await proxy.http.request(method, f"/v1/responses/resp_1{tail}")).status_code == 200

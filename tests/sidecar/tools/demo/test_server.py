@@ -170,7 +170,7 @@ async def test_length_follows_the_prompt(http):
         ),
     ],
 )
-async def test_bad_requests_are_refused_in_their_dialect(http, path, content, status, error):
+async def test_bad_requests_are_refused_in_their_own_api(http, path, content, status, error):
     response = await http.post(path, content=content)
     assert (response.status_code, response.json()["error"]) == (status, error)
 

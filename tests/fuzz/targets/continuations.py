@@ -1,4 +1,4 @@
-"""Two legs of an answer, with a form feed between them, through each splice."""
+"""Two attempts of an answer, with a form feed between them, through each API's continuation."""
 
 import orjson
 
@@ -15,10 +15,10 @@ SEEDS = [
 _REQUEST = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 9, "options": {"num_predict": 9}}
 
 
-def _spliced(path, framing, first_leg, second_leg):
+def _continued(path, framing, first_attempt, second_attempt):
     codec = codec_of(path)
     continuation, meter = codec.continuation(path), Meter(codec, framing)
-    for piece in first_leg:
+    for piece in first_attempt:
         continuation.delivered(meter.feed(piece))
         continuation.catch_up()
     said = continuation.text, continuation.thinking, continuation.tokens, continuation.finished
@@ -32,7 +32,7 @@ def _spliced(path, framing, first_leg, second_leg):
     assert resumed["messages"][-1]["content"] == continuation.text.rstrip()
     assert 1 <= resumed["max_tokens"] <= 9 and 1 <= resumed["options"]["num_predict"] <= 9
     meter = Meter(codec, framing)
-    mended = b"".join(continuation.mend(meter.feed(piece)) for piece in second_leg)
+    mended = b"".join(continuation.mend(meter.feed(piece)) for piece in second_attempt)
     continuation.delivered(mended)
     continuation.catch_up()
     assert continuation.text.startswith(said[0]) and continuation.thinking.startswith(said[1])
@@ -42,4 +42,4 @@ def _spliced(path, framing, first_leg, second_leg):
 def check(data):
     first, _, second = data.partition(b"\f")
     for api in (("/v1/chat/completions", Framing.SSE), ("/api/chat", Framing.NDJSON)):
-        assert _spliced(*api, [first], [second]) == _spliced(*api, pieces_of(first), pieces_of(second))
+        assert _continued(*api, [first], [second]) == _continued(*api, pieces_of(first), pieces_of(second))
