@@ -10,6 +10,7 @@ from pathlib import Path
 import httpx
 import pytest
 
+from policies.queue_key import QueueKey
 from sidecar.config import Settings
 from sidecar.engines.registry import detect
 from sidecar.tools.doctor import examine
@@ -120,7 +121,7 @@ async def test_it_is_detected_with_its_models_and_load(vllm, http):
         await chat.leave()
 
     assert (engine.kind, engine.version[:4]) == ("vllm", "0.32")
-    assert engine.model_list.model_queues == {"smol": "smol", "other-name": "smol", "tuned": "smol"}
+    assert engine.model_list.queue_keys == dict.fromkeys(("smol", "other-name", "tuned"), QueueKey("smol"))
     assert (capacity.adaptive, capacity.adapters, capacity.max_adapters) == (True, {"tuned"}, 2)
     assert f"KV cache size: {capacity.kv_tokens:,} tokens" in vllm.log
     assert (load.running, load.waiting) == (CEILING, 1)
