@@ -13,7 +13,7 @@ run: .venv/.installed
 test: .venv/.installed-dev
 	$(BIN)/python -m pytest --numprocesses 3 --dist loadfile $(ARGS)
 
-# About 90 seconds on two cores: no real server, browser or install, and no test marked `slow`.
+# About a minute on two cores: no real server, browser or install, and no test marked `slow`.
 test-fast: .venv/.installed-dev
 	$(BIN)/python -m pytest --fast --numprocesses 4 --dist worksteal $(ARGS)
 

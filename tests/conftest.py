@@ -7,6 +7,7 @@ from pathlib import Path
 import fastapi.routing
 import pytest
 
+from sidecar.admin.api import create_app
 from testbed import servers
 
 # What --fast leaves out, beside the tests marked `slow`.
@@ -45,19 +46,20 @@ def pytest_collection_modifyitems(config, items):
 
 
 def pytest_configure(config):
-    """For whatever reads the environment before `state_dir` has run."""
+    gc.set_threshold(20_000)  # at the default, collecting takes a tenth of the time
+    # For whatever reads the environment before `state_dir` has run.
     folder = tempfile.TemporaryDirectory()
     os.environ["XDG_STATE_HOME"] = folder.name
     config.add_cleanup(folder.cleanup)
 
 
 @pytest.fixture(autouse=True)
-def state_dir(tmp_path_factory, monkeypatch):
+def state_dir(monkeypatch):
     """The default state directory, of the test and of what it starts: never the developer's own."""
-    folder = tmp_path_factory.mktemp("state")
-    monkeypatch.setenv("XDG_STATE_HOME", str(folder))
-    monkeypatch.delenv("HEADWAY_STATE_DIR", raising=False)
-    return folder / "headway"
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        monkeypatch.setenv("XDG_STATE_HOME", folder)
+        monkeypatch.delenv("HEADWAY_STATE_DIR", raising=False)
+        yield Path(folder, "headway")
 
 
 @pytest.fixture(scope="session")
@@ -83,9 +85,15 @@ def short_collections():
 
 
 @pytest.fixture(autouse=True, scope="session")
-def shared_response_schemas():
-    """Every proxy's admin app has the same ones, and building them is most of the time it takes to start."""
+def cheap_admin_apps():
+    """Building one is half of a proxy's start-up. So do it on first use, and share the response schemas."""
+
+    def create_app_on_first_use(*parts):
+        app = functools.cache(lambda: create_app(*parts))
+        return lambda *call: app()(*call)
+
     with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("sidecar.app.create_app", create_app_on_first_use)
         patch.setattr(
             fastapi.routing, "create_model_field", functools.cache(fastapi.routing.create_model_field)
         )

@@ -11,6 +11,7 @@ from predictor import Forecast
 from sidecar.app import Headway
 from sidecar.config import Settings
 from sidecar.fleet.backend import NOT_REACHED
+from tests.support.backend import PROBES
 
 CHAT = "/v1/chat/completions"
 
@@ -98,9 +99,15 @@ class Proxy:
         await asyncio.gather(*self._tasks, return_exceptions=True)
 
 
+def _entry_for(backend):
+    """Ruling out every engine takes a probe for each, so a plain backend is declared as such."""
+    is_plain = getattr(backend, "probes", None) == PROBES["openai"]
+    return {"url": backend.url, "kind": "openai" if is_plain else "auto"}
+
+
 def settings_for(*backends, **settings):
     defaults = {
-        "backends": [{"url": backend.url} for backend in backends],
+        "backends": [_entry_for(backend) for backend in backends],
         "listen": "127.0.0.1:0",
         "admin_listen": "127.0.0.1:0",
         "slots": 1,

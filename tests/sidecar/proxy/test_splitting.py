@@ -31,7 +31,8 @@ class Pools:
     def settings(self, decoders="d", each=None, **settings):
         roles = {"p": "prefill"} | dict.fromkeys(decoders, "decode")
         backends = [
-            {"name": name, "url": self.servers[name].url, "role": role, **(each or {}).get(name, {})}
+            {"name": name, "url": self.servers[name].url, "kind": "vllm", "role": role}
+            | (each or {}).get(name, {})
             for name, role in roles.items()
         ]
         return {"backends": backends, "disaggregation": ALWAYS, "slots": 4} | settings
@@ -402,7 +403,7 @@ async def test_a_reload_swaps_roles_and_unqueued_calls_follow(pools):
 
 
 async def test_a_role_on_another_engine_is_warned_of_once(pools, backend, caplog):
-    proxy = await pools.open(each={"p": {"url": backend.url}})
+    proxy = await pools.open(each={"p": {"url": backend.url, "kind": "auto"}})
     await proxy.fleet.check_now([proxy.fleet.backends["p"]])
     assert (await pools.ask()).prefill_backend is None
     assert caplog.text.count("p has role prefill, but is openai, not vLLM") == 1
