@@ -58,7 +58,7 @@ class PauseConfig:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class SchedulerConfig:
-    stretch: float = 6.0  # more helps short requests a little, and hurts the p99
+    stretch: float = 6.0  # simulated at load 0.74, this puts the p99 at 1.02 times FIFO's, and 10 at 1.13
     routing: Routing = Routing.EXPECTED_FINISH
     split_mode: SplitMode = SplitMode.AUTO
     min_split_tokens: int = 0  # uncached

@@ -128,6 +128,7 @@ class Vllm(Server):
             "VLLM_CPU_KVCACHE_SPACE": "1",  # GiB
             "VLLM_CPU_OMP_THREADS_BIND": "nobind",
             "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1",
+            "VLLM_ENABLE_RESPONSES_API_STORE": "1",
         }
 
     def _ready_url(self) -> str:

@@ -204,3 +204,29 @@ async def test_a_paused_answer_goes_on_as_one(vllm, http, fields):
     assert [choice["finish_reason"] for choice in essay.choices if choice["finish_reason"]] == ["length"]
     assert usage["prompt_tokens"] == unbroken.chunks[-1]["usage"]["prompt_tokens"]
     assert usage["completion_tokens"] == 60
+
+
+async def test_a_tenant_reuses_only_its_own_groups_cached_prompts(vllm, http):
+    tenants = [{"name": name, "keys": [name], "cache_group": "team"} for name in ("red", "blue")]
+    messages = [{"role": "user", "content": "A secret that others must not confirm. " * 60}]
+    with headway_for(vllm.url, config={"tenants": [*tenants, {"name": "spy", "keys": ["spy"]}]}) as headway:
+        hits = []
+        for key in ("red", "spy", "blue"):
+            [before] = vllm.metric("vllm:prefix_cache_hits_total")
+            await Chat(http, headway, 2, {"x-api-key": key}, messages=messages).task
+            hits.append(vllm.metric("vllm:prefix_cache_hits_total")[0] > before)
+    assert hits == [False, False, True]
+
+
+async def test_a_stored_response_is_its_makers_alone_after_a_restart(vllm, http):
+    config = {"tenants": [{"name": name, "keys": [name]} for name in ("alice", "bob")]}
+    body = {"model": "smol", "input": "Hi", "max_output_tokens": 2}
+    with headway_for(vllm.url, config=config) as headway:
+        made = await http.post(f"{headway.url}/v1/responses", json=body, headers={"x-api-key": "alice"})
+    made_id = made.raise_for_status().json()["id"]
+    with headway_for(vllm.url, config=config) as headway:
+        for key, status in (("bob", 404), ("alice", 200)):
+            url, headers = f"{headway.url}/v1/responses", {"x-api-key": key}
+            assert (await http.get(f"{url}/{made_id}", headers=headers)).status_code == status
+            following = await http.post(url, json=body | {"previous_response_id": made_id}, headers=headers)
+            assert following.status_code == status
