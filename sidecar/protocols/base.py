@@ -60,7 +60,7 @@ class Codec(ABC):
     form_paths = ""  # they may take a multipart form in place of JSON
     cheap_paths = ""  # they count tokens, render or steer, and so do not queue
     other_paths: re.Pattern[str] | None = None  # by how they begin; for the format of our errors
-    limit_fields: tuple[str, ...]
+    limit_fields: tuple[str, ...] = ()  # in which a request limits its answer's tokens
     max_unload_bytes = 0  # a larger body is surely not one that `only_unloads`
     answers_in_text = True  # so that a reply's size says how many tokens it holds
     envelope_frames = 0  # frames of a whole stream that carry no token

@@ -1,4 +1,4 @@
-"""The APIs that Headway speaks."""
+"""The APIs that Headway speaks. A path belongs to the first that lists it, so `Unknown` stays last."""
 
 from sidecar.protocols.anthropic import Anthropic
 from sidecar.protocols.base import Codec

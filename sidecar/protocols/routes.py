@@ -79,7 +79,7 @@ def _codec_by_prefix(path: str) -> Codec:
 def _tenant_routes() -> Iterator[tuple[tuple[bytes, str], Route]]:
     for path, method in itertools.product(_READS.split(), (b"GET", b"HEAD", b"OPTIONS")):
         yield (method, path), Route(_codec_by_prefix(path), Purpose.METADATA, for_tenants=True)
-    for kind in CODECS:
+    for kind in reversed(CODECS):  # so that of two with one path, the first has it
         for paths, route in (
             (kind.generating_paths, Route(kind(), Purpose.WORK, for_tenants=True, takes_json=True)),
             (
@@ -91,7 +91,8 @@ def _tenant_routes() -> Iterator[tuple[tuple[bytes, str], Route]]:
         ):
             for path in paths.split():
                 yield (b"POST", path), route
-                yield (b"OPTIONS", path), Route(route.codec, Purpose.METADATA, for_tenants=True)
+                if route.purpose is Purpose.WORK and route.takes_json:
+                    yield (b"OPTIONS", path), Route(route.codec, Purpose.METADATA, for_tenants=True)
                 if path in _ALSO_BY_PUT:
                     yield (b"PUT", path), route
 

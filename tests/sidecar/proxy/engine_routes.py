@@ -108,6 +108,7 @@ CLOSED = {
         POST /v1/added_next_year /v1/chat/completions/x /v1/files
         GET /v1/added_next_year /v1/responses /v1/files
         PUT /v1/chat/completions
+        OPTIONS /tokenize /tools
         DELETE /v1/models/m
         PATCH /v1/responses/resp_1
     """,
