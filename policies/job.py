@@ -153,7 +153,9 @@ class JobState:
     @property
     def backends(self) -> tuple[str, ...]:
         """Those on which it holds a slot."""
-        return tuple(name for name in (self.backend, self.prefill_worker) if name is not None)
+        if self.backend is None:
+            return ()
+        return (self.backend,) if self.prefill_worker is None else (self.backend, self.prefill_worker)
 
     @property
     def goes_next(self) -> bool:

@@ -35,14 +35,31 @@ class _Holding(Generic[Item]):
             yield from self.parts[holder].newest_first()
         yield from reversed(self.items)
 
+    def change(self, holders: Holders, amount: int) -> "_Holding[Item]":
+        """Returns the innermost part."""
+        whole = self
+        for holder in holders:
+            part = whole.parts.get(holder) or whole.parts.setdefault(holder, _Holding())
+            part.amount += amount
+            if part.amount:
+                whole.largest.push(holder, -part.amount / holder.weight)
+            else:
+                whole.largest.discard(holder)
+                del whole.parts[holder]
+            whole = part
+        return whole
+
 
 class Shares(Generic[Item]):
     def __init__(self) -> None:
-        self._whole: _Holding[Item] = _Holding()
+        self._sums: _Holding[Item] | None = None  # kept only from when room runs out until nothing is held
         self._held: dict[Item, tuple[Holders, int]] = {}
 
     def __len__(self) -> int:
         return len(self._held)
+
+    def __contains__(self, item: Item) -> bool:
+        return item in self._held
 
     def __iter__(self) -> Iterator[Item]:
         return iter(self._held)
@@ -52,11 +69,14 @@ class Shares(Generic[Item]):
         self.discard(item)
         if amount:
             self._held[item] = holders, amount
-            self._change(holders, amount).items[item] = None
+            if self._sums:
+                self._sums.change(holders, amount).items[item] = None
 
     def discard(self, item: Item) -> None:
-        if held := self._held.pop(item, None):
-            del self._change(held[0], -held[1]).items[item]
+        if (held := self._held.pop(item, None)) and self._sums:
+            del self._sums.change(held[0], -held[1]).items[item]
+            if not self._held:
+                self._sums = None
 
     def holders_of(self, item: Item) -> Holders | None:
         held = self._held.get(item)
@@ -67,7 +87,7 @@ class Shares(Generic[Item]):
 
         Take no more of them after a change.
         """
-        whole = self._whole
+        whole = self._summed()
         for holder in holders:
             own = whole.parts.get(holder)
             share = ((own.amount if own else 0) + amount) / holder.weight
@@ -80,20 +100,14 @@ class Shares(Generic[Item]):
             whole = own
 
     def oldest_of_largest(self) -> Item:
-        holding = self._whole
+        holding = self._summed()
         while first := holding.largest.first():
             holding = holding.parts[first[1]]
         return next(iter(holding.items))
 
-    def _change(self, holders: Holders, amount: int) -> _Holding[Item]:
-        whole = self._whole
-        for holder in holders:
-            part = whole.parts.get(holder) or whole.parts.setdefault(holder, _Holding())
-            part.amount += amount
-            if part.amount:
-                whole.largest.push(holder, -part.amount / holder.weight)
-            else:
-                whole.largest.discard(holder)
-                del whole.parts[holder]
-            whole = part
-        return whole
+    def _summed(self) -> _Holding[Item]:
+        if self._sums is None:
+            self._sums = _Holding()
+            for item, (holders, amount) in self._held.items():
+                self._sums.change(holders, amount).items[item] = None
+        return self._sums

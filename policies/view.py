@@ -87,8 +87,7 @@ class SchedulerView:
     @property
     def uses_prefixes(self) -> bool:
         """Whether a job's `blocks` could decide anything."""
-        endpoints = self._pool.endpoints
-        return len(endpoints) > 1 or any(each.batch for each in endpoints.values())
+        return self._pool.uses_prefixes
 
     def backend(self, name: str) -> BackendView:
         return BackendView(self._pool.endpoints[name])

@@ -1,6 +1,7 @@
 """Keeps a port's connections within its share of the open files, and one caller from having them all."""
 
 import asyncio
+import functools
 import logging
 import math
 from collections.abc import Callable
@@ -18,6 +19,7 @@ _WARNING_INTERVAL_S = 60.0
 _UNUSED_SHARE_OF_PLACE = 0.375
 
 
+@functools.lru_cache(maxsize=1024)
 def by_address(peer: str, weight: float = 1.0) -> Holders:
     return (Holder(f"address {peer}", weight),)
 
@@ -33,6 +35,7 @@ class ConnectionLimit:
         self._room, self._identify = room, identify
         self._inside: Shares[ClientConnection] = Shares()
         self._outside: Shares[ClientConnection] = Shares()  # those with no place, held to be told so
+        self._unidentified: dict[ClientConnection, RequestHead] = {}
         self._next_search_s = self._next_warning_s = -math.inf
 
     def arrive(self, connection: ClientConnection) -> None:
@@ -44,13 +47,13 @@ class ConnectionLimit:
 
     def lets_in(self, connection: ClientConnection, head: RequestHead) -> bool:
         """For each request. The connection counts against whoever sent its latest."""
-        holders = self._identify(head, connection.peer) or by_address(connection.peer)
-        if held_by := self._inside.holders_of(connection):
-            if holders != held_by:
-                self._inside.put(connection, holders)
+        if connection in self._inside:
+            self._unidentified[connection] = head  # who sent it matters only once room has run out
             return True
+        holders = self._holders_of(connection, head)
         self._outside.discard(connection)
         while not self._has_room():
+            self._identify_all()
             victim = next(filter(self._gives_way, self._inside.victims(holders)), None)
             self._put_outside(victim or connection)
             if victim is None:
@@ -62,6 +65,16 @@ class ConnectionLimit:
         """Its place is free now, though its socket may close only in the loop's next turn."""
         self._inside.discard(connection)
         self._outside.discard(connection)
+        self._unidentified.pop(connection, None)
+
+    def _holders_of(self, connection: ClientConnection, head: RequestHead) -> Holders:
+        return self._identify(head, connection.peer) or by_address(connection.peer)
+
+    def _identify_all(self) -> None:
+        for connection, head in self._unidentified.items():
+            if (holders := self._holders_of(connection, head)) != self._inside.holders_of(connection):
+                self._inside.put(connection, holders)
+        self._unidentified.clear()
 
     def _gives_way(self, connection: ClientConnection) -> bool:
         if connection.give_way():

@@ -1,7 +1,14 @@
-"""Measures the CPU for a request and a chunk, beside that of another checkout such as a release."""
+"""Measures the CPU for a request and a chunk, beside that of another checkout such as a release.
 
+A shared machine's speed drifts by more than the difference. So both run at once, on the same core.
+"""
+
+import asyncio
+import functools
 import statistics
+from collections.abc import Awaitable, Callable, Sequence
 from pathlib import Path
+from typing import TypeAlias
 
 import click
 
@@ -9,43 +16,48 @@ from benchmarks.peers import fronts, measures
 from sidecar.app import run
 from sidecar.http.open_files import allow_many_connections
 
+Measure: TypeAlias = Callable[[fronts.Headway, fronts.Mock], Awaitable[measures.Figures]]
+
 _HERE = Path(__file__).parents[2]
-_SECONDS, _STREAMS = 2.0, 200
+_REQUESTS = functools.partial(measures.request_cpu, seconds=4.0)
+_ROWS: dict[str, tuple[Sequence[str], Measure, str]] = {
+    "A request": ((), _REQUESTS, "request_cpu_us"),
+    "A request under `fifo`": (("--policy", "fifo"), _REQUESTS, "request_cpu_us"),
+    "A chunk": ((), functools.partial(measures.chunk_cpu, streams=100), "chunk_cpu_us"),
+}
 
 
-def _measure(checkout: Path, mock: fronts.Mock) -> measures.Figures:
-    def started(*flags: str) -> fronts.Headway:
-        return fronts.Headway(mock.url, flags=flags, environment={"PYTHONPATH": str(checkout.resolve())})
+def _side_by_side(checkouts: Sequence[Path], row: str, mock: fronts.Mock) -> list[float]:
+    flags, measure, figure = _ROWS[row]
+    one, other = (
+        fronts.Headway(mock.url, flags=flags, environment={"PYTHONPATH": str(each.resolve())})
+        for each in checkouts
+    )
 
-    figures = {}
-    for name, flags in (("A request", ()), ("A request under fifo", ("--policy", "fifo"))):
-        with fronts.on_own_core(started(*flags)) as front:
-            figures[name] = run(measures.request_cpu(front, mock, _SECONDS))["request_cpu_us"]
-    with fronts.on_own_core(started()) as front:
-        figures["A chunk"] = run(measures.chunk_cpu(front, mock, _STREAMS))["chunk_cpu_us"]
-    return figures
+    async def both() -> list[float]:
+        return [each[figure] for each in await asyncio.gather(measure(one, mock), measure(other, mock))]
+
+    with fronts.on_own_core(one), fronts.on_own_core(other):
+        return run(both())
 
 
 @click.command(help=__doc__)
 @click.argument("other", type=click.Path(exists=True, file_okay=False, path_type=Path))
-@click.option("--rounds", type=click.IntRange(1), default=7, show_default=True)
+@click.option("--rounds", type=click.IntRange(1), default=6, show_default=True)
 def main(other: Path, rounds: int) -> None:
     if not (other / "sidecar" / "__main__.py").exists():  # or the installed Headway would run in its place
         raise click.BadParameter("is not a checkout of Headway", param_hint="OTHER")
     allow_many_connections()
     fronts.leave_first_core()
-    ours: list[measures.Figures] = []
-    theirs: list[measures.Figures] = []
-    with fronts.Mock() as mock:
-        for number in range(rounds):
-            for checkout, found in ((_HERE, ours), (other, theirs))[:: -1 if number % 2 else 1]:
-                found.append(_measure(checkout, mock))
     click.echo("| CPU | Here, µs | There, µs | Ratio | Range |\n|---|--:|--:|--:|--:|")
-    for name in ours[0]:
-        here, there = ([each[name] for each in found] for found in (ours, theirs))
-        ratios = [one / another for one, another in zip(here, there, strict=True)]
-        medians = " | ".join(f"{statistics.median(each):.3g}" for each in (here, there, ratios))
-        click.echo(f"| {name} | {medians} | {min(ratios):.2f} to {max(ratios):.2f} |")
+    with fronts.Mock() as mock:
+        for row in _ROWS:
+            steps = [-1 if number % 2 else 1 for number in range(rounds)]  # each goes first by turns
+            pairs = [_side_by_side([_HERE, other][::step], row, mock)[::step] for step in steps]
+            ratios = [here / there for here, there in pairs]
+            here, there = map(statistics.median, zip(*pairs, strict=True))
+            spread = f"{statistics.median(ratios):.2f} | {min(ratios):.2f} to {max(ratios):.2f}"
+            click.echo(f"| {row} | {here:.0f} | {there:.0f} | {spread} |")
 
 
 if __name__ == "__main__":

@@ -5,15 +5,18 @@ from collections import Counter
 
 from policies.config import SchedulerConfig
 from policies.heap import Heap
-from policies.job import Job
+from policies.job import Job, ServiceClass
 from policies.shares import Holder, Holders, Shares
 
 _MINUTE_S = 60.0
 
 
+_CLASS_HOLDERS = {each: Holder(each) for each in ServiceClass}
+
+
 def holders_with_class(job: Job) -> Holders:
     """So that a tenant's own flood of batch work does not keep its urgent requests out."""
-    return *(job.holders or (Holder(job.tenant, job.quota.weight),)), Holder(job.service_class)
+    return *(job.holders or (Holder(job.tenant, job.quota.weight),)), _CLASS_HOLDERS[job.service_class]
 
 
 class Occupancy:

@@ -14,7 +14,7 @@ class Pool:
         self.endpoints: dict[str, Endpoint] = {}
         self._open: list[Endpoint] = []  # not draining
         self.has_prefill_pool = False
-        self.contexts_differ = False
+        self.contexts_differ = self.uses_prefixes = False
         self._divisor = 1
         self._divisors: Mapping[str, int] = {}
 
@@ -38,6 +38,7 @@ class Pool:
             endpoint.slots.divisor = self._divisors.get(name, self._divisor)
         self._open = [each for each in self.endpoints.values() if not each.capacity.draining]
         self.has_prefill_pool = any(each.capacity.role is Role.PREFILL for each in self.endpoints.values())
+        self.uses_prefixes = len(self.endpoints) > 1 or any(each.batch for each in self.endpoints.values())
         contexts = [each.capacity.context_tokens for each in self.endpoints.values()]
         self.contexts_differ = any(each != contexts[0] for each in contexts)
 

@@ -162,13 +162,10 @@ class Benefit:
     def _width(self, queue_key: QueueKey, prompt_tokens: float, output_tokens: float) -> int:
         slots = kv_tokens = 0
         for endpoint in self._scheduler.serving(queue_key):
-            if endpoint.capacity.adaptive:
-                if not endpoint.capacity.kv_tokens:
+            if (capacity := endpoint.capacity).adaptive:
+                if not capacity.kv_tokens:
                     return 1
-                slots, kv_tokens = (
-                    slots + endpoint.slots(queue_key),
-                    kv_tokens + endpoint.capacity.kv_tokens,
-                )
+                slots, kv_tokens = slots + endpoint.slots(queue_key), kv_tokens + capacity.kv_tokens
         return fcfs_baseline.width(prompt_tokens, output_tokens, slots, kv_tokens)
 
     def _slots(self, queue_key: QueueKey) -> int:

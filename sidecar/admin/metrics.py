@@ -1,6 +1,7 @@
 """Prometheus metrics: counts come from each request's record, and levels are read at each scrape."""
 
 import functools
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
@@ -75,6 +76,7 @@ class Metrics(Collector):
         self._scheduler, self._fleet, self._monitor = scheduler, fleet, monitor
         self._budget, self._forecaster = budget, forecaster
         self._tenant = _TenantLabels(authenticator)
+        self._uncounted: defaultdict[Counter, float] = defaultdict(float)  # `inc` is slow, and takes a lock
         self.registry = registry = CollectorRegistry()
         registry.register(self)
         ProcessCollector(namespace="headway", registry=registry)
@@ -121,30 +123,35 @@ class Metrics(Collector):
 
     def observe(self, record: Record) -> None:
         tenant, service_class = self._tenant(record.tenant), record.service_class
-        self._requests(tenant, service_class, record.outcome).inc()
-        self._tokens(tenant, "prompt").inc(record.prompt_tokens)
-        self._tokens(tenant, "output").inc(record.output_tokens)
+        sums = self._uncounted
+        sums[self._requests(tenant, service_class, record.outcome)] += 1
+        sums[self._tokens(tenant, "prompt")] += record.prompt_tokens
+        sums[self._tokens(tenant, "output")] += record.output_tokens
         if record.backend_s:
-            self._backend_time(record.unpausable or "yes").inc(record.backend_s)
+            sums[self._backend_time(record.unpausable or "yes")] += record.backend_s
         if record.pauses:
-            self._stops("pause").inc(record.pauses)
+            sums[self._stops("pause")] += record.pauses
         if record.restarted:
-            self._stops("restart").inc()
+            sums[self._stops("restart")] += 1
         if record.met_targets:
-            self._goodput(service_class).inc()
+            sums[self._goodput(service_class)] += 1
         for fault in record.retries:
-            self._retries(fault).inc()
+            sums[self._retries(fault)] += 1
         if record.failovers:
-            self._retries("failover").inc(record.failovers)
+            sums[self._retries("failover")] += record.failovers
         if record.split:
             split = record.prefill_backend and record.split is not SplitReason.PREFILL_FAILED
-            self._splits("yes" if split else "no", record.split).inc()
+            sums[self._splits("yes" if split else "no", record.split)] += 1
         self._queue(service_class).observe(record.queue_s)
         self._duration(service_class).observe(record.total_s)
         if record.first_token_s is not None:
             self._first_token(service_class).observe(record.first_token_s)
 
     def collect(self) -> Iterator[Metric]:
+        """It is registered before the counters, so they are up to date by the time that they are read."""
+        while self._uncounted:
+            counter, amount = self._uncounted.popitem()
+            counter.inc(amount)
         scheduler = self._scheduler
         yield GaugeMetricFamily("headway_waiting_requests", "Requests in the queue.", scheduler.waiting_count)
         yield GaugeMetricFamily(

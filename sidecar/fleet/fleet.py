@@ -79,7 +79,10 @@ class Fleet:
         return queue_key_among([backend.engine for backend in self.backends.values()], work)
 
     def adapter(self, work: Work) -> str | None:
-        return next(filter(None, (each.engine.adapter(work) for each in self.backends.values())), None)
+        for backend in self.backends.values():
+            if adapter := backend.engine.adapter(work):
+                return adapter
+        return None
 
     def only_backends_for(self, job: Job, api: str) -> frozenset[str] | None:
         """For a request that only one engine understands. None if no other would be given it anyway."""

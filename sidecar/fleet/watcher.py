@@ -1,6 +1,7 @@
 """Watches one backend, and tells the scheduler what it can take."""
 
 import asyncio
+import functools
 import logging
 from collections.abc import Callable
 from dataclasses import replace
@@ -140,7 +141,7 @@ class Watcher:
         if outlier_detector.ejection and self.backend.is_up and now_s >= outlier_detector.rest_until_s:
             outlier_detector.readmit()
 
-    @property
+    @functools.cached_property
     def _endpoint(self) -> BackendView:
         return self._dispatcher.view.backend(self.backend.name)
 

@@ -127,7 +127,8 @@ class Intake:
         )
         if caller.delegate:  # the body may have named its person
             job.holders = holders_of(self._authenticator, caller, exchange.peer)
-        request.body.count_against(holders_with_class(job))
+        if caller.delegate or known_class is None:
+            request.body.count_against(holders_with_class(job))
         job.model, job.streams = work.prompt.model, codec.streams(body)
         job.session = self._authenticator.session(exchange.head, job.tenant, work)
         job.prompt_tokens, job.answers, job.body_bytes = (
