@@ -50,10 +50,10 @@ class ConnectionLimit:
         if connection in self._inside:
             self._unidentified[connection] = head  # who sent it matters only once room has run out
             return True
+        self._identify_all()
         holders = self._holders_of(connection, head)
         self._outside.discard(connection)
         while not self._has_room():
-            self._identify_all()
             victim = next(filter(self._gives_way, self._inside.victims(holders)), None)
             self._put_outside(victim or connection)
             if victim is None:

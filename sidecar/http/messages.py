@@ -78,7 +78,9 @@ class RequestHead(Head):
         """Most are the same in every request, and copies of them are a tenth of what a waiting one holds."""
         shared = list(map(_shared, self.headers))
         self.headers = [header for _, header in shared]
-        self.fields = {name: header[1] for name, header in shared}
+        fields = {name: header[1] for name, header in shared}
+        withheld = {name: value for name, value in self.fields.items() if name not in fields}
+        self.fields = fields | withheld  # a key is not passed on, but still says whose connection this is
 
     def text(self, lower_case_name: bytes) -> str:
         value = self.fields.get(lower_case_name)

@@ -149,6 +149,7 @@ def test_the_commands_inside_sentences_parse(page, tmp_path):
 def test_no_block_escapes_by_its_language():
     assert {block.language for block in BLOCKS} <= {
         "sh",
+        "mermaid",
         "python",
         "yaml",
         "json",

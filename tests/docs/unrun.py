@@ -3,13 +3,22 @@
 # Ours: the real command parses the flags, and stops there.
 TOO_LONG = (
     "headway train DATA/lengths/*.jsonl.gz",
-    *(f"make {target}" for target in ("run", "test", "test-vllm", "servers", "fuzz")),
+    *(f"make {target}" for target in ("run", "test", "test-fast", "test-vllm", "servers", "fuzz")),
     *(
         f"python -m benchmarks.{module}"
         for module in (
             *("agents", "burst", "cluster", "dashboard_load", "decisions", "disaggregation", "fidelity"),
             *("first_come", "fleet_mock", "fleet_simulated", "gpu_kernels", "growth", "learning"),
-            *("outside_load", "pausing", "peers", "predictor_accuracy", "predictor_cpu", "simulated", "soak"),
+            *(
+                "outside_load",
+                "pausing",
+                "peers",
+                "peers.against",
+                "predictor_accuracy",
+                "predictor_cpu",
+                "simulated",
+                "soak",
+            ),
         )
     ),
     "python -m tests.fuzz",
