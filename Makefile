@@ -13,7 +13,7 @@ run: .venv/.installed
 test: .venv/.installed-dev
 	$(BIN)/python -m pytest --numprocesses 3 --dist loadfile $(ARGS)
 
-# About a minute on two cores: no real server, browser or install, and no test marked `slow`.
+# The quick tests: no real server, browser or install, and no test marked `slow`.
 test-fast: .venv/.installed-dev
 	$(BIN)/python -m pytest --fast --numprocesses 4 --dist worksteal $(ARGS)
 
