@@ -31,12 +31,10 @@ class Benefit:
     def __init__(
         self, scheduler: SchedulerView, fleet: Fleet, records: Records, authenticator: Authenticator
     ) -> None:
-        self._scheduler, self._fleet, self._records, self._authenticator = (
-            scheduler,
-            fleet,
-            records,
-            authenticator,
-        )
+        self._scheduler = scheduler
+        self._fleet = fleet
+        self._records = records
+        self._authenticator = authenticator
         self._settled: deque[Entry] = deque(maxlen=_MAX_SETTLED)
         self._waiting: dict[int, Entry] = {}  # by the scheduler's count of arrivals
         self._view: BenefitView | None = None

@@ -35,12 +35,10 @@ class Snapshots:
         *,
         clustered: bool,
     ) -> None:
-        self._instance, self._scheduler, self._journal, self._backends = (
-            instance,
-            scheduler,
-            journal,
-            backends,
-        )
+        self._instance = instance
+        self._scheduler = scheduler
+        self._journal = journal
+        self._backends = backends
         self._policy, self._learner, self._drain, self._clustered = policy, learner, drain, clustered
         self._accuracy, self._scored_s = Accuracy(), -math.inf
 

@@ -11,6 +11,7 @@ import httpx
 
 from policies.endpoints.capacity import Capacity
 from sidecar.engines.base import Engine
+from sidecar.engines.llamacpp import LlamaCpp
 from sidecar.engines.model_list import entries_in, read_model_list
 from sidecar.engines.on_demand import Size, flag_value, llama_server_size, on_demand
 from sidecar.protocols.reading import Json, section
@@ -23,7 +24,7 @@ _LLAMA_SERVER = re.compile(r"llama-server|/llama\.cpp:")  # the program, or its 
 class LlamaSwap(Engine):
     kind = "llama-swap"
     newest_checked = "v250"
-    withheld_headers = frozenset({b"x-conversation-id"})  # as for the llama-servers behind it
+    withheld_headers = LlamaCpp.withheld_headers  # for the llama-servers behind it
 
     def __init__(self, http: httpx.AsyncClient, slots: int | None) -> None:
         super().__init__(http, slots)

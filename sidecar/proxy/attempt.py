@@ -37,11 +37,9 @@ class Attempt(Pipe):
         self.request, self.backend = request, backend
         self.receives_kv = False  # another backend has read the prompt, and the transfer may yet fail
         self._retry, self._affinity, self._on_first_token = retry, affinity, on_first_token
-        self._lifecycle, self._response, self._progress = (
-            request.lifecycle,
-            request.response,
-            request.job.progress,
-        )
+        self._lifecycle = request.lifecycle
+        self._response = request.response
+        self._progress = request.job.progress
         self._resumes = request.lifecycle.state is State.RESUMING
         self._flowing = False  # nothing is to be done with whole frames but count them and pass them on
         self._preamble = b""  # frames that prove nothing of a transfer, held back with the head

@@ -14,9 +14,8 @@ from sidecar.http.messages import HttpError, RequestHead
 from sidecar.protocols import Json, Route, Work
 from sidecar.protocols.routes import is_plain
 from sidecar.proxy.credentials import Credentials
-from sidecar.proxy.isolation import Isolation, digest, named_user
+from sidecar.proxy.isolation import MAX_NAME_CHARS, Isolation, digest, named_user
 
-_MAX_NAME_CHARS = 128
 _FINGERPRINT_CHARS = 1024
 _USABLE_ID = re.compile(r"[\x20-\x7e]{1,200}")
 
@@ -190,5 +189,5 @@ def _field_names(names: Iterable[str]) -> list[bytes]:
 def _first_value(head: RequestHead, names: list[bytes]) -> str:
     for name in names:
         if head.fields.get(name):
-            return head.text(name)[:_MAX_NAME_CHARS]
+            return head.text(name)[:MAX_NAME_CHARS]
     return ""

@@ -46,19 +46,15 @@ class Handler:
         monitor: Monitor,
         drain: Drain,
     ) -> None:
-        self._instance_id, self._runner, self._fleet, self._authenticator = (
-            instance_id,
-            runner,
-            fleet,
-            authenticator,
-        )
-        self._budget, self._cors, self._tracker, self._monitor, self._drain = (
-            budget,
-            cors,
-            tracker,
-            monitor,
-            drain,
-        )
+        self._instance_id = instance_id
+        self._runner = runner
+        self._fleet = fleet
+        self._authenticator = authenticator
+        self._budget = budget
+        self._cors = cors
+        self._tracker = tracker
+        self._monitor = monitor
+        self._drain = drain
 
     def configure(self, settings: Settings) -> None:
         self._host_guard = (

@@ -31,7 +31,7 @@ from sidecar.proxy.request import Request
 from sidecar.proxy.retry import RetryBudget
 from sidecar.proxy.tracking import Tracker
 from sidecar.proxy.unqueued.call import Call
-from sidecar.proxy.unqueued.objects import holder_of
+from sidecar.proxy.unqueued.objects import backend_holding
 from sidecar.record import Estimate
 
 
@@ -47,12 +47,10 @@ class Intake:
         tracker: Tracker,
     ) -> None:
         self._dispatcher, self._fleet, self._authenticator = dispatcher, fleet, authenticator
-        self._budget, self._retry_budget, self._batcher, self._tracker = (
-            budget,
-            retry_budget,
-            batcher,
-            tracker,
-        )
+        self._budget = budget
+        self._retry_budget = retry_budget
+        self._batcher = batcher
+        self._tracker = tracker
         self._loop = asyncio.get_running_loop()
 
     def configure(self, settings: Settings) -> None:
@@ -83,9 +81,10 @@ class Intake:
         if codec.only_unloads(body):
             request.unloads = work.prompt.model
             return False
-        if references(head.method, head.path, body):
-            holder = await holder_of(Call(exchange, caller, job.holders, self._fleet, self._budget), body)
-            job.only_on = frozenset({holder.name}) if holder else None
+        if named := references(head.method, head.path, body):
+            call = Call(exchange, caller, job.holders, self._fleet, self._budget)
+            backend = await backend_holding(call, named)
+            job.only_on = frozenset({backend.name}) if backend else None
         if collection := made_in(head.path, body):
             request.stored_as = collection, caller.owner_mark if caller.keyed else ""
         if caller.unnamed_delegate:
@@ -131,11 +130,9 @@ class Intake:
             request.body.count_against(holders_with_class(job))
         job.model, job.streams = work.prompt.model, codec.streams(body)
         job.session = self._authenticator.session(exchange.head, job.tenant, work)
-        job.prompt_tokens, job.answers, job.body_bytes = (
-            work.prompt_tokens,
-            work.answers,
-            len(request.body.raw),
-        )
+        job.prompt_tokens = work.prompt_tokens
+        job.answers = work.answers
+        job.body_bytes = len(request.body.raw)
         job.length = default_length(work.prompt.token_limit)
         salt = cache_salt(caller.cache_scope, body) if caller.keyed else None
         self._describe_for_routing(request, work, body, salt)

@@ -22,7 +22,7 @@ _PROMPT_FIELDS = frozenset(
     {"messages", "input", "content_parts", "query", "queries", "documents", "items"}
     | {"text_1", "text_2", "data_1", "data_2"}
 )
-_MAX_NAME_CHARS = 128
+MAX_NAME_CHARS = 128  # of a tenant, whether a header or the body names it
 
 
 @functools.lru_cache(maxsize=1024)
@@ -33,7 +33,7 @@ def digest(*names: str) -> str:
 
 def named_user(fields: Json) -> str:
     user = fields.get("user") or section(fields, "metadata").get("user_id")
-    return user[:_MAX_NAME_CHARS] if isinstance(user, str) else ""
+    return user[:MAX_NAME_CHARS] if isinstance(user, str) else ""
 
 
 def cache_salt(cache_scope: str, fields: Json) -> str:

@@ -48,17 +48,13 @@ class Pauser:
             or self.attempt is None
         ):
             return Served(0, 0, whole=False)
-        prefill_s, decode_s = (
-            first_token_s - job.state.started_s,
-            asyncio.get_running_loop().time() - first_token_s,
-        )
+        prefill_s = first_token_s - job.state.started_s
+        decode_s = asyncio.get_running_loop().time() - first_token_s
         earlier_tokens = continuation.earlier_tokens
         continuation.cut(decode_s)
         await request.resumer.count_on(self.attempt.backend, continuation)
-        prompt_tokens, output_tokens = (
-            job.prompt_tokens + earlier_tokens,
-            continuation.tokens - earlier_tokens,
-        )
+        prompt_tokens = job.prompt_tokens + earlier_tokens
+        output_tokens = continuation.tokens - earlier_tokens
         return Served(prompt_tokens, output_tokens, prefill_s, decode_s, whole=False)
 
     async def _stop(self, how: Interruption) -> None:

@@ -45,10 +45,8 @@ def _metered(request: Request, now_s: float, *, whole: bool) -> Charge:
         forecast = job.expected_tokens, job.expected_tokens
         return Charge(Served(prompt_tokens, 0, whole=False, uncounted_tokens=forecast), estimated=True)
     if usage.of_one_answer and job.answers > 1:
-        prompt_tokens, output_tokens = (
-            max(prompt_tokens, job.prompt_tokens),
-            (output_tokens or 0) * job.answers,
-        )
+        prompt_tokens = max(prompt_tokens, job.prompt_tokens)
+        output_tokens = (output_tokens or 0) * job.answers
         return Charge(Served(prompt_tokens, output_tokens, whole=False), estimated=True, capped=usage.capped)
     if output_tokens is None:
         output_tokens = request.response.closed_at_tokens or meter.estimated_tokens(complete=whole) or None

@@ -2,12 +2,12 @@
 
 import asyncio
 import contextlib
+from collections.abc import Sequence
 from http import HTTPStatus
 
 from sidecar.fleet.backend import Backend
 from sidecar.http.messages import HttpError
-from sidecar.protocols import Json
-from sidecar.protocols.objects import RUNNING, Reference, references
+from sidecar.protocols.objects import RUNNING, Reference
 from sidecar.protocols.reading import json_object, section
 from sidecar.proxy.isolation import OWNER_FIELD
 from sidecar.proxy.unqueued.answer import Answer
@@ -17,10 +17,10 @@ _SEARCH_S = 5.0
 _CANNOT_SAY = frozenset({429, 500, 502, 503, 504})
 
 
-async def holder_of(call: Call, body: Json) -> Backend | None:
-    """None if the request names no object that a backend is known to hold. Raises HttpError."""
-    affinity = [await _locate(call, each) for each in references(call.head.method, call.head.path, body)]
-    return next(filter(None, affinity), None)
+async def backend_holding(call: Call, named: Sequence[Reference]) -> Backend | None:
+    """None if no backend is known to hold any of them. Raises HttpError."""
+    backends = [await _locate(call, each) for each in named]
+    return next(filter(None, backends), None)
 
 
 async def _locate(call: Call, reference: Reference) -> Backend | None:

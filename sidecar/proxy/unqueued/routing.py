@@ -6,13 +6,14 @@ from urllib.parse import parse_qs
 
 from sidecar.fleet.backend import Backend
 from sidecar.protocols import Json, Route
+from sidecar.protocols.objects import references
 from sidecar.protocols.reading import json_object, section
 from sidecar.protocols.routes import STEERING_PATH
 from sidecar.proxy.unqueued import harmless, listings, lora
 from sidecar.proxy.unqueued.answer import Answer
 from sidecar.proxy.unqueued.broadcast import broadcast
 from sidecar.proxy.unqueued.call import Call
-from sidecar.proxy.unqueued.objects import holder_of
+from sidecar.proxy.unqueued.objects import backend_holding
 
 _BLOBS, _MODELS = "/api/blobs/", "/v1/models/"
 _UPLOADS = "(uploads)"  # one backend for all blobs, since a model is created from several
@@ -33,8 +34,8 @@ async def answer(call: Call, route: Route) -> None:
     names_a_model = route.takes_json or (path in _NAMES_A_MODEL and method in (b"POST", b"DELETE"))
     reads_body = names_a_model and (several or call.caller.keyed)
     body = await call.read(call.caller.isolation(path, route)) if reads_body else {}
-    if holder := await holder_of(call, body):
-        return await call.forward([holder])
+    if backend := await backend_holding(call, references(method, path, body)):
+        return await call.forward([backend])
     if restricted and path in (harmless.PROPS_PATH, *listings.PATHS):
         harmless.disarm_query(call.head)
     if method == b"GET" and path in listings.PATHS and (several or restricted):
