@@ -1,7 +1,7 @@
-"""Real Ollama, llama-server, vLLM, Prometheus, Redis and `headway serve` as context managers.
+"""Real LLM servers, Prometheus, Redis and `headway serve` as context managers.
 
 Each takes a free loopback port, computes on one thread and writes only to a temporary folder.
-`make servers` installs Prometheus, Redis, the first two engines and these models:
+`make servers` installs all but vLLM, and these models:
 
 - `smol`: SmolLM2-135M-Instruct, with a template that leaves the last turn open
 - `base`: the same weights, with a template that closes it
@@ -9,7 +9,7 @@ Each takes a free loopback port, computes on one thread and writes only to a tem
 - `embed`: all-MiniLM-L6-v2
 """
 
-from testbed.servers.engines import LlamaServer, Ollama, Vllm
+from testbed.servers.engines import LlamaCppPython, LlamaServer, Ollama, Vllm
 from testbed.servers.headway import Headway
 from testbed.servers.installation import (
     CLUSTER_TOOLS_NOT_INSTALLED,
@@ -52,6 +52,7 @@ __all__ = [
     "REDIS_SERVER",
     "VLLM_DIR",
     "Headway",
+    "LlamaCppPython",
     "LlamaServer",
     "Ollama",
     "Prometheus",

@@ -8,7 +8,7 @@ from typing import Literal
 
 import httpx
 
-from testbed.servers.installation import LLAMA_SERVER, MODELS_DIR, OLLAMA, VLLM_DIR
+from testbed.servers.installation import LLAMA_CPP_PYTHON, LLAMA_SERVER, MODELS_DIR, OLLAMA, VLLM_DIR
 from testbed.servers.process import Server
 from testbed.servers.scraping import sample_values
 
@@ -91,6 +91,29 @@ class LlamaServer(Server):
 
     def _ready_url(self) -> str:
         return f"{self.url}/health"
+
+
+class LlamaCppPython(Server):
+    """Serves `smol`, one request at a time. If `interrupts`, its default, another request ends a stream."""
+
+    def __init__(self, *, interrupts: bool = True) -> None:
+        super().__init__()
+        self._interrupts = interrupts
+
+    def _command(self) -> list[str]:
+        return [
+            *(str(LLAMA_CPP_PYTHON), "-m", "llama_cpp.server"),
+            *("--model", str(MODELS_DIR / "smol.gguf"), "--model_alias", "smol", "--chat_format", "chatml"),
+            *("--host", "127.0.0.1", "--port", str(self.port), "--n_threads", "1", "--n_threads_batch", "1"),
+            *("--n_ctx", "4096", "--verbose", "false", "--interrupt_requests", str(self._interrupts)),
+        ]
+
+    def _environment(self) -> dict[str, str]:
+        # These override its flags, and some shells set HOST.
+        return {"HOST": "127.0.0.1", "PORT": str(self.port)}
+
+    def _ready_url(self) -> str:
+        return f"{self.url}/v1/models"
 
 
 class Vllm(Server):

@@ -13,6 +13,7 @@ INSTALL_DIR = Path(os.environ.get("REAL_SERVERS_DIR") or _CACHE_HOME / "headway"
 MODELS_DIR = INSTALL_DIR / "models"
 OLLAMA = INSTALL_DIR / "ollama" / "env" / "bin" / "ollama"
 LLAMA_SERVER = INSTALL_DIR / "llama.cpp" / "env" / "bin" / "llama-server"
+LLAMA_CPP_PYTHON = INSTALL_DIR / "llama-cpp-python" / "env" / "bin" / "python"
 PROMETHEUS = INSTALL_DIR / "prometheus" / "usr" / "bin" / "prometheus"
 PROMTOOL = PROMETHEUS.with_name("promtool")
 REDIS_SERVER = INSTALL_DIR / "redis" / "env" / "bin" / "redis-server"
@@ -22,12 +23,12 @@ HELM = INSTALL_DIR / "helm" / "env" / "bin" / "helm"
 KUSTOMIZE = INSTALL_DIR / "kustomize" / "env" / "bin" / "kustomize"
 VLLM_DIR = INSTALL_DIR / "vllm"  # written by .ci/install-vllm
 
-NOT_INSTALLED = "needs real Ollama, llama.cpp and Prometheus: run `make servers`"
+NOT_INSTALLED = "needs real Ollama, llama.cpp, llama-cpp-python and Prometheus: run `make servers`"
 CLUSTER_TOOLS_NOT_INSTALLED = "needs real Redis and Kubernetes tools: run `make servers`"
 
 
 def are_installed() -> bool:
-    parts = ("ollama", "llama.cpp", "models", "prometheus")
+    parts = ("ollama", "llama.cpp", "llama-cpp-python", "models", "prometheus")
     return all((INSTALL_DIR / part / ".installed").exists() for part in parts)
 
 
