@@ -1,6 +1,5 @@
 """Answers are paused and resumed on real servers, and the official clients notice nothing."""
 
-import contextlib
 import json
 import subprocess
 import sys
@@ -14,7 +13,7 @@ import pytest
 from testbed.pausing import ESSAY, QUESTION
 from testbed.servers import Headway, LlamaServer, Ollama
 
-# Nothing is paused to save under a second, so each answer lasts about four even on a fast, idle core.
+# Enough tokens that most are still to come when the question arrives.
 LIMITS = {"on_ollama": 400, "on_llama": 120}
 # Each emoji is several tokens in one frame, so counting frames would get the usage and the limit wrong.
 EMOJI = [
@@ -29,25 +28,33 @@ THINKING_TEMPLATE = """
 {%- if add_generation_prompt %}{{ '<|im_start|>assistant\\n<think>' }}{% endif %}"""
 
 
-@contextlib.contextmanager
 def pausing(server):
+    """Each test needs a new one, which takes every engine to write 40 tokens a second.
+
+    One that has timed an answer knows the real speed, and pauses nothing to save under a second.
+    """
     flags = ["--slots", "1", "--predictor", "testbed.pausing:AlwaysLong"]
     config = {"classes": {"batch": {"pause_despite": ["greedy", "thinking"]}}}
     environment = {"PYTHONPATH": str(Path(__file__).parents[2])}
-    with server, Headway(server.url, flags=flags, config=config, environment=environment) as headway:
-        yield server, headway
+    return Headway(server.url, flags=flags, config=config, environment=environment)
 
 
 @pytest.fixture(scope="module")
-def on_ollama(real_servers):
-    with pausing(Ollama()) as pair:
-        yield pair
+def ollama_server(real_servers):
+    with Ollama() as server:
+        yield server
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture
+def on_ollama(ollama_server):
+    with pausing(ollama_server) as headway:
+        yield ollama_server, headway
+
+
+@pytest.fixture
 def on_llama(real_servers):
-    with pausing(LlamaServer()) as pair:
-        yield pair
+    with LlamaServer() as server, pausing(server) as headway:
+        yield server, headway
 
 
 def interrupted(stream, headway, model="smol", **options):
@@ -163,7 +170,7 @@ def test_a_context_about_to_overflow_is_not_paused_and_doctor_says_so(on_ollama)
     ("flags", "unpausable"), [(["--no-prefill-assistant"], "template"), (["--ctx-size", "256"], "context")]
 )
 def test_llama_server_that_cannot_resume_is_not_paused(real_servers, flags, unpausable):
-    with pausing(LlamaServer(flags=flags)) as (server, headway):
+    with LlamaServer(flags=flags) as server, pausing(server) as headway:
         openai_chunks(headway, "long", [{"role": "user", "content": ESSAY[0]["content"] * 6}])
         record = headway.record("long")
         assert (record["pauses"], record["unpausable"]) == (0, unpausable)
@@ -173,7 +180,8 @@ def test_llama_server_that_cannot_resume_is_not_paused(real_servers, flags, unpa
 
 
 def test_llama_server_resumes_inside_thinking(real_servers):
-    with pausing(LlamaServer(flags=["--jinja", "--chat-template", THINKING_TEMPLATE])) as (_, headway):
+    flags = ["--jinja", "--chat-template", THINKING_TEMPLATE]
+    with LlamaServer(flags=flags) as server, pausing(server) as headway:
         deltas = [chunk.choices[0].delta for chunk in openai_chunks(headway, "thinks") if chunk.choices]
         thinking = "".join(getattr(delta, "reasoning_content", None) or "" for delta in deltas)
         assert headway.record("thinks")["pauses"] == 1
