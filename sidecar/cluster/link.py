@@ -18,6 +18,7 @@ from redis.exceptions import (
     RedisError,
     ResponseError,
 )
+from redis.exceptions import ConnectionError as RedisConnectionError
 from redis.exceptions import TimeoutError as RedisTimeoutError
 
 from sidecar.http.client import describe_failure
@@ -85,8 +86,10 @@ class Link:
         reason = str(error).replace(password, "***") if password else str(error)
         if "unknown command" in reason:  # Redis quotes its arguments, cut short, and the password may be one
             reason = "unknown command"
-        what = "refused a command" if isinstance(error, ResponseError) else "failed"
-        return f"{what} ({printable(reason[:_MAX_REASON_CHARS])})"
+        reason = printable(reason[:_MAX_REASON_CHARS])
+        if type(error) is RedisConnectionError:  # it hung up; the subclasses are refusals by a live server
+            return f"is unreachable ({reason})"
+        return f"refused a command ({reason})" if isinstance(error, ResponseError) else f"failed ({reason})"
 
     async def close(self) -> None:
         with contextlib.suppress(*FAILURES):

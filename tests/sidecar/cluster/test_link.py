@@ -1,5 +1,6 @@
 """Passwords, TLS, and what is kept in Redis."""
 
+import asyncio
 import logging
 
 import trustme
@@ -41,6 +42,17 @@ async def test_a_redis_that_quotes_the_password_back_does_not_get_it_logged(star
     proxy = await start(redis=server.url.replace("//", f"//:{PASSWORD}@"))
     assert proxy.headway.cluster.problem == "refused a command (unknown command)"
     assert PASSWORD not in caplog.text
+
+
+async def test_a_redis_that_hangs_up_is_unreachable_like_one_that_is_gone(start):
+    async def hang_up(reader, writer):
+        writer.write_eof()
+        await reader.read()  # closing with bytes unread would reset the connection
+        writer.close()
+
+    async with await asyncio.start_server(hang_up, "127.0.0.1", 0) as server:
+        proxy = await start(redis=f"redis://127.0.0.1:{server.sockets[0].getsockname()[1]}")
+        assert proxy.headway.cluster.problem.startswith("is unreachable")
 
 
 async def test_keys_are_prefixed_expire_share_a_slot_and_hold_no_secret(replicas, redis, backend):

@@ -66,7 +66,8 @@ async def test_without_redis_it_is_a_cluster_of_one_with_no_series(proxy):
 async def test_with_redis_gone_a_replica_shows_itself_and_says_why(start, real_servers):
     with Redis() as redis:
         _, proxy = await start(redis=redis.url), await start(redis=redis.url)
-    await eventually(lambda: proxy.headway.cluster.problem)
+    # While it shuts down, a call may time out.
+    await eventually(lambda: "unreachable" in (proxy.headway.cluster.problem or ""))
     view = await overview(proxy)
     assert (view["shared"], view["replica_count"], len(view["replicas"])) == (False, 2, 1)
     assert view["problem"].startswith("Redis is unreachable")
