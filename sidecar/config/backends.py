@@ -75,6 +75,10 @@ class BackendSettings(Section):
 
 class RetrySettings(Section):
     max_retries: NonNegativeInt = 2
-    """How many times one request may move to another backend after a failure."""
+    """How many times one request may move to another backend after a failure. With 0, none runs twice."""
     budget: float = Field(default=0.2, ge=0, le=1)
     """The limit on retries of requests that reached a backend, as a fraction of recent requests."""
+
+    @property
+    def are_on(self) -> bool:
+        return bool(self.max_retries and self.budget)

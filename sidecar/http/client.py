@@ -48,25 +48,31 @@ class Client:
         headers: Headers,
         body: bytes | AsyncIterator[bytes],
         receiver: ConnectedReceiver,
+        *,
+        may_run_twice: bool = False,
     ) -> None:
         """Returns when the response has ended. Cancelling it closes the connection. Raises UpstreamError.
 
         `headers` frame the body; a streamed one is chunked if they say so. Raises HttpError if we have no
         socket for it, which is no fault of the server's.
+
+        A server may close a kept-alive connection just as we send, and that cannot be told from one that
+        began the work and died. So only a request that can be sent again takes that risk.
         """
         first_line = b"%b %b%b HTTP/1.1" % (method, self._prefix, target)
         head = encode_head(first_line, [self._host_header, *headers])
-        # A streamed body cannot be sent twice, so it never risks a connection that may be stale.
-        if isinstance(body, bytes):
-            parts = (head, body) if len(body) > _MAX_COPIED_BYTES else (head + body,)
-            if connection := self._take_idle():
-                try:
-                    return await self._exchange(connection, method, parts, None, receiver)
-                except StaleConnection:
-                    pass
-            return await self._exchange(await self._connect(), method, parts, None, receiver)
-        pieces = _chunked(body) if (b"Transfer-Encoding", b"chunked") in headers else body
-        return await self._exchange(await self._connect(), method, (head,), pieces, receiver)
+        if not isinstance(body, bytes):
+            pieces = _chunked(body) if (b"Transfer-Encoding", b"chunked") in headers else body
+            return await self._exchange(await self._connect(once=True), method, (head,), pieces, receiver)
+        parts = (head, body) if len(body) > _MAX_COPIED_BYTES else (head + body,)
+        if may_run_twice and (connection := self._take_idle()):
+            try:
+                return await self._exchange(connection, method, parts, None, receiver)
+            except StaleConnection:
+                pass
+        return await self._exchange(
+            await self._connect(once=not may_run_twice), method, parts, None, receiver
+        )
 
     def close(self) -> None:
         while connection := self._take_idle():
@@ -89,7 +95,7 @@ class Client:
         finally:
             del response  # its error holds this frame, and that cycle would keep the body
             receiver.on_connection(None)
-            if connection.reusable and rest is None:
+            if connection.reusable and not connection.is_for_one_request:
                 self._idle[connection] = None
                 connection.rest(self.limits.idle_s)
             else:
@@ -102,7 +108,7 @@ class Client:
                 return connection
         return None
 
-    async def _connect(self) -> UpstreamConnection:
+    async def _connect(self, *, once: bool) -> UpstreamConnection:
         try:
             async with asyncio.timeout(self.limits.connect_timeout_s):
                 _, connection = await asyncio.get_running_loop().create_connection(
@@ -120,6 +126,8 @@ class Client:
             if is_for_lack_of_files(error):
                 raise too_many_connections() from None
             raise Unreachable(f"is unreachable ({describe_failure(error)})") from None
+        if once:
+            connection.use_once()
         return connection
 
 

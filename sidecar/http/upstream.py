@@ -1,7 +1,10 @@
 """The side that faces a server: one connection, carrying one request at a time."""
 
 import asyncio
+import contextlib
 import math
+import socket
+import struct
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol, cast
@@ -12,6 +15,7 @@ from sidecar.http.messages import Headers, ResponseHead, has_body
 from sidecar.http.watchdog import Watchdog
 
 _MAX_FRAMING_BYTES = 2**18  # in a row: heads, chunk extensions or trailers
+_RESET_ON_CLOSE = struct.pack("ii", 1, 0)  # SO_LINGER
 _NOT_HTTP = "sent something that is not HTTP"
 
 
@@ -26,7 +30,7 @@ class Unreachable(UpstreamError):
 
 
 class StaleConnection(UpstreamError):
-    """A kept-alive connection closed without a byte in reply: the server had given up on it."""
+    """A kept-alive connection closed without a byte in reply: the server may have given up on it."""
 
 
 class UpstreamTimeout(UpstreamError):
@@ -61,7 +65,7 @@ class UpstreamLimits:
 
 class UpstreamConnection(asyncio.Protocol):
     def __init__(self, base_url: bytes, on_idle_close: Callable[["UpstreamConnection"], None]) -> None:
-        self.reusable = False
+        self.reusable = self.is_for_one_request = False
         self._base_url = base_url
         self._on_idle_close = on_idle_close
         self._loop = asyncio.get_running_loop()
@@ -72,6 +76,14 @@ class UpstreamConnection(asyncio.Protocol):
         self._done: asyncio.Future[None] | None = None
         self._requests = 0
         self._paused = False
+
+    def use_once(self) -> None:
+        """It will end with a reset. Hundreds a second that ended in TIME_WAIT would use up our ports."""
+        self.is_for_one_request = True
+        if not self._transport.is_closing():
+            with contextlib.suppress(OSError):
+                own = self._transport.get_extra_info("socket")
+                own.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _RESET_ON_CLOSE)
 
     def begin(self, method: bytes, receiver: Receiver, limits: UpstreamLimits) -> asyncio.Future[None]:
         """The future ends with the response, or with an UpstreamError."""

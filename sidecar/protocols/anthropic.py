@@ -27,6 +27,13 @@ class Anthropic(Codec):
     limit_fields = ("max_tokens",)
     envelope_frames = 5
 
+    def has_an_effect(self, body: Json) -> bool:
+        """The server may itself run a tool that has a type of its own."""
+        tools = listed if isinstance(listed := body.get("tools"), list) else ()
+        return bool(body.get("mcp_servers")) or any(
+            isinstance(tool, dict) and tool.get("type") not in (None, "custom") for tool in tools
+        )
+
     def is_preamble(self, event: Json) -> bool:
         return event.get("type") in ("message_start", "ping")
 

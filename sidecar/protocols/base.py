@@ -88,9 +88,9 @@ class Codec(ABC):
     def answers_in_sse(self, body: Json) -> bool:
         return self.streams(body)
 
-    def is_repeatable(self, body: Json) -> bool:
-        """Whether sending it twice does no more than compute an answer twice."""
-        return True
+    def has_an_effect(self, body: Json) -> bool:
+        """Whether the server may do more for it than compute an answer."""
+        return False
 
     def reply_id(self, sample: bytes) -> str | None:
         """The id by which a later request may name this reply."""

@@ -28,6 +28,9 @@ class OpenAI(Codec):
     limit_fields: tuple[str, ...] = ("max_tokens", "max_completion_tokens", "n_predict")
     envelope_frames = 2
 
+    def has_an_effect(self, body: Json) -> bool:
+        return bool(body.get("store"))
+
     def is_preamble(self, event: Json) -> bool:
         return "prompt_progress" in event or only_names_role(event)
 

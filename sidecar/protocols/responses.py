@@ -20,9 +20,9 @@ class Responses(OpenAI):
     limit_fields = ("max_output_tokens",)
     envelope_frames = 8
 
-    def is_repeatable(self, body: Json) -> bool:
-        """The server may run this API's tools itself."""
-        return not (body.get("tools") or body.get("background"))
+    def has_an_effect(self, body: Json) -> bool:
+        """The server stores a response unless it is told not to, and may run this API's tools itself."""
+        return body.get("store") is not False or any(map(body.get, ("tools", "background", "conversation")))
 
     def reply_id(self, sample: bytes) -> str | None:
         return match[1].decode() if (match := _ID.search(sample)) else None

@@ -24,8 +24,8 @@ class Unknown(OpenAI):
     """
     answers_in_text = False
 
-    def is_repeatable(self, body: Json) -> bool:
-        return False
+    def has_an_effect(self, body: Json) -> bool:
+        return True
 
     def answers_in_sse(self, body: Json) -> bool:
         return False

@@ -1,7 +1,7 @@
 """One sending of a request to one backend. Its response reaches the client in whole frames, metered."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable, Set
+from collections.abc import Callable, Set
 from http import HTTPStatus
 
 from policies.job import Outcome
@@ -46,10 +46,11 @@ class Attempt(Pipe):
         self._refusal: bytearray | None = None  # the body of a backend's error that came after our 200
         self._frames_came: asyncio.Future[None] | None = None
 
-    async def send(self, headers: Headers, body: bytes | AsyncIterator[bytes]) -> Outcome:
+    async def send(self, headers: Headers, body: bytes) -> Outcome:
         """Raises Interrupted or UpstreamError."""
         head = self.exchange.head
-        await self.backend.client.request(head.method, head.target, headers, body, self)
+        again = self.request.may_run_twice and not self.receives_kv  # a handoff is good for one sending
+        await self.backend.client.request(head.method, head.target, headers, body, self, may_run_twice=again)
         self.backend.answered()
         return self._finish()
 

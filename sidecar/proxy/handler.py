@@ -19,6 +19,7 @@ from sidecar.proxy.cors import Cors
 from sidecar.proxy.drain import Drain
 from sidecar.proxy.errors import send_error
 from sidecar.proxy.holders import holders_of
+from sidecar.proxy.repeats import may_run_twice
 from sidecar.proxy.runner import Runner
 from sidecar.proxy.tracking import Tracker
 from sidecar.proxy.unqueued import routing
@@ -57,6 +58,7 @@ class Handler:
         self._drain = drain
 
     def configure(self, settings: Settings) -> None:
+        self._retries = settings.retries
         self._host_guard = (
             HostGuard(settings.allowed_hosts) if settings.guards_hosts(settings.listen) else None
         )
@@ -91,7 +93,9 @@ class Handler:
             return self._runner.run(exchange, route)
         caller = self._authenticator.admit(head, exchange.peer, route)
         holders = holders_of(self._authenticator, caller, exchange.peer)
-        return self._pass_through(Call(exchange, caller, holders, self._fleet, self._budget), route)
+        again = may_run_twice(self._retries, head, route, {})
+        call = Call(exchange, caller, holders, self._fleet, self._budget, may_run_twice=again)
+        return self._pass_through(call, route)
 
     async def _pass_through(self, call: Call, route: Route) -> None:
         try:

@@ -27,6 +27,7 @@ from sidecar.proxy.holders import holders_of
 from sidecar.proxy.isolation import cache_salt
 from sidecar.proxy.lifecycle import Event
 from sidecar.proxy.outgoing import Outgoing
+from sidecar.proxy.repeats import may_run_twice
 from sidecar.proxy.request import Request
 from sidecar.proxy.retry import RetryBudget
 from sidecar.proxy.tracking import Tracker
@@ -56,6 +57,7 @@ class Intake:
     def configure(self, settings: Settings) -> None:
         self._classifier = Classifier(settings.rules, keyed=self._authenticator.keyed)
         self._classes, self._ping_interval_s = settings.classes, settings.queue.ping_interval_s
+        self._retries = settings.retries
         self._engine_sorts = any(each.priority != "none" for each in settings.backends)  # so it needs sizes
 
     def begin(self, exchange: Exchange, route: Route) -> Request:
@@ -137,7 +139,7 @@ class Intake:
         salt = cache_salt(caller.cache_scope, body) if caller.keyed else None
         self._describe_for_routing(request, work, body, salt)
         request.outgoing = Outgoing(exchange.head, request.body, body, salt)
-        request.is_repeatable = codec.is_repeatable(body)
+        request.may_run_twice = may_run_twice(self._retries, exchange.head, request.route, body)
         preempts = self._dispatcher.view.preempts
         if preempts or len(self._fleet.backends) > 1:
             tolerated = getattr(self._classes, job.service_class).pause_despite

@@ -49,7 +49,7 @@ def upstream_headers(head: RequestHead, body_bytes: int | None, backend: Backend
 
 
 async def pass_through(
-    exchange: Exchange, backend: Backend, body: bytes | None = None
+    exchange: Exchange, backend: Backend, body: bytes | None = None, *, may_run_twice: bool = False
 ) -> ResponseHead | None:
     """`body` is given if it has been read already. Raises UpstreamError."""
     head = exchange.head
@@ -57,7 +57,10 @@ async def pass_through(
         body = await exchange.read()
     headers = upstream_headers(head, head.content_length if body is None else len(body), backend)
     content = _pieces(exchange) if body is None else body
-    await backend.client.request(head.method, head.target, headers, content, pipe := Pipe(exchange))
+    pipe = Pipe(exchange)
+    await backend.client.request(
+        head.method, head.target, headers, content, pipe, may_run_twice=may_run_twice
+    )
     exchange.end()
     return pipe.forwarded_head
 

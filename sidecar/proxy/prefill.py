@@ -78,7 +78,9 @@ class Prefiller:
         try:
             async with asyncio.timeout(allowed_s) as timeout:
                 reply = _Collector(_MAX_REPLY_BYTES + _REPLY_BYTES_PER_REQUEST_BYTE * len(content), timeout)
-                await backend.client.request(head.method, head.target, headers, content, reply)
+                await backend.client.request(
+                    head.method, head.target, headers, content, reply, may_run_twice=request.may_run_twice
+                )
         except TimeoutError:
             late = (
                 "stalled in its reply" if reply.status else f"did not read a prompt within {allowed_s:.3g} s"

@@ -36,7 +36,7 @@ class Request:
         self.owner = ""  # who may look it up
         self.stored_as: tuple[str, str] | None = None  # the collection that keeps its answer, and for whom
         self.unloads = ""  # the model, if that is all that it asks for
-        self.is_repeatable = False
+        self.may_run_twice = False
         self.estimate: Estimate | None = None
 
         # Written by the retry policy.
@@ -62,7 +62,7 @@ class Request:
         elif resumer.unpausable in _NEVER_STOPPED or self.lifecycle.is_committed:
             progress.interruption = Interruption.NONE
         else:
-            may_restart = self.is_repeatable and self.job.answers
+            may_restart = self.may_run_twice and self.job.answers
             progress.interruption = Interruption.RESTART if may_restart else Interruption.NONE
 
     def cancel(self) -> bool:

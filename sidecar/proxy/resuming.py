@@ -44,7 +44,7 @@ class Resumer:
         self._path, continuation = head.path, codec.continuation(head.path)
         if head.text(b"x-headway-preempt").lower() == "off":
             self.unpausable = Unpausable.OPTED_OUT
-        elif continuation is None:
+        elif continuation is None or codec.has_an_effect(body):
             self.unpausable = Unpausable.API
         elif not codec.streams(body):
             self.unpausable = Unpausable.NOT_STREAMED

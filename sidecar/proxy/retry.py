@@ -90,8 +90,9 @@ class RetryPolicy:
         committed, sent = request.lifecycle.is_committed, not isinstance(error, Unreachable | CannotResume)
         moves_to = error.moves_to if isinstance(error, Rejected) else frozenset()
         # The plain request shows whose fault a failed transfer was, unless the decoder itself seems down.
-        if receives_kv and sent and not committed:
-            moves_to = frozenset() if isinstance(error, Rejected) else self._another_decoder(request, backend)
+        refused = isinstance(error, Rejected)  # before its first token, so it has not run
+        if receives_kv and sent and not committed and (refused or request.may_run_twice):
+            moves_to = frozenset() if refused else self._another_decoder(request, backend)
             if not moves_to:
                 return Step.RESEND
         if request.doubted_transfer in request.suspects:  # the decoder fails without a transfer too
@@ -114,11 +115,7 @@ class RetryPolicy:
 
         Engines answer 500 to some bad requests, so it counts against one only if another does better.
         """
-        if (
-            status == HTTPStatus.INTERNAL_SERVER_ERROR
-            and self._settings.max_retries
-            and self._settings.budget
-        ):
+        if status == HTTPStatus.INTERNAL_SERVER_ERROR and self._settings.are_on:
             request.suspects.append(backend)
         else:
             self._fleet.report_status(backend, status)
@@ -167,6 +164,6 @@ class RetryPolicy:
             names &= job.only_on
         if request.lifecycle.is_committed:
             names = {name for name in names if request.resumer.could_go_on(current, backends[name])}
-        elif sent and not request.is_repeatable:
+        elif sent and not request.may_run_twice:
             return frozenset()
         return names if any(backends[name].can_answer for name in names) else frozenset()

@@ -3,7 +3,6 @@
 import asyncio
 import functools
 import logging
-from collections.abc import AsyncIterator
 
 from policies import events
 from policies.decisions import Decision, Refuse, Start, Stop
@@ -128,7 +127,7 @@ class Runner:
         if handoff:
             headers, body = request.outgoing.to_decode(backend, priority, handoff)
             attempt.receives_kv = True
-            outcome = await attempt.send(headers, _only_once(body))
+            outcome = await attempt.send(headers, body)
             if attempt.receives_kv:
                 self._prefiller.transferred(request)
         else:
@@ -178,8 +177,3 @@ def _on_decision(request: Request, pauser: Pauser, decision: Decision) -> None:
         pauser.stop(decision)
     elif not request.decision.done():  # else the client has just left, and the request is about to settle
         request.decision.set_result(decision)
-
-
-async def _only_once(body: bytes) -> AsyncIterator[bytes]:
-    """The client sends bytes again if a kept-alive connection closes on them, but never a stream."""
-    yield body

@@ -24,7 +24,14 @@ _NOT_ASKED = frozenset({b"accept-encoding", b"if-none-match", b"if-modified-sinc
 
 class Call:
     def __init__(
-        self, exchange: Exchange, caller: Caller, holders: Holders, fleet: Fleet, budget: BodyBudget
+        self,
+        exchange: Exchange,
+        caller: Caller,
+        holders: Holders,
+        fleet: Fleet,
+        budget: BodyBudget,
+        *,
+        may_run_twice: bool = False,
     ) -> None:
         self.exchange = exchange
         self.caller = caller
@@ -33,6 +40,7 @@ class Call:
         self.reached: list[Backend] = []
         self.response: ResponseHead | None = None  # the one that was forwarded
         self._holders = holders
+        self._may_run_twice = may_run_twice
         self._body = Body(budget)
         self._raw: bytes | None = None  # until it is read, the body is streamed
 
@@ -72,7 +80,9 @@ class Call:
         for backend in backends:
             self.reached = [backend]
             try:
-                self.response = await pass_through(self.exchange, backend, self._raw)
+                self.response = await pass_through(
+                    self.exchange, backend, self._raw, may_run_twice=self._may_run_twice
+                )
                 return
             except UpstreamError as error:
                 self._note(backend, error)
@@ -87,7 +97,12 @@ class Call:
         self.reached.append(backend)
         try:
             await backend.client.request(
-                method or self.head.method, target or self.head.target, headers, body, answer
+                method or self.head.method,
+                target or self.head.target,
+                headers,
+                body,
+                answer,
+                may_run_twice=self._may_run_twice,
             )
         except UpstreamError as error:
             self._note(backend, error)

@@ -72,7 +72,7 @@ async def check(data):
         assert work.prompt.token_limit is None or 1 <= work.prompt.token_limit <= 10**7
         assert all(isinstance(text, str) for turn in work.prompt.turns for text in turn)
         assert all(isinstance(engine.queue_key(work), QueueKey) for engine in _engines())
-        for question in (codec.streams, codec.only_unloads, codec.is_repeatable):
+        for question in (codec.streams, codec.only_unloads, codec.has_an_effect):
             assert isinstance(question(body), bool)
         assert all(isinstance(each.id, str) for each in references(b"POST", path, body))
         if may_split(path, body):

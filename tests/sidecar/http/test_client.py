@@ -25,7 +25,7 @@ def client_of(port):
 
 
 def post(client):
-    return asyncio.create_task(client.request(*EMPTY_POST, Discard()))
+    return asyncio.create_task(client.request(*EMPTY_POST, Discard(), may_run_twice=True))
 
 
 @pytest.mark.parametrize("run_loop", [asyncio.run, run])
@@ -81,14 +81,24 @@ async def test_a_request_that_the_server_worked_on_is_not_sent_again(kept_alive)
     assert backend.calls.empty()
 
 
+async def test_a_request_that_may_run_only_once_has_a_connection_to_itself(kept_alive):
+    backend, client = kept_alive
+    client.limits = replace(client.limits, idle_s=60)
+    request = asyncio.create_task(client.request(*EMPTY_POST, Discard()))
+    (call := await backend.next_call()).reply()
+    await request
+    await asyncio.wait_for(call.hung_up.wait(), 10)
+    assert call.connection == 2
+
+
 async def test_an_idle_timeout_does_not_end_the_request_that_took_the_connection(backend):
     client = client_of(backend.port)
     client.limits = replace(client.limits, idle_s=0.002)
 
     async def post_twice():
-        await client.request(*EMPTY_POST, Discard())
+        await client.request(*EMPTY_POST, Discard(), may_run_twice=True)
         time.sleep(0.01)  # the rest of a busy turn
-        await client.request(*EMPTY_POST, Discard())
+        await client.request(*EMPTY_POST, Discard(), may_run_twice=True)
 
     # Both go on in one turn, so the second write waits for its end, and the idle timeout is due by then.
     both = asyncio.gather(post_twice(), post_twice())

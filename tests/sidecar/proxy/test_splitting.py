@@ -232,12 +232,23 @@ DECODE_FAULTS = {
 @pytest.mark.parametrize("name", DECODE_FAULTS)
 async def test_a_lone_decoder_gets_the_plain_request_when_the_decode_attempt_fails(pools, name):
     timeouts = {"response_s": 0.3, "stall_s": 0.3} if "hangs" in name else {}
-    await pools.open(timeouts=timeouts, retries={"max_retries": 0})
+    await pools.open(timeouts=timeouts)
     await pools.ask()  # leaves a kept-alive connection, on which a request might be sent twice
     await pools.ask(n=2)
     pools.d.faults = [DECODE_FAULTS[name]]
     assert (await pools.ask()).split is SplitReason.PREFILL_FAILED
     assert (pools.p.attempts[1:], pools.d.attempts[2:]) == (["prefill"], ["decode", "plain"])
+
+
+@pytest.mark.parametrize(("name", "attempts"), [("dies", ["decode"]), ("errs at once", ["decode", "plain"])])
+@pytest.mark.parametrize(("max_retries", "store"), [(0, False), (2, True)])
+async def test_what_may_run_only_once_falls_back_only_if_the_decoder_refused_it(
+    pools, name, attempts, max_retries, store
+):
+    proxy = await pools.open(retries={"max_retries": max_retries})
+    pools.d.faults = [DECODE_FAULTS[name]]
+    await proxy.post(chat(stream=True, store=store))
+    assert (pools.p.attempts, pools.d.attempts) == (["prefill"], attempts)
 
 
 @pytest.mark.parametrize("stream", [True, False])
