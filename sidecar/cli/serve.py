@@ -18,7 +18,7 @@ from sidecar.logs import Log
 @proxy_options
 def command(**flags: Any) -> None:
     """Run the proxy. Flags beat HEADWAY_* variables, which beat the configuration file."""
-    footprint.limit_blas_threads()
+    footprint.prepare()
     settings = settings_from(flags)
     from sidecar.app import run  # imports NumPy
 

@@ -15,6 +15,7 @@ from predictor.bundle import Bundle
 from predictor.learning.accuracy import LiveAccuracy, Ranking
 from predictor.learning.observations import Ending, Observation, Observations
 from predictor.learning.promotion import Verdict
+from sidecar import footprint
 from sidecar.config import Settings
 from sidecar.forecasting.forecaster import Forecaster
 from sidecar.forecasting.learning.child import RetrainingFailed, retrain_in_child
@@ -179,6 +180,7 @@ class Learner:
             await asyncio.sleep(1)
             if self.retraining_is_due:
                 await _surviving(self.retrain)
+                footprint.release_free_memory()  # the pickles, and any model that retired or lost
                 await asyncio.sleep(rest_s)
                 rest_s = min(2 * rest_s, _LONGEST_REST_S)
 
