@@ -26,6 +26,10 @@ class Unhealthy(Exception):
     """The message continues "the backend ..."."""
 
 
+# A server that is there can still fail one question in these ways.
+UNANSWERED = (Unhealthy, httpx.ReadTimeout, httpx.ReadError, httpx.RemoteProtocolError)
+
+
 class Engine:
     """Other packages read these attributes and call these methods. None asks which engine it has."""
 
@@ -33,6 +37,9 @@ class Engine:
     newest_checked = ""  # the newest release that was run, or whose source was read; see docs/engines.md
 
     # What it can do.
+    takes_probes = False  # our own questions are known not to disturb its answers
+    listing_interrupts = False  # /v1/models can end anyone's answer, so `refresh` does not ask for it
+    stops_when_left = True  # closing a connection frees its slot, even before the answer has begun
     own_api: str | None = None  # the codec that only it understands, and whose requests therefore go to it
     own_queue: QueueKey | None = None  # likewise, a model queue that only it can serve
     resumes = False  # it can render a prompt, and goes on from an open assistant turn
@@ -60,6 +67,8 @@ class Engine:
         self.fixed_slots = slots
         self.found_slots: dict[QueueKey, int] = {}  # by its `slot_probe`
         self.version = ""
+        self.listing: Json | None = None  # its latest answer at /v1/models; empty if that was a refusal
+        self.wants_a_key = False  # for that
         self.model_list = ModelList()
         self.metrics_problem: str | None = None  # why `load` last gave None, as "its metrics ..."
         self._templates: Recent[Hashable, tuple[Unpausable | None, float]] = Recent()
@@ -67,11 +76,35 @@ class Engine:
         self.sleep = Sleep.AWAKE
 
     async def recognises(self) -> bool:
-        return True
+        """By routes of its own. The server may be of any kind, and busy, so never by /v1/models."""
+        return False
+
+    async def recognises_listing(self, generic: "Engine") -> bool:
+        """By what `generic` has read of the same server."""
+        return False
 
     async def refresh(self) -> None:
         """Checks health and reads what the server reports. Raises Unhealthy or httpx.HTTPError."""
-        self.model_list = read_model_list(await self.get("/v1/models"))
+        await self.refresh_listing()
+
+    async def refresh_listing(self) -> Json:
+        """A list that is slow, or that has never worked, is no sign of ill health if the server is there."""
+        try:
+            await self.read_listing()
+        except UNANSWERED as error:
+            if self.listing is not None and not isinstance(error, httpx.ReadTimeout):
+                raise
+            await self.ping()
+        return self.listing or {}
+
+    async def read_listing(self) -> None:
+        response = await self.http.get("/v1/models")
+        self.listing, self.wants_a_key = object_in(response), response.status_code == httpx.codes.UNAUTHORIZED
+        self.model_list = read_model_list(self.listing)
+
+    async def ping(self) -> None:
+        """Asks for nothing that involves a model."""
+        await self.get("/")
 
     async def load(self, answers: int = 0) -> Load | None:
         """Scrapes the engine's metrics. None if they are missing, garbled or stale. Never raises.
@@ -173,20 +206,21 @@ class Engine:
         return None
 
     async def get(self, path: str) -> Json:
-        """The JSON object at `path`, or an empty one: a server that refuses us is still up."""
-        response = await self.http.get(path)
-        if response.is_server_error and response.status_code != httpx.codes.NOT_IMPLEMENTED:
-            raise Unhealthy(f"answers {response.status_code}")
-        return _object_in(response)
+        return object_in(await self.http.get(path))
 
     async def post(self, path: str, body: Json) -> Json:
         headers = {"Content-Type": "application/json"}
         if not (content := as_json(body)):
             return {}
-        return _object_in(
-            await self.http.post(path, content=content, headers=headers, timeout=_POST_TIMEOUT_S)
-        )
+        return _json_of(await self.http.post(path, content=content, headers=headers, timeout=_POST_TIMEOUT_S))
 
 
-def _object_in(response: httpx.Response) -> Json:
+def object_in(response: httpx.Response) -> Json:
+    """Empty for a refusal, since a server that refuses us is still up. Raises Unhealthy."""
+    if response.is_server_error and response.status_code != httpx.codes.NOT_IMPLEMENTED:
+        raise Unhealthy(f"answers {response.status_code}")
+    return _json_of(response)
+
+
+def _json_of(response: httpx.Response) -> Json:
     return (json_object(response.content) if response.is_success else None) or {}

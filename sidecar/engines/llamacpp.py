@@ -9,8 +9,8 @@ from urllib.parse import urlencode
 import httpx
 
 from policies.endpoints.capacity import Capacity, Sleep
-from sidecar.engines.base import Engine, Unhealthy
-from sidecar.engines.model_list import entries_in, read_model_list
+from sidecar.engines.base import Engine, Unhealthy, object_in
+from sidecar.engines.model_list import entries_in
 from sidecar.engines.on_demand import AUTO_SLOTS, Size, llama_server_size, on_demand
 from sidecar.protocols.reading import Json, positive_count, section
 
@@ -18,6 +18,7 @@ from sidecar.protocols.reading import Json, positive_count, section
 class LlamaCpp(Engine):
     kind = "llama.cpp"
     newest_checked = "b9222"
+    takes_probes = True
     # With this header, an answer runs on after its client has left.
     withheld_headers = frozenset({b"x-conversation-id"})
     resumes = resumes_thinking = counts_without_a_slot = True
@@ -32,16 +33,15 @@ class LlamaCpp(Engine):
         self._reported: dict[str, tuple[object, Size]] = {}  # with the command line of that run
 
     async def recognises(self) -> bool:
-        return (await self.http.get("/health")).headers.get("server") == "llama.cpp" or (
-            "total_slots" in await self.get("/props")
-        )
+        # Not by /health, which makes SGLang generate a token.
+        response = await self.http.get("/props")
+        return response.headers.get("server") == "llama.cpp" or "total_slots" in object_in(response)
 
     async def refresh(self) -> None:
-        props, listing = await self.get("/props"), await self.get("/v1/models")
+        props, listing = await self.get("/props"), await self.refresh_listing()
         self.version, self._size = str(props.get("build_info", "")), _size_in(props)
         self.sleep = Sleep.UNTIL_ASKED if props.get("is_sleeping") is True else Sleep.AWAKE
         self._router = props if props.get("role") == "router" else {}
-        self.model_list = read_model_list(listing)
         await self._read_instances(entries_in(listing) if self._router else [])
 
     def capacity(self) -> Capacity:

@@ -24,6 +24,7 @@ _LLAMA_SERVER = re.compile(r"llama-server|/llama\.cpp:")  # the program, or its 
 class LlamaSwap(Engine):
     kind = "llama-swap"
     newest_checked = "v250"
+    takes_probes = True
     withheld_headers = LlamaCpp.withheld_headers  # for the llama-servers behind it
 
     def __init__(self, http: httpx.AsyncClient, slots: int | None) -> None:
@@ -31,12 +32,15 @@ class LlamaSwap(Engine):
         self._sizes: dict[str, Size] = {}  # by model, as of the last time that each ran
 
     async def recognises(self) -> bool:
-        return self.kind in read_model_list(await self.get("/v1/models")).owners
+        return isinstance((await self.get("/running")).get("running"), list)
+
+    async def recognises_listing(self, generic: Engine) -> bool:
+        return self.kind in generic.model_list.owners
 
     async def refresh(self) -> None:
         self.version = self.version or str((await self.get("/api/version")).get("version", ""))
-        entries = entries_in(await self.get("/v1/models"))
         running = (await self.get("/running")).get("running")
+        entries = entries_in(await self.refresh_listing())
         # Its aliases, and the entries that it may add for them, are one model with their target.
         named = [each | {"aliases": _about(each).get("aliases")} for each in entries if not _is_alias(each)]
         self.model_list = model_list = read_model_list({"data": named})

@@ -13,7 +13,6 @@ from prometheus_client.samples import Sample
 from policies.endpoints.capacity import Capacity, Load
 from sidecar.engines.base import Engine
 from sidecar.engines.metrics_parser import BadMetrics, Freshness, MetricsParser, fetch_page, total_of
-from sidecar.engines.model_list import read_model_list
 
 Samples = dict[str, list[Sample]]
 # The ranks that share one batch each report the whole of it.
@@ -38,7 +37,7 @@ class ScrapeTimings:
 
 
 class MeteredEngine(Engine, ABC):
-    has_metrics = reserves_limit = True
+    takes_probes = has_metrics = reserves_limit = True
     names: ClassVar[MetricNames]  # their prefix is `kind`
 
     def __init__(
@@ -52,11 +51,12 @@ class MeteredEngine(Engine, ABC):
         self._freshness = Freshness(self._timings.stale_after_s)
 
     async def recognises(self) -> bool:
-        if self.kind in read_model_list(await self.get("/v1/models")).owners:
-            return True
         with contextlib.suppress(BadMetrics):  # an API key does not guard these
             return bool(await self._scrape())
         return False
+
+    async def recognises_listing(self, generic: Engine) -> bool:
+        return self.kind in generic.model_list.owners
 
     async def refresh(self) -> None:
         await super().refresh()

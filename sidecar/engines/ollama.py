@@ -18,6 +18,7 @@ _CLOUD_QUEUE = QueueKey("(cloud)")
 class Ollama(Engine):
     kind = "ollama"
     newest_checked = "0.33.0"
+    takes_probes = True
     own_api = "ollama"
     own_queue = _CLOUD_QUEUE
     resumes = True  # but not inside thinking: its parser would take the rest of it for the answer

@@ -1,22 +1,24 @@
 """Every engine that Headway knows. To add one, subclass `Engine` in a new file and list it here."""
 
-from collections.abc import Collection
+from collections.abc import Awaitable, Callable, Collection
 
 import httpx
 
 from policies.queue_key import DEFAULT_QUEUE, QueueKey
-from sidecar.engines import llamacpp, llamaswap, ollama, sglang, vllm
-from sidecar.engines.base import Engine
+from sidecar.engines import llamacpp, llamacpp_python, llamaswap, ollama, sglang, vllm
+from sidecar.engines.base import UNANSWERED, Engine
 from sidecar.protocols import Work
 
-# Detection tries them in this order. llama-swap is first because it also answers Ollama's /api/version.
+# Detection tries them in this order. llama-swap precedes Ollama, whose /api/version it also answers.
 ENGINES: list[type[Engine]] = [
+    llamacpp_python.LlamaCppPython,
     llamaswap.LlamaSwap,
     ollama.Ollama,
     llamacpp.LlamaCpp,
     sglang.SGLang,
     vllm.Vllm,
 ]
+_MAX_TIMEOUTS = 2  # of one detection, since each question to a frozen server takes seconds
 
 
 def kinds() -> list[str]:
@@ -29,12 +31,33 @@ def engine_class(kind: str) -> type[Engine]:
     return next((engine for engine in ENGINES if engine.kind == kind), Engine)
 
 
-async def detect(http: httpx.AsyncClient, slots: int | None) -> Engine:
-    """Raises Unhealthy or httpx.HTTPError."""
-    for candidate in ENGINES:
-        if await (engine := candidate(http, slots)).recognises():
+async def detect(generic: Engine, read_listing: Callable[[], Awaitable[None]]) -> Engine:
+    """`generic` itself if the server is none of ours. Raises Unhealthy or httpx.HTTPError if it may yet be.
+
+    `read_listing` has `generic` list the models, once that is known not to be an engine which it interrupts.
+    """
+    failures: list[Exception] = []
+
+    async def says_yes(question: Awaitable[bool | None]) -> bool:
+        try:
+            return bool(await question)
+        except UNANSWERED as failure:
+            failures.append(failure)
+            if sum(isinstance(each, httpx.TimeoutException) for each in failures) >= _MAX_TIMEOUTS:
+                raise
+            return False
+
+    candidates = [each(generic.http, generic.fixed_slots) for each in ENGINES]
+    for engine in (each for each in candidates if each.listing_interrupts):
+        if await says_yes(engine.recognises()):
             return engine
-    return Engine(http, slots)
+    await says_yes(read_listing())
+    for engine in (each for each in candidates if not each.listing_interrupts):
+        if await says_yes(engine.recognises_listing(generic)) or await says_yes(engine.recognises()):
+            return engine
+    if failures:
+        raise failures[0]
+    return generic
 
 
 def queue_key_among(engines: Collection[Engine], work: Work) -> QueueKey:

@@ -6,6 +6,7 @@ import contextlib
 import httpx
 
 from policies.endpoints.capacity import Sleep
+from sidecar.engines.base import Engine
 from sidecar.engines.metered import MeteredEngine, MetricNames
 from sidecar.engines.metrics_parser import MetricsParser, total_of
 from sidecar.protocols import Json
@@ -59,12 +60,11 @@ class Vllm(MeteredEngine):
     _tells_of_sleep = True  # only in its development mode
     _gauge_says_asleep = False
 
-    async def recognises(self) -> bool:
-        if await super().recognises():
-            return True
+    async def recognises_listing(self, generic: Engine) -> bool:
         # With a key that we lack and no metrics, only /version is left to go by.
-        is_guarded = (await self.http.get("/v1/models")).status_code == httpx.codes.UNAUTHORIZED
-        return is_guarded and (await self.get("/version")).keys() == {"version"}
+        return await super().recognises_listing(generic) or (
+            generic.wants_a_key and (await self.get("/version")).keys() == {"version"}
+        )
 
     async def refresh(self) -> None:
         await self.get("/health")  # the web server can outlive the engine

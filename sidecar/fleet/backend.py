@@ -1,26 +1,30 @@
 """One server: how to reach it, what it is, and whether it is well."""
 
 import asyncio
+import contextlib
 import dataclasses
 import ssl
+from collections.abc import AsyncIterator
 
 import httpx
 
 from policies.endpoints.capacity import Capacity, Load, Role, Sleep
 from sidecar.config import BackendSettings, ConfigError
 from sidecar.config.settings import TimeoutSettings
-from sidecar.engines.base import Unhealthy
+from sidecar.engines.base import UNANSWERED, Engine, Unhealthy
+from sidecar.engines.model_list import read_model_list
 from sidecar.engines.registry import detect, engine_class
+from sidecar.fleet.health import Health
 from sidecar.fleet.outlier_detection import OutlierDetector
 from sidecar.fleet.timings import FleetTimings
+from sidecar.fleet.traffic import Busy, Traffic
 from sidecar.fleet.transport import AnswerTooLarge, BoundedTransport
-from sidecar.http.client import Client, describe_failure, is_for_lack_of_files
+from sidecar.http.client import Client, ConnectedReceiver, describe_failure, is_for_lack_of_files
+from sidecar.http.messages import Headers
 from sidecar.http.origin import Origin
 from sidecar.http.upstream import UpstreamLimits
 
-NOT_REACHED = "has not been reached yet"
 _PROBE_TIMEOUT_S = 5.0
-_STALL_MEMORY_S = 30.0
 _NEVER_FULL_SLOTS = 2**16
 
 
@@ -44,8 +48,11 @@ class Backend:
         self.drained = False  # by the admin API
         self.leaving = False  # no source lists it any more
         self.observe_only = False  # it is sent every request at once
-        self._fault: str | None = NOT_REACHED
+        self.is_sidecar = False  # an answer of its has come through another Headway
+        self.traffic = Traffic(timings.probe_lead_s)
+        self.health = Health()
         self.detected = settings.kind != "auto"
+        self.detection_rest_s = self._detect_at_s = 0.0
         tls = tls_context(name, settings)
         self.client = Client(self.origin, tls, _limits(timeouts), address)
         self.http = httpx.AsyncClient(
@@ -53,27 +60,33 @@ class Backend:
             transport=BoundedTransport(verify=tls or False),
             timeout=_PROBE_TIMEOUT_S,
             trust_env=False,
+            event_hooks={
+                "request": [self._send_to_address] if address else [],
+                "response": [self._note_reply],
+            },
         )
-        if address:
-            self.http.event_hooks = {"request": [self._send_to_address]}
-        self._stalled_until_s = 0.0
         self.engine = engine_class(settings.kind)(self.http, None)
         self.configure(settings, timeouts)
 
     @property
     def problem(self) -> str | None:
         """Why it should get no request. Continues "the backend ..."."""
-        return self._fault or self.outlier_detector.ejection
+        return self.health.fault or self.outlier_detector.ejection
 
     @property
     def is_up(self) -> bool:
         """It answers, though it may be ejected."""
-        return self._fault is None
+        return self.health.fault is None
 
     @property
     def can_answer(self) -> bool:
         """It is healthy, and would not hold a request until somebody woke it."""
         return self.problem is None and self.engine.sleep is not Sleep.UNTIL_WOKEN
+
+    @property
+    def may_be_asked(self) -> bool:
+        """A question of our own would disturb no answer."""
+        return self.engine.takes_probes or not self.traffic.in_flight
 
     @property
     def draining(self) -> bool:
@@ -107,12 +120,14 @@ class Backend:
             self.http.headers["Authorization"] = self.authorization.decode()
 
     def capacity(self) -> Capacity:
+        """Until it is detected, it is taken to be what it was before, or else a generic server."""
         capacity = self.engine.capacity()
-        if not self.detected:  # its models stay its own, or another would be asked to answer for them
-            models = capacity.models | capacity.installed
-            capacity = Capacity(self._slots or 1, models=models, adapters=capacity.adapters)
         return dataclasses.replace(
-            capacity, role=self.settings.role, healthy=self.problem is None, draining=self.draining
+            capacity,
+            adaptive=capacity.adaptive and not self.health.is_absent,  # it may come back with another limit
+            role=self.settings.role,
+            healthy=self.problem is None,
+            draining=self.draining,
         )
 
     def offered_capacity(self) -> Capacity:
@@ -132,49 +147,139 @@ class Backend:
             draining=capacity.draining,
         )
 
-    async def check(self) -> None:
-        """Probes the server and sets `problem`."""
+    async def request(
+        self,
+        method: bytes,
+        target: bytes,
+        headers: Headers,
+        body: bytes | AsyncIterator[bytes],
+        receiver: ConnectedReceiver,
+        *,
+        may_run_twice: bool = False,
+    ) -> None:
+        """`Client.request`, for whatever is sent on a client's behalf."""
+        with self.traffic:
+            if self.traffic.is_probing:
+                await self.traffic.let_probe_lead()
+            await self.client.request(method, target, headers, body, receiver, may_run_twice=may_run_twice)
+
+    async def check(self, *, has_peers: bool = False) -> None:
+        """Probes the server and sets `problem`. Only with peers must its models be known."""
         try:
             try:
-                await self._probe()
+                await self._probe(has_peers)
             except (httpx.RemoteProtocolError, httpx.ReadError):  # perhaps only an idle connection
-                await self._probe()
-        except (Unhealthy, AnswerTooLarge) as error:
-            self.failed(str(error))
-        except httpx.TimeoutException:
-            self._fault = f"did not answer a probe within {_PROBE_TIMEOUT_S:g} s"
-        except httpx.HTTPError as error:
-            if not is_for_lack_of_files(error):
-                self.failed(f"is unreachable ({describe_failure(error)})")
+                await self._probe(has_peers)
+        except Busy:
+            pass
+        except (Unhealthy, httpx.HTTPError) as error:
+            self._probe_failed(error)
         else:
-            if asyncio.get_running_loop().time() >= self._stalled_until_s:
-                self._fault = None
+            self.health.passed()
+            self.health.is_vouched_for &= not self.detected
+
+    def presume_up(self) -> None:
+        """While a check drags on. A gateway may hang on our questions and still serve its clients."""
+        if self.health.is_absent and self.health.has_replied and self._is_generic:
+            self.health.passed()
 
     def failed(self, problem: str) -> None:
-        self._fault = problem
-        self.engine.forget()
-        self.detected = self.settings.kind != "auto"
+        """It is unreachable."""
+        self.health.unreachable(problem)
+        self._forget()
 
-    def stalled(self, problem: str) -> None:
-        """A server can answer probes while its model hangs, so for a while only an answer clears this."""
-        self._fault = problem
-        self._stalled_until_s = asyncio.get_running_loop().time() + _STALL_MEMORY_S
-
-    def answered(self) -> None:
-        self._stalled_until_s = 0.0
+    def served(self, began_s: float) -> bool:
+        """A request has got tokens or a whole answer. True if that shows it to be up after all."""
+        if self.is_up and not self.engine.takes_probes:  # its traffic takes the place of probes
+            self.health.is_vouched_for = True
+        return self.health.recovers_by(began_s)
 
     async def close(self) -> None:
         self.client.close()
         await self.http.aclose()
 
-    async def _probe(self) -> None:
-        if self.detected:
-            await self.engine.refresh()
+    @property
+    def _is_generic(self) -> bool:
+        return self.engine.kind == Engine.kind
+
+    @property
+    def _is_serving(self) -> bool:
+        return self.health.is_vouched_for and not self.outlier_detector.strikes
+
+    def _forget(self) -> None:
+        self.engine.forget()
+        self.detected = self.settings.kind != "auto"
+
+    def _probe_failed(self, error: Unhealthy | httpx.HTTPError) -> None:
+        if is_for_lack_of_files(error) or (self._is_serving and isinstance(error, UNANSWERED)):
             return
-        engine = await detect(self.http, self._slots)
-        await engine.refresh()
+        if isinstance(error, httpx.TimeoutException):
+            self.health.unwell(f"did not answer a probe within {_PROBE_TIMEOUT_S:g} s")
+        elif isinstance(error, Unhealthy | AnswerTooLarge):
+            self.health.unwell(str(error))
+            self._forget()
+        else:
+            self.failed(f"is unreachable ({describe_failure(error)})")
+
+    async def _probe(self, has_peers: bool) -> None:
+        is_due = self.health.fault or asyncio.get_running_loop().time() >= self._detect_at_s
+        is_fresh = not self.detected and is_due and await self._detect()
+        engine = self.engine
+        lacks_models = has_peers and engine.listing_interrupts and engine.listing is None
+        if is_fresh and not lacks_models:
+            return
+        if (
+            self.health.fault and not self.may_be_asked
+        ):  # what it has in flight has yet to show that it is back
+            await engine.ping()
+            return
+        with self._lull():
+            await engine.refresh()
+            if lacks_models:
+                with contextlib.suppress(httpx.ReadTimeout):  # another client holds it
+                    await engine.read_listing()
+
+    async def _detect(self) -> bool:
+        """False if it cannot be told yet, and serves as a generic server meanwhile."""
+        generic = self.engine if self._is_generic else Engine(self.http, self._slots)
+        engine, was_busy = generic, False
+
+        async def read_listing() -> None:
+            nonlocal was_busy
+            try:
+                with self._lull():
+                    await generic.read_listing()
+            except Busy:
+                was_busy = True
+
+        try:
+            if (engine := await detect(generic, read_listing)) is not generic:
+                await engine.refresh()
+        except UNANSWERED:
+            could_be_generic = self._is_generic and engine is generic and self.health.has_replied
+            if not (could_be_generic or self._is_serving):
+                raise
+            return self._stay_generic(generic)
+        if was_busy and engine is generic:
+            return self._stay_generic(generic)
         engine.fixed_slots = self._slots  # a reload may have come meanwhile
-        self.engine, self.detected = engine, True
+        self.engine, self.detected, self.detection_rest_s, self._detect_at_s = engine, True, 0.0, 0.0
+        return True
+
+    def _stay_generic(self, generic: Engine) -> bool:
+        if not generic.models():  # its models stay its own, or another would be asked to answer for them
+            generic.model_list = read_model_list({"data": [{"id": name} for name in self.engine.models()]})
+        generic.fixed_slots, self.engine = self._slots, generic
+        rest_s = 2 * self.detection_rest_s or self.timings.unhealthy_probe_s
+        self.detection_rest_s = min(rest_s, self.timings.max_detection_rest_s)
+        self._detect_at_s = asyncio.get_running_loop().time() + self.detection_rest_s
+        return False
+
+    def _lull(self) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext() if self.engine.takes_probes else self.traffic.lull()
+
+    async def _note_reply(self, response: httpx.Response) -> None:
+        self.health.has_replied |= not response.is_server_error
 
     async def _send_to_address(self, request: httpx.Request) -> None:
         """`Host` has been set by now, and keeps the name."""

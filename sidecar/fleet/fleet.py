@@ -50,6 +50,14 @@ class Fleet:
         if not self.backends:
             raise HttpError(503, self.why_unready(), _EMPTY_RETRY_AFTER_S)
 
+    @property
+    def all_absent(self) -> bool:
+        return all(backend.health.is_absent for backend in self.backends.values())
+
+    async def look_for_backends(self) -> None:
+        """One that has only just come up is then detected in time to have its first burst ordered."""
+        await asyncio.gather(*(watcher.looked_for() for watcher in self._watchers.values()))
+
     def by_preference(self) -> list[Backend]:
         """For a request that does not queue. Raises HttpError if there is none."""
         self.require_a_backend()
@@ -124,9 +132,15 @@ class Fleet:
         else:
             backend.outlier_detector.failed()
             if isinstance(error, UpstreamTimeout):
-                backend.stalled(str(error))
+                backend.health.stalled(str(error))
         self._review(backend)
         self.check_soon(backend)
+
+    def served(self, backend: Backend, began_s: float) -> None:
+        """A request has got its first token, or a whole answer."""
+        if backend.served(began_s):
+            self._review(backend)
+            self.check_soon(backend)
 
     def answered(self, name: str, model: str) -> None:
         """A whole answer, with no error in it."""

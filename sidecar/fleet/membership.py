@@ -167,7 +167,7 @@ class Membership:
             return None
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(_FIRST_CHECK_S):
-                await backend.check()
+                await backend.check(has_peers=bool(self.backends))
         return backend
 
     def _install(self, backend: Backend) -> Watcher:

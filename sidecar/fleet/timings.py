@@ -7,6 +7,9 @@ from dataclasses import dataclass
 class FleetTimings:
     healthy_probe_s: float = 5.0  # between probes of a backend
     unhealthy_probe_s: float = 0.5
+    detection_s: float = 1.0  # before a server that is there gets requests, although its first check goes on
+    max_detection_rest_s: float = 60.0  # between tries to identify it
+    probe_lead_s: float = 0.25  # the head start of a probe that must not meet an answer
     busy_scrape_s: float = 0.25  # between scrapes of a working engine's metrics
     steady_metrics_s: float = 30.0  # an outage is over once the metrics have been good for this long
     first_ejection_s: float = 10.0

@@ -31,6 +31,8 @@ class Watcher:
         self._feed = LoadFeed(backend, dispatcher, self.publish)
         self._check_soon = asyncio.Event()
         self._next_check = asyncio.Event()  # set when a check that has yet to begin is over
+        self._is_checking = False
+        self._heard_enough = asyncio.Event()  # the latest check is over, or is taking too long to wait for
         self._answered: str | None = None  # a loading model that has given a whole answer
         self._published: Capacity | None = None
         self._logged_health: tuple[bool, bool] | None = None
@@ -59,6 +61,13 @@ class Watcher:
         """Does not wait long for a backend that is slow to answer."""
         self.check_soon()
         await wait_at_most(self._next_check, _FRESH_CHECK_S)
+
+    async def looked_for(self) -> None:
+        """Waits for the check that is under way, or else for a new one."""
+        if not self._is_checking:
+            self._heard_enough.clear()
+            self.check_soon()
+        await wait_at_most(self._heard_enough, 2 * self.backend.timings.detection_s)
 
     def dispatched(self) -> None:
         self._feed.wake()
@@ -110,7 +119,7 @@ class Watcher:
             self._check_soon.clear()
             checked, self._next_check = self._next_check, asyncio.Event()
             at_work, self._answered = self._answered or self._streaming_loader(), None
-            await backend.check()
+            await self._check()
             self._check_for_silence()
             self.follow_engine()
             self._publish()
@@ -120,13 +129,38 @@ class Watcher:
             self._log_health()
             self._on_check(backend)
             checked.set()
+            self._heard_enough.set()
             await wait_at_most(self._check_soon, self._interval_s())
+
+    async def _check(self) -> None:
+        loop, backend = asyncio.get_running_loop(), self.backend
+
+        timer: asyncio.TimerHandle
+
+        def stop_waiting() -> None:
+            nonlocal timer
+            backend.presume_up()
+            self.publish()
+            self._heard_enough.set()
+            timer = loop.call_later(backend.timings.detection_s, stop_waiting)
+
+        timer = loop.call_later(backend.timings.detection_s, stop_waiting)
+        self._is_checking = True
+        self._heard_enough.clear()
+        try:
+            await backend.check(has_peers=len(self._dispatcher.view.backends()) > 1)
+        finally:
+            self._is_checking = False
+            timer.cancel()
 
     def _interval_s(self) -> float:
         if self._is_loading:
             return _LOADING_INTERVAL_S
         if self.backend.problem:
             return self.backend.timings.unhealthy_probe_s
+        if not self.backend.detected:
+            rest_s = max(self.backend.detection_rest_s, self.backend.timings.unhealthy_probe_s)
+            return min(rest_s, self.backend.timings.healthy_probe_s)
         sleep = self.backend.engine.sleep
         may_wake = sleep is Sleep.UNTIL_WOKEN or (sleep and self._endpoint.running())
         return _ASLEEP_INTERVAL_S if may_wake else self.backend.timings.healthy_probe_s

@@ -50,8 +50,8 @@ class Attempt(Pipe):
         """Raises Interrupted or UpstreamError."""
         head = self.exchange.head
         again = self.request.may_run_twice and not self.receives_kv  # a handoff is good for one sending
-        await self.backend.client.request(head.method, head.target, headers, body, self, may_run_twice=again)
-        self.backend.answered()
+        await self.backend.request(head.method, head.target, headers, body, self, may_run_twice=again)
+        self.backend.health.answered()
         return self._finish()
 
     def interrupt(self) -> bool:
@@ -65,6 +65,8 @@ class Attempt(Pipe):
     def on_head(self, head: ResponseHead) -> None:
         """The head is held back for as long as another attempt could still give the answer."""
         self._head, self._meter = head, _meter_for(head, self.request.route.codec)
+        if b"x-headway-backend" in head.fields:
+            self.backend.is_sidecar = True
         if head.status >= HTTPStatus.BAD_REQUEST or (self.receives_kv and head.status != HTTPStatus.OK):
             self._ask_to_move(head.status, f"answered {head.status}")
         may_move = head.status == HTTPStatus.OK and not self._resumes

@@ -26,6 +26,10 @@ class Cors:
         """As a backend last answered a preflight from this request's origin."""
         return self._verdicts.get(head.fields.get(b"origin", b""), ([], 0.0))[0]
 
+    async def fresh_headers(self, head: RequestHead) -> Headers:
+        await self.refresh(head)
+        return self.headers(head)
+
     def note(self, head: RequestHead, preflight: ResponseHead) -> None:
         origin = head.fields.get(b"origin", b"")
         if 0 < len(origin) <= _MAX_ORIGIN_BYTES:
@@ -42,6 +46,6 @@ class Cors:
         with contextlib.suppress(HttpError, UpstreamError, TimeoutError):
             answer = Answer(self._fleet.by_preference()[0])
             async with asyncio.timeout(_PATIENCE_S):
-                await answer.backend.client.request(b"OPTIONS", b"/v1/chat/completions", headers, b"", answer)
+                await answer.backend.request(b"OPTIONS", b"/v1/chat/completions", headers, b"", answer)
             assert answer.head
             self.note(head, answer.head)

@@ -100,7 +100,7 @@ class Handler:
     async def _pass_through(self, call: Call, route: Route) -> None:
         try:
             with call.sheddable() if route.for_tenants else contextlib.nullcontext():
-                await routing.answer(call, route)
+                await routing.answer(call, route, self._cors.fresh_headers)
         finally:
             call.release()
         if call.head.is_preflight and call.response:

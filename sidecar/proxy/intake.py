@@ -91,6 +91,8 @@ class Intake:
             request.stored_as = collection, caller.owner_mark if caller.keyed else ""
         if caller.unnamed_delegate:
             caller, known_class = self._authenticator.named_by_body(caller, body), None
+        if self._fleet.all_absent:
+            await self._fleet.look_for_backends()
         self._describe(request, caller, known_class, work, body)
         await self._enqueue(request, work, on_decision)
         # A browser needs the backend's own CORS headers, which a ping would leave no room for.

@@ -58,9 +58,7 @@ async def pass_through(
     headers = upstream_headers(head, head.content_length if body is None else len(body), backend)
     content = _pieces(exchange) if body is None else body
     pipe = Pipe(exchange)
-    await backend.client.request(
-        head.method, head.target, headers, content, pipe, may_run_twice=may_run_twice
-    )
+    await backend.request(head.method, head.target, headers, content, pipe, may_run_twice=may_run_twice)
     exchange.end()
     return pipe.forwarded_head
 

@@ -78,7 +78,7 @@ class Prefiller:
         try:
             async with asyncio.timeout(allowed_s) as timeout:
                 reply = _Collector(_MAX_REPLY_BYTES + _REPLY_BYTES_PER_REQUEST_BYTE * len(content), timeout)
-                await backend.client.request(
+                await backend.request(
                     head.method, head.target, headers, content, reply, may_run_twice=request.may_run_twice
                 )
         except TimeoutError:
@@ -89,7 +89,7 @@ class Prefiller:
         except asyncio.CancelledError:
             backend.outlier_detector.abandoned(began_s, loop.time(), allowed_s)
             raise
-        backend.answered()
+        backend.health.answered()
         backend.outlier_detector.progressed()
         return reply
 

@@ -62,7 +62,9 @@ class Request:
         elif resumer.unpausable in _NEVER_STOPPED or self.lifecycle.is_committed:
             progress.interruption = Interruption.NONE
         else:
-            may_restart = self.may_run_twice and self.job.answers
+            may_restart = (
+                self.may_run_twice and self.job.answers and backend and backend.engine.stops_when_left
+            )
             progress.interruption = Interruption.RESTART if may_restart else Interruption.NONE
 
     def cancel(self) -> bool:

@@ -133,6 +133,7 @@ class Runner:
         else:
             outcome = await attempt.send(*request.outgoing.to(backend, priority, resumed))
         if outcome is Outcome.COMPLETED:
+            self._fleet.served(backend, request.job.state.started_s or 0.0)
             self._retry.blame_suspects(request)
         return outcome
 
@@ -168,6 +169,8 @@ class Runner:
     def _report_first_token(self, request: Request, started_by: asyncio.Future[Start | Refuse]) -> None:
         if started_by is request.decision and request.job.state.phase is Phase.RUNNING:
             self._dispatcher.send(events.FirstToken(request.job))
+            assert request.lifecycle.backend
+            self._fleet.served(request.lifecycle.backend, request.job.state.started_s or 0.0)
             if not request.failovers:  # else this backend has yet to pass the place of the error
                 self._retry.blame_suspects(request)
 

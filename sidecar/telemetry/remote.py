@@ -33,9 +33,10 @@ class RemoteFeed:
 
     def poll(self, now_s: float) -> None:
         """Starts a fetch if one is due."""
+        may_ask = self.is_sidecar or self._backend.is_sidecar or self._backend.may_be_asked
         if not self._backend.is_up:  # it may come back as a sidecar
             self._due_s = min(self._due_s, now_s + self._timings.idle_sidecar_s)
-        elif now_s >= self._due_s and (self._task is None or self._task.done()):
+        elif now_s >= self._due_s and may_ask and (self._task is None or self._task.done()):
             self._task = asyncio.create_task(self._fetch(now_s))
 
     def close(self) -> None:

@@ -12,6 +12,7 @@ import pytest
 
 from policies.queue_key import QueueKey
 from sidecar.config import Settings
+from sidecar.engines.base import Engine
 from sidecar.engines.registry import detect
 from sidecar.tools.doctor import examine
 from sidecar.tools.doctor.finding import Level
@@ -114,7 +115,8 @@ async def test_it_is_detected_with_its_models_and_load(vllm, http):
     http.base_url = vllm.url
     chats = [Chat(http, vllm, 1000, model=model) for model in ("tuned", "other-name", "smol")]
     await until(lambda: in_engine(vllm) == (CEILING, 1))
-    engine = await detect(http, None)
+    generic = Engine(http, None)
+    engine = await detect(generic, generic.read_listing)
     await engine.refresh()
     load, capacity = await engine.load(), engine.capacity()
     for chat in chats:

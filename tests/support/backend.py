@@ -14,9 +14,16 @@ import h11
 from testbed.servers import free_port
 
 SSE, NDJSON = "text/event-stream", "application/x-ndjson"
+HANGS = "hangs"
+# A page is JSON, bytes, a status, or HANGS.
 PROBES = {
     "ollama": {"/api/version": {"version": "0.24.0"}, "/api/tags": {"models": []}, "/api/ps": {"models": []}},
     "llama.cpp": {"/props": {"total_slots": 3, "build_info": "b1"}},
+    "llama-cpp-python": {
+        "/extras/tokenize/count": 405,
+        "/openapi.json": {"info": {"title": "🦙 llama.cpp Python API", "version": "0.3.16"}},
+        "/v1/models": {"data": [{"id": "m", "owned_by": "me"}]},
+    },
     "openai": {"/v1/models": {"data": []}},
     "vllm": {
         "/v1/models": {"data": [{"id": "m", "owned_by": "vllm"}]},
@@ -79,7 +86,7 @@ class ScriptedBackend:
         self.handler = None
         self.calls = asyncio.Queue()
         self.host, self.port = host, port or free_port()
-        self.probed = []  # the probes that it has answered
+        self.probed = []  # the probes that have reached it
         self.writers = set()
         self._tls = tls
         self._connections = 0
@@ -128,7 +135,10 @@ class ScriptedBackend:
     def _route(self, call):
         if call.method == "GET" and (call.header("user-agent") or "").startswith("headway"):
             self.probed.append(call)
-            call.reply(self.probes.get(call.target), self.probe_status if call.target in self.probes else 404)
+            if isinstance(page := self.probes.get(call.target, 404), int):
+                call.reply(status=page)
+            elif page != HANGS:
+                call.reply(page, self.probe_status)
         elif self.handler:
             task = asyncio.create_task(self.handler(call))
             self._tasks.add(task)

@@ -10,7 +10,7 @@ import httpx
 from predictor import Forecast
 from sidecar.app import Headway
 from sidecar.config import Settings
-from sidecar.fleet.backend import NOT_REACHED
+from sidecar.fleet.health import NOT_REACHED
 from tests.support.backend import PROBES
 
 CHAT = "/v1/chat/completions"
@@ -118,8 +118,12 @@ def settings_for(*backends, **settings):
     return Settings.model_validate(defaults | settings)
 
 
+def _is_detected_or_down(backend):
+    return backend.problem != NOT_REACHED and (backend.detected or backend.problem)
+
+
 @contextlib.asynccontextmanager
-async def running_proxy(*backends, **settings):
+async def running_proxy(*backends, detected=True, **settings):
     """Keywords that end in `_timings` or `_limits` go to `Headway`, and the rest are settings."""
     records = []
     injected = {name: settings.pop(name) for name in list(settings) if name.endswith(("_timings", "_limits"))}
@@ -127,7 +131,8 @@ async def running_proxy(*backends, **settings):
     async with Headway(settings, records.append, **injected) as headway:
         # Start-up gives a backend only a moment to be detected, and a busy machine can need longer.
         fleet = headway.fleet.backends.values()
-        await eventually(lambda: all(each.problem != NOT_REACHED for each in fleet))
+        if detected:
+            await eventually(lambda: all(map(_is_detected_or_down, fleet)))
         limits = httpx.Limits(max_connections=None)
         async with httpx.AsyncClient(base_url=headway.url, timeout=20, limits=limits, verify=False) as http:
             proxy = Proxy(headway, records, http)

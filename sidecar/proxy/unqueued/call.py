@@ -96,7 +96,7 @@ class Call:
         headers = [header for header in headers if header[0].lower() not in _NOT_ASKED]
         self.reached.append(backend)
         try:
-            await backend.client.request(
+            await backend.request(
                 method or self.head.method,
                 target or self.head.target,
                 headers,

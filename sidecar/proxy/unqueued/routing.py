@@ -22,7 +22,7 @@ _NAMES_A_MODEL = frozenset({"/api/push", "/api/pull", "/models/load", "/models/u
 _MODEL_FIELDS = {"/api/copy": ("source",), "/api/create": ("from",)}
 
 
-async def answer(call: Call, route: Route) -> None:
+async def answer(call: Call, route: Route, cors_headers: listings.CorsHeaders) -> None:
     method, path = call.head.method, call.head.path
     backends = call.fleet.by_preference()
     if method == b"POST" and path in lora.PATHS:
@@ -40,7 +40,7 @@ async def answer(call: Call, route: Route) -> None:
         harmless.disarm_query(call.head)
     if method == b"GET" and path in listings.PATHS and (several or restricted):
         staying = _those(backends, lambda each: not each.leaving)
-        return await listings.merge(call, _those(staying, lambda each: each.is_up))
+        return await listings.merge(call, _those(staying, lambda each: each.is_up), cors_headers)
     if several and path.startswith(_BLOBS):
         return await call.forward([_upload_backend(call, backends)])
     if several and names_a_model:

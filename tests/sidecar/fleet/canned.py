@@ -8,6 +8,7 @@ from pathlib import Path
 import httpx
 
 from predictor import Prompt
+from sidecar.engines.base import Engine
 from sidecar.engines.registry import detect
 from sidecar.protocols import Work
 
@@ -38,7 +39,8 @@ def client_for(pages):
 
 
 async def engine_for(pages, slots=None):
-    engine = await detect(client_for(pages), slots)
+    generic = Engine(client_for(pages), slots)
+    engine = await detect(generic, generic.read_listing)
     await engine.refresh()
     return engine
 

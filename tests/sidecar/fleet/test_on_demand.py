@@ -73,21 +73,21 @@ async def test_llama_swap_gets_a_models_slots_and_no_probe_that_would_start_one(
     await backend.next_call()
     backend.probes = swap(("big", "ready", "llama-server -np 3"))
     await eventually(lambda: backend.calls.qsize() == 2 and proxy.scheduler.waiting_count == 1)
-    assert {call.target for call in backend.probed if not call.target.startswith("/headway/")} == {*swap()}
+    unrouted = ("/headway/", "/extras/")  # it answers 404 to these
+    assert {call.target for call in backend.probed if not call.target.startswith(unrouted)} == {*swap()}
 
 
 def router(states, **props):
     def props_page(request):
         if "model" not in request.url.params:
-            return httpx.Response(200, json={"role": "router"} | props)
+            return httpx.Response(200, json={"role": "router"} | props, headers={"Server": "llama.cpp"})
         assert request.url.params["autoload"] == "false"
         return httpx.Response(500)  # its server has just died
 
     entries = [
         {"id": name, "status": {"value": state, "args": ["-np", "2"]}} for name, state in states.items()
     ]
-    health = httpx.Response(200, headers={"Server": "llama.cpp"})
-    return {"/health": lambda _: health, "/props": props_page, "/v1/models": {"data": entries}}
+    return {"/props": props_page, "/v1/models": {"data": entries}}
 
 
 async def test_a_router_that_loads_nothing_by_itself_offers_only_what_it_has_started():

@@ -103,7 +103,7 @@ async def test_a_bad_page_gives_no_load_says_why_and_is_not_ill_health(fault):
     page, problem = BAD_PAGES[fault]
     pages = captured_vllm() | {"/metrics": page}
     engine = Vllm(client_for(pages), None, ScrapeTimings(timeout_s=0.01 if fault == "hanging" else 2))
-    assert await engine.recognises()
+    assert (await engine_for(pages)).kind == "vllm"
     await engine.refresh()
     assert await engine.load() is None
     assert problem in engine.metrics_problem

@@ -73,7 +73,9 @@ async def test_half_an_emoji_does_not_hide_the_model(start):
 async def test_a_server_error_during_detection_decides_nothing(start):
     async with ScriptedBackend("ollama") as backend:
         backend.probe_status = 500
-        proxy = await start(backend, slots="auto")
+        proxy = await start(backend, slots="auto", detected=False)
+        watched = proxy.headway.fleet.backends["backend-1"]
+        assert not watched.detected
         backend.probe_status = 200
-        await eventually(lambda: proxy.headway.fleet.ready)
-        assert proxy.headway.fleet.backends["backend-1"].engine.kind == "ollama"
+        await eventually(lambda: watched.detected)
+        assert watched.engine.kind == "ollama"
