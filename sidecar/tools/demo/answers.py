@@ -31,6 +31,7 @@ _TYPICAL_TOKENS = [
     (re.compile(r"\b(write|explain|describe|compare|implement|list|recipe|why|how (do|does|can))\b"), 220),
 ]
 _OTHER_TOKENS = 35
+_MAX_OUTPUT_TOKENS = 100_000
 _SPREAD = 0.3  # of the length's logarithm
 
 
@@ -46,8 +47,11 @@ class Answer:
         return "".join(self.tokens)
 
 
-def answer(prompt: Prompt) -> Answer:
-    """If the last turn is the assistant's, this is the rest of the answer that it began."""
+def answer(prompt: Prompt, output_tokens: object = None) -> Answer:
+    """If the last turn is the assistant's, this is the rest of the answer that it began.
+
+    A body's `output_tokens` sets the whole answer's length. Unlike a token limit, it tells a proxy nothing.
+    """
     turns = list(prompt.turns)
     prompt_tokens = sum(count_tokens(turn.text) for turn in turns)
     said = count_tokens(turns.pop().text) if turns and turns[-1].role == "assistant" else 0
@@ -56,6 +60,8 @@ def answer(prompt: Prompt) -> Answer:
 
     rng = random.Random(_digest(*(turn.text for turn in turns)))
     length = max(1, round(_typical_tokens(questions[-1]) * rng.lognormvariate(0, _SPREAD)))
+    if isinstance(output_tokens, int) and 0 < output_tokens <= _MAX_OUTPUT_TOKENS:
+        length = output_tokens
     if not turns:
         length = 0
     rest = [_token(rng.choice(_WORDS), index, length) for index in range(length)][said:]

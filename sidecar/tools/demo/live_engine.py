@@ -17,23 +17,24 @@ class LiveEngine(Generic[_Model_co]):
         self.model = model
         self._tick_s = tick_s
         self.tokens_generated = 0
-        self._prefilled: dict[EngineJob, asyncio.Event] = {}
+        self._wakers: dict[EngineJob, asyncio.Event] = {}
         self._timer: asyncio.TimerHandle | None = None
 
     @property
     def jobs(self) -> list[EngineJob]:
         """Those that are waiting or running, in order of arrival."""
-        return list(self._prefilled)
+        return list(self._wakers)
 
     async def run(self, job: EngineJob) -> AsyncGenerator[range, None]:
         """Yield the indices of the job's new tokens, from the end of its prefill. Closing cancels the job."""
-        prefilled = self._prefilled[job] = asyncio.Event()
+        waker = self._wakers[job] = asyncio.Event()
         self.model.submit(job, time.monotonic())
         self._advance()
         try:
-            await prefilled.wait()
+            await waker.wait()
             yielded = 0
             while True:
+                waker.clear()
                 now_s = time.monotonic()
                 produced = self.model.tokens_produced(job, now_s)
                 next_token_s = self.model.next_token_s(job, now_s)
@@ -42,18 +43,22 @@ class LiveEngine(Generic[_Model_co]):
                 if next_token_s is None:
                     return
                 yielded = produced
-                await asyncio.sleep(max(next_token_s - time.monotonic(), self._tick_s))
+                # Its end wakes it sooner: a proxy holds the slot until it has seen the last token.
+                delay_s = max(next_token_s - time.monotonic(), self._tick_s)
+                tick = asyncio.get_running_loop().call_later(delay_s, waker.set)
+                await waker.wait()
+                tick.cancel()
         finally:
-            del self._prefilled[job]
+            del self._wakers[job]
             self.model.cancel(job, time.monotonic())
             self._advance()
 
     def _advance(self) -> None:
         now_s = time.monotonic()
         for event in self.model.advance(now_s):
-            if prefilled := self._prefilled.get(event.job):
-                prefilled.set()
+            if waker := self._wakers.get(event.job):
+                waker.set()
         if self._timer is not None:
             self._timer.cancel()
-        if self._prefilled and (due_s := self.model.next_event_s) is not None:
+        if self._wakers and (due_s := self.model.next_event_s) is not None:
             self._timer = asyncio.get_running_loop().call_later(due_s - now_s, self._advance)

@@ -73,7 +73,7 @@ class _Routes:
         prompt = read_prompt(body)
         if body.get("_debug_render_only"):
             return JSONResponse({"_debug_info": {"rendered_template": answers.render(prompt)}})
-        answer = answers.answer(prompt)
+        answer = answers.answer(prompt, body.get("output_tokens"))
         job = EngineJob(answer.prompt_tokens, len(answer.tokens), model, answer.conversation)
         reply = reply_type(body, answer, job)
         stream = body.get("stream")

@@ -18,7 +18,7 @@ class SimulatedServer:
     """`async with SimulatedServer(EngineSpec(slots=4)) as server:` serves at `server.url`.
 
     It poses as Ollama, or as vLLM if given a `BatchingSpec`; `models` are then names for its one model.
-    A stream is written to at most once in `tick_s`.
+    A stream is written to at most once in `tick_s`, and at its end.
     Leaving the block drops the open connections, as a crash would.
     """
 

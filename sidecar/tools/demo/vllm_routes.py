@@ -128,7 +128,8 @@ class _Routes:
                 f"This model's maximum context length is {self._context_tokens} tokens. "
                 f"The prompt has {len(tokens)} and the answer needs {least}.",
             )
-        answer = answers.answer(replace(prompt, token_limit=prompt.token_limit or room))
+        limited = replace(prompt, token_limit=prompt.token_limit or room)
+        answer = answers.answer(limited, body.get("output_tokens"))
         block_tokens = self._engine.model.spec.block_tokens
         job = EngineJob(
             len(tokens),

@@ -226,3 +226,17 @@ async def test_an_answer_that_headway_pauses_is_the_one_given_directly(start, ht
 @pytest.mark.parametrize(("name", "status"), [(MODEL, 200), ("absent", 404), ("", 400)])
 async def test_a_model_is_shown_by_name_as_ollamas_own_command_asks(http, name, status):
     assert (await http.post("/api/show", json={"model": "", "name": name})).status_code == status
+
+
+async def test_a_body_can_set_the_length_of_its_answer(http):
+    body = {"model": MODEL, "messages": MESSAGES, "stream": False, "output_tokens": 7}
+    reply = (await http.post("/api/chat", json=body)).json()
+    assert (reply["eval_count"], reply["done_reason"]) == (7, "stop")
+
+
+async def test_an_answer_ends_without_waiting_for_the_next_tick():
+    async with (
+        SimulatedServer(EngineSpec(decode_tokens_per_s=100), tick_s=3600) as server,
+        httpx.AsyncClient(base_url=server.url, timeout=60) as http,
+    ):
+        assert (await chat(http, num_predict=5))["eval_count"] == 5
