@@ -1,0 +1,1 @@
+"""The same workloads, directly and through Headway, side by side."""
