@@ -21,10 +21,11 @@ from benchmarks.no_harm.verdict import Verdict, judge
 from benchmarks.no_harm.workloads import chat, filler
 from policies.job import ServiceClass
 from policies.ordering import Fair
-from policies.simulation.batching_spec import BatchingSpec
-from policies.simulation.report import Row, summarize
+from policies.simulation.batching_engine import BatchingEngine, BatchingSpec
+from policies.simulation.engine_model import EngineJob
+from policies.simulation.report import Row
 from policies.simulation.simulator import simulate, simulate_direct
-from policies.simulation.workload import Request, as_burst, at_rate
+from policies.simulation.workload import Request, at_rate
 from sidecar.config import Settings
 from sidecar.errors import BadInput
 from sidecar.text import printable
@@ -127,4 +128,10 @@ def _arrivals(requests: Sequence[Request]) -> OpenLoop:
 
 
 def _clearing_s(requests: Sequence[Request]) -> float:
-    return summarize(simulate_direct(as_burst(requests), _ENGINE).rows).duration_s
+    """The engine's time for them as one burst. The whole simulator would take minutes to say."""
+    engine, now_s = BatchingEngine(_ENGINE), 0.0
+    for each in requests:
+        engine.submit(EngineJob(each.prompt_tokens, each.output_tokens), now_s)
+    while (due_s := engine.next_event_s) is not None:
+        engine.advance(now_s := due_s)
+    return now_s
