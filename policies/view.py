@@ -37,6 +37,11 @@ class BackendView:
         return self._endpoint.slots.used
 
     @property
+    def known_limit(self) -> int | None:
+        """The most requests that a batching engine runs at once, if it has been seen to stop there."""
+        return self._endpoint.batch.known_limit if self._endpoint.batch else None
+
+    @property
     def loading(self) -> QueueKey | None:
         """The model queue that the scheduler has started there, and not yet seen loaded."""
         return self._endpoint.residency.loading

@@ -30,6 +30,7 @@ from sidecar.config.plugins import make_policy
 from sidecar.connections import ConnectionLimit
 from sidecar.dispatcher import Dispatcher
 from sidecar.fleet.backend import tls_context
+from sidecar.fleet.capacity_store import CapacityStore
 from sidecar.fleet.fleet import Fleet
 from sidecar.fleet.timings import FleetTimings
 from sidecar.forecasting.batcher import ForecastBatcher
@@ -112,7 +113,9 @@ class Headway:
             admin_socket = stack.enter_context(_listen("--admin-listen", settings.admin_listen))
             self.url, self.admin_url = _url_of(data_socket), _url_of(admin_socket)
 
-            self.fleet = fleet = Fleet(settings, dispatcher, self._fleet_timings)
+            store = CapacityStore(settings.state_directory(), writes=settings.learning)
+            await stack.enter_async_context(store)
+            self.fleet = fleet = Fleet(settings, dispatcher, store, self._fleet_timings)
             stack.push_async_callback(fleet.close)
             await fleet.membership.assemble()
             self.forecaster = forecaster = Forecaster(settings)

@@ -31,6 +31,7 @@ class Capacity:
     slots: int
     _: KW_ONLY
     adaptive: bool = False  # it batches continuously: `slots` is a first guess, and load decides the rest
+    known_limit: int | None = None  # if `adaptive`: the most that it ran at once, when last seen full
     per_model: bool = False  # models load on demand, and each has slots of its own
     keeps_prompts: bool = False  # if `per_model`: it caches more than the one prompt in each slot
     one_model_at_a_time: bool = False  # said in advance; otherwise each pair is tried

@@ -65,7 +65,9 @@ class Engine:
     def __init__(self, http: httpx.AsyncClient, slots: int | None) -> None:
         self.http = http
         self.fixed_slots = slots
-        self.found_slots: dict[QueueKey, int] = {}  # by its `slot_probe`
+        # What its `slot_probe` has found, perhaps in an earlier run; and how much of that this run has shown.
+        self.found_slots: Recent[QueueKey, int] = Recent()
+        self.proven_slots: Recent[QueueKey, int] = Recent()
         self.version = ""
         self.listing: Json | None = None  # its latest answer at /v1/models; empty if that was a refusal
         self.wants_a_key = False  # for that
@@ -169,7 +171,7 @@ class Engine:
     def forget(self) -> None:
         """The server went away, and may come back set up differently."""
         self._templates.clear()
-        self.found_slots.clear()
+        self.proven_slots.clear()
 
     def template_verdict(self, model: Hashable) -> Unpausable | None:
         """What the last check of a model's template found. A bad one may be mended, so that expires."""

@@ -13,6 +13,7 @@ from sidecar.fleet import ejection
 from sidecar.fleet.adapters import Adapters
 from sidecar.fleet.affinity import Affinity
 from sidecar.fleet.backend import Backend
+from sidecar.fleet.capacity_store import CapacityStore
 from sidecar.fleet.membership import Membership
 from sidecar.fleet.timings import FleetTimings
 from sidecar.fleet.watcher import Watcher
@@ -26,9 +27,11 @@ _EMPTY_RETRY_AFTER_S = 5.0
 
 
 class Fleet:
-    def __init__(self, settings: Settings, dispatcher: Dispatcher, timings: FleetTimings) -> None:
+    def __init__(
+        self, settings: Settings, dispatcher: Dispatcher, store: CapacityStore, timings: FleetTimings
+    ) -> None:
         self.timings = timings
-        self.membership = Membership(settings, dispatcher, self._on_check, timings)
+        self.membership = Membership(settings, dispatcher, store, self._on_check, timings)
         self.backends = self.membership.backends  # every one that may still have work
         self.affinity = Affinity(self.backends)
         self.adapters = Adapters(self.check_soon)

@@ -13,6 +13,7 @@ from sidecar.config import ConfigError, Settings
 from sidecar.dispatcher import Dispatcher
 from sidecar.engines.base import Unhealthy
 from sidecar.fleet.backend import Backend
+from sidecar.fleet.capacity_store import CapacityStore
 from sidecar.fleet.naming import name_members
 from sidecar.fleet.sources import Identity, Member, Source, source_for
 from sidecar.fleet.timings import FleetTimings
@@ -31,6 +32,7 @@ class Membership:
         self,
         settings: Settings,
         dispatcher: Dispatcher,
+        store: CapacityStore,
         on_check: Callable[[Backend], None],
         timings: FleetTimings,
     ) -> None:
@@ -38,6 +40,7 @@ class Membership:
         self.watchers: dict[str, Watcher] = {}
         self.sources: dict[str, Source] = {}  # by the name of their entry
         self._dispatcher = dispatcher
+        self._store = store
         self._on_check = on_check
         self._timings = timings
         self._instance_id = ""
@@ -87,6 +90,8 @@ class Membership:
         for task in tasks:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
+        for watcher in self.watchers.values():
+            watcher.remember()
         await asyncio.gather(*(each.close() for each in (*self.watchers.values(), *self._retired)))
 
     async def _follow_sources(self) -> None:
@@ -177,7 +182,7 @@ class Membership:
             backend.drained = old.drained
             self._retire(name)
         self.backends[name] = backend
-        self.watchers[name] = watcher = Watcher(backend, self._dispatcher, self._on_check)
+        self.watchers[name] = watcher = Watcher(backend, self._dispatcher, self._store, self._on_check)
         watcher.publish()
         if old and old.load:
             self._dispatcher.send(events.ReportLoad(name, None))

@@ -10,6 +10,7 @@ class FleetTimings:
     detection_s: float = 1.0  # before a server that is there gets requests, although its first check goes on
     max_detection_rest_s: float = 60.0  # between tries to identify it
     probe_lead_s: float = 0.25  # the head start of a probe that must not meet an answer
+    slot_probe_s: float = 3.0  # before a probe for one more slot is taken to have found none
     busy_scrape_s: float = 0.25  # between scrapes of a working engine's metrics
     steady_metrics_s: float = 30.0  # an outage is over once the metrics have been good for this long
     first_ejection_s: float = 10.0

@@ -8,11 +8,13 @@ from dataclasses import replace
 
 from policies import events
 from policies.endpoints.capacity import Capacity, Sleep
+from policies.queue_key import QueueKey
 from policies.view import BackendView
 from sidecar.dispatcher import Dispatcher
 from sidecar.engines.model_list import full_name
 from sidecar.fleet.aliases import Aliases
 from sidecar.fleet.backend import Backend
+from sidecar.fleet.capacity_store import NOTHING, CapacityStore, Learned
 from sidecar.fleet.load_feed import LoadFeed
 from sidecar.fleet.slot_search import SlotSearch
 from sidecar.fleet.waiting import wait_at_most
@@ -23,10 +25,17 @@ _LOADING_INTERVAL_S, _ASLEEP_INTERVAL_S, _FRESH_CHECK_S = 0.2, 1.0, 2.0
 
 
 class Watcher:
-    def __init__(self, backend: Backend, dispatcher: Dispatcher, on_check: Callable[[Backend], None]) -> None:
+    def __init__(
+        self,
+        backend: Backend,
+        dispatcher: Dispatcher,
+        store: CapacityStore,
+        on_check: Callable[[Backend], None],
+    ) -> None:
         self.backend = backend
         self.search: SlotSearch | None = None
         self._dispatcher = dispatcher
+        self._store = store
         self._on_check = on_check
         self._feed = LoadFeed(backend, dispatcher, self.publish)
         self._check_soon = asyncio.Event()
@@ -35,6 +44,7 @@ class Watcher:
         self._heard_enough = asyncio.Event()  # the latest check is over, or is taking too long to wait for
         self._answered: str | None = None  # a loading model that has given a whole answer
         self._published: Capacity | None = None
+        self._remembered = NOTHING
         self._logged_health: tuple[bool, bool] | None = None
         self._logged_asleep = False
         self._logged_role_problem: str | None = None
@@ -99,14 +109,40 @@ class Watcher:
         if probe is None:
             return
         if self.search is None:
-            self.search = SlotSearch(self.backend.name, engine, probe, self._dispatcher.view, self._publish)
+            remembered = self._store.get(self._store_key).slots
+            engine.found_slots.update({QueueKey.parse(name): slots for name, slots in remembered.items()})
+            name, patience_s = self.backend.name, self.backend.timings.slot_probe_s
+            self.search = SlotSearch(name, engine, probe, self._dispatcher.view, self._publish, patience_s)
         elif not engine.loaded and not self._endpoint.running():
             # It may have been restarted between two probes, with another number of slots.
             engine.forget()
             self.search.forget()
+        if not self.backend.observe_only:
+            self.search.test_remembered()
+
+    def remember(self) -> None:
+        """Stores what has changed. Siblings share a key, and would otherwise overwrite it at every check."""
+        engine, endpoint = self.backend.engine, self._endpoint
+        if self.search and self.search.engine is engine:
+            learned = Learned(slots={str(key): slots for key, slots in engine.found_slots.items()})
+        elif endpoint.capacity.adaptive and self.backend.detected:
+            learned = Learned(limit=endpoint.known_limit)
+        else:
+            return
+        if learned != self._remembered:
+            self._store.put(self._store_key, learned)
+        self._remembered = learned
+
+    @property
+    def _store_key(self) -> str:
+        """With no address, so that a new pod starts from what its siblings have shown."""
+        settings = self.backend.settings
+        return " ".join(filter(None, (self.backend.engine.kind, settings.url, settings.service)))
 
     def _capacity(self) -> Capacity:
         capacity = self.backend.offered_capacity()
+        if capacity.adaptive:
+            return replace(capacity, known_limit=self._store.get(self._store_key).limit)
         return replace(capacity, found_full=self.search.found_full) if self.search else capacity
 
     def _publish(self, capacity: Capacity | None = None) -> None:
@@ -126,6 +162,7 @@ class Watcher:
             self._dispatcher.send(
                 events.ReportResident(backend.name, aliases.resident(backend.engine.loaded, at_work))
             )
+            self.remember()
             self._log_health()
             self._on_check(backend)
             checked.set()

@@ -26,6 +26,9 @@ def test_ollamas_slots_are_found_under_load(real_servers, slots):
             if found >= slots:
                 break
         assert found == slots
+        headway.stop()
+        headway.start()
+        eventually(lambda: headway.metric("headway_backend_slots") == [slots])
 
 
 def test_llama_servers_slots_are_read_from_it(real_servers):

@@ -36,7 +36,7 @@ class Batch:
         self.recent_stalls = Stalls()
         self.short_answer_tokens = 0.0  # the typical forecast's p10
         self.elsewhere = 0  # other replicas' jobs on it, as last heard
-        self._concurrency_limit = ConcurrencyLimit(capacity.slots)
+        self._concurrency_limit = ConcurrencyLimit(capacity.slots, capacity.known_limit)
         self._latency_limit = LatencyLimit()
         self._jobs: dict[Job, None] = {}  # oldest first
         self._decoding: dict[Job, None] = {}  # streams only
@@ -45,6 +45,10 @@ class Batch:
         self._scraped_s = self._read_s = self._interactive_s = -math.inf
         self._has_metrics = self._queueing = False
         self._set_limit()
+
+    @property
+    def known_limit(self) -> int | None:
+        return self._concurrency_limit.found or None
 
     def places_for(self, job: Job, now_s: float) -> int:
         self._look(now_s)  # a replica with nothing running here must still outgrow its first guess

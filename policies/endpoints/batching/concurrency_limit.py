@@ -16,9 +16,10 @@ class ConcurrencyLimit:
     A long prefill can look the same, so a limit is tested again: soon, and then ever more rarely.
     """
 
-    def __init__(self, first_guess: int) -> None:
-        self.limit = self._first_guess = first_guess
-        self._found = self._peak = self._stuck_readings = 0
+    def __init__(self, first_guess: int, known_limit: int | None = None) -> None:
+        self.limit, self.found = known_limit or first_guess, known_limit or 0
+        self._first_guess = first_guess
+        self._peak = self._stuck_readings = 0
         self._peak_until_s = self._test_at_s = -math.inf
         self._rest_s = _FIRST_REST_S
         self._prompt_tokens = self._found_with_tokens = 0.0  # typical now, and when the limit was found
@@ -37,13 +38,13 @@ class ConcurrencyLimit:
             self._peak, self._peak_until_s = running, now_s + _PEAK_MEMORY_S
 
         if self._stuck_readings >= _READINGS_TO_BELIEVE and self._peak < self.limit:
-            again = self._peak == self._found
+            again = self._peak == self.found
             self._rest_s = min(self._rest_s * _REST_GROWTH, _MAX_REST_S) if again else _FIRST_REST_S
-            self.limit = self._found = self._peak
+            self.limit = self.found = self._peak
             self._test_at_s, self._found_with_tokens = now_s + self._rest_s, self._prompt_tokens
         elif now_s >= self._test_at_s and full and 2 * running >= self.limit and not waiting:
             # Whatever is too much waits in the engine, out of order.
-            step = max(self.limit // 8, 1 if running <= self._found else min(self.limit, _BOLD_STEP))
-            if counted and not self._found and running > self._first_guess:
+            step = max(self.limit // 8, 1 if running <= self.found else min(self.limit, _BOLD_STEP))
+            if counted and not self.found and running > self._first_guess:
                 step = self.limit  # it is no small engine, and the next default is four times the guess
             self.limit = min(self.limit + step, _MAX_LIMIT)

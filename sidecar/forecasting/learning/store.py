@@ -2,6 +2,7 @@
 
     learning.sqlite3    for each prior: its generations, their calibration, the counts; observations if asked
     models/NAME/        a learned bundle, whole on disk before any row names it
+    capacity.json       not written here: see sidecar/fleet/capacity_store.py
     lock                held by the one process that may write
     in-use              empty; there from the lock's taking to its release, so a crash leaves it behind
 
