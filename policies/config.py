@@ -3,7 +3,7 @@
 import math
 import sys
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from enum import StrEnum
 
 from policies.job import ServiceClass
@@ -23,10 +23,10 @@ class SplitMode(StrEnum):
 
 @dataclass(frozen=True, slots=True)
 class ClassConfig:
-    max_wait_s: float
     weight: float  # under `weighted`
     floor: float  # under `fair`: the share of backend time that higher classes cannot take from it
     deadline_s: float  # under `deadline`, for a request that names none
+    max_wait_s: float = math.inf  # for operators who want to shed load
     ttft_s: float = math.inf  # the target for the first token, from arrival
     token_s: float = math.inf  # the target for the mean time between the tokens after it
 
@@ -39,13 +39,9 @@ class ClassConfig:
 
 
 DEFAULT_CLASSES: Mapping[ServiceClass, ClassConfig] = {
-    ServiceClass.INTERACTIVE: ClassConfig(
-        max_wait_s=600.0, weight=50.0, floor=0.0, deadline_s=30.0, ttft_s=2.0, token_s=0.1
-    ),
-    ServiceClass.STANDARD: ClassConfig(
-        max_wait_s=600.0, weight=30.0, floor=0.1, deadline_s=120.0, ttft_s=10.0, token_s=0.25
-    ),
-    ServiceClass.BATCH: ClassConfig(max_wait_s=math.inf, weight=20.0, floor=0.05, deadline_s=3600.0),
+    ServiceClass.INTERACTIVE: ClassConfig(weight=50.0, floor=0.0, deadline_s=30.0, ttft_s=2.0, token_s=0.1),
+    ServiceClass.STANDARD: ClassConfig(weight=30.0, floor=0.1, deadline_s=120.0, ttft_s=10.0, token_s=0.25),
+    ServiceClass.BATCH: ClassConfig(weight=20.0, floor=0.05, deadline_s=3600.0),
 }
 
 
@@ -70,7 +66,4 @@ class SchedulerConfig:
 
 
 # Refuses nobody, so that policies can be compared on the same requests.
-UNLIMITED = SchedulerConfig(
-    max_requests=sys.maxsize,
-    classes={name: replace(config, max_wait_s=math.inf) for name, config in DEFAULT_CLASSES.items()},
-)
+UNLIMITED = SchedulerConfig(max_requests=sys.maxsize)

@@ -28,7 +28,7 @@ class TryStart(JobEvent):
 
 @dataclass(slots=True)
 class Resize(JobEvent):
-    """The forecast has come, for a job that started without one."""
+    """The job's `length` has changed: its forecast has come, or has been calibrated since."""
 
 
 @dataclass(slots=True)

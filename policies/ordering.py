@@ -1,11 +1,15 @@
-"""Who goes first. A policy gives each job one key, once, so a heap can hold the queue."""
+"""Who goes first. A job's key does not change with time, so a heap can hold the queue."""
 
+import math
 from abc import ABC, abstractmethod
 from dataclasses import replace
 
 from policies import classes, precedence
 from policies.config import SchedulerConfig
 from policies.job import Job
+
+# The promise is three. Once overdue, a job may still wait for a running answer and for earlier arrivals.
+_FCFS_FACTOR = 2.0
 
 
 class Policy(ABC):
@@ -15,7 +19,7 @@ class Policy(ABC):
     shares_by_tenant = False  # a tenant that has had more than its share waits for the others
     keeps_warm = True  # may pass a job over, for a while, to keep a model loaded or a prompt cached
     refuses_early = False  # turns a job away as soon as its deadline is out of reach
-    yields_when_late = False  # before a batching engine, a job that will miss its target goes to the back
+    bounds_waits = False  # a late job yields, but none waits past `longest_wait_s`; keys must be times
     class_order: type[classes.ClassOrder] = classes.ClassOrder
 
     def __init__(self, config: SchedulerConfig) -> None:
@@ -29,8 +33,13 @@ class Policy(ABC):
         """Its key on a clock that other replicas have too, which is ahead of ours by the offset."""
         deadline_s = None if job.deadline_s is None else job.deadline_s + clock_offset_s
         key = self.key(replace(job, arrival_s=job.arrival_s + clock_offset_s, deadline_s=deadline_s))
-        has_yielded = job.state.late and not job.state.promoted
-        return key + (job.state.order[0] - self.key(job)) if has_yielded else key
+        has_moved = (job.state.late or job.state.overdue) and not job.state.promoted
+        return key + (job.state.order[0] - self.key(job)) if has_moved else key
+
+    def longest_wait_s(self, job: Job) -> float:
+        """For how long later arrivals of its class may keep it waiting."""
+        fcfs_s = (job.state.fcfs_wait_s or 0.0) + job.size_s
+        return _FCFS_FACTOR * fcfs_s + self.config.stretch * job.size_s if self.bounds_waits else math.inf
 
     def rank(self, job: Job) -> float:
         return precedence.rank(job, by_class=self.class_order.has_precedence)
@@ -59,7 +68,7 @@ class ShortestFirst(Policy):
 class Aging(Policy):
     """Nobody is overtaken by anyone who arrives `stretch x size` later, unless it is late."""
 
-    yields_when_late = True
+    bounds_waits = True
 
     def key(self, job: Job) -> float:
         return job.arrival_s + self.config.stretch * job.size_s

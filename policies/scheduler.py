@@ -128,8 +128,10 @@ class Scheduler:
         return decisions
 
     def _resize(self, job: Job) -> None:
-        uncached_tokens = job.prompt_tokens - job.cached_tokens
-        job.size_s = self.costs.of(job.queue_key).cost_s(uncached_tokens, job.expected_tokens)
+        if job.state.phase is Phase.WAITING:
+            self.queues.resize(job)
+        else:
+            job.size_s = self.queues.size_s(job)
 
     def _requeue(self, job: Job, now_s: float) -> None:
         self._release_slot(job, _NOTHING, now_s)
@@ -173,7 +175,7 @@ class Scheduler:
         keys = {job: -math.inf if job.state.promoted else policy.key(job) for job in self._admission.waiting}
         self._adopt(policy)
         for job, key in keys.items():
-            job.state.order, job.state.late = (key, job.state.order[1]), False
+            job.state.order, job.state.late, job.state.overdue = (key, job.state.order[1]), False, False
             self.queues.add(job, now_s)
 
     def _adopt(self, policy: Policy) -> None:
@@ -206,11 +208,11 @@ class Scheduler:
         self._look_at_s = self.pauses.look_at_s = math.inf
         if not (self._model_queues or self.pauses.paused):
             return decisions
-        self.queues.demote_late(now_s)
+        self.queues.reorder(now_s)
         offer = granted or self._allocator.offer
         while isinstance(result := self._pick(offer, now_s), Pick):
             if result.job.state.phase is Phase.WAITING:
-                self.queues.remove(result.job)
+                self.queues.remove(result.job, started_s=now_s)
             decisions.append(self._start(result, offer, now_s))
             offer = self._allocator.offer
         self._look_at_s = result.until_s
@@ -282,6 +284,7 @@ class Scheduler:
             # Only a choice between backends needs each one's own speed.
             learners = (self.costs, endpoint.costs) if len(self.pool.endpoints) > 1 else (self.costs,)
             endpoint.learn(job, served, elapsed_s, learners)
+            self.queues.learned()
         if served.output_tokens and job.session is not None:
             endpoint.caches.ended(job, served, self.costs.of(job.queue_key), now_s)
         endpoint.ended(job, served, elapsed_s, now_s)

@@ -36,6 +36,7 @@ from sidecar.fleet.timings import FleetTimings
 from sidecar.forecasting.batcher import ForecastBatcher
 from sidecar.forecasting.forecaster import Forecaster
 from sidecar.forecasting.learning.learner import Learner
+from sidecar.forecasting.reviser import ForecastReviser
 from sidecar.http import asgi
 from sidecar.http.client import describe_failure
 from sidecar.http.open_files import allow_many_connections, share_out
@@ -165,7 +166,11 @@ class Headway:
             self.tracker,
         )
         cors, retry_budget, batcher = Cors(fleet), RetryBudget(), ForecastBatcher(self.forecaster)
-        intake = Intake(dispatcher, fleet, authenticator, self.budget, retry_budget, batcher, tracker)
+        reviser = ForecastReviser(dispatcher)
+        self.records.readers.append(reviser.observe)
+        intake = Intake(
+            dispatcher, fleet, authenticator, self.budget, retry_budget, batcher, reviser, tracker
+        )
         prefiller = Prefiller(dispatcher, fleet)
         retry = RetryPolicy(fleet, dispatcher.view, retry_budget)
         settlement = Settlement(dispatcher, fleet, tracker, self.records, cors)

@@ -6,7 +6,6 @@ from itertools import takewhile
 from policies import precedence
 from policies.distributed.leases import Account, Bid, counted_tenant, slot_group
 from policies.distributed.shared_floors import SharedFloors
-from policies.endpoints.endpoint import Endpoint
 from policies.job import Job
 from policies.offer import EVERY_SLOT
 from policies.ordering import Policy
@@ -70,7 +69,7 @@ class Bidder:
             min(max(policy.shared_key(job, clock_offset_s), -_FARTHEST_KEY), _FARTHEST_KEY),
             counted_tenant(job),
             job.quota.max_running,
-            [(slot_group(each, job.queue_key), _open_to(job, each, now_s)) for each in route.endpoints],
+            [(slot_group(each, job.queue_key), each.slots.limit(job.queue_key)) for each in route.endpoints],
             self._floors.waited_s(job) if self._floors else 0.0,
         )
 
@@ -80,7 +79,3 @@ class Bidder:
     def _has_earned(self, job: Job) -> bool:
         floor = self._queues.policy.config.classes[job.service_class].floor
         return self._floors is not None and not job.state.promoted and self._floors.has_earned(job, floor)
-
-
-def _open_to(job: Job, endpoint: Endpoint, now_s: float) -> int:
-    return endpoint.batch.places_for(job, now_s) if endpoint.batch else endpoint.slots.limit(job.queue_key)

@@ -41,8 +41,6 @@ class Endpoint:
         self.prefixes.max_tokens, self.adapters.limit = capacity.kv_tokens, capacity.max_adapters
         self.batch = (self.batch or Batch(capacity)) if capacity.adaptive else None
         self.slots.capacity, self.slots.batch = capacity, self.batch
-        if self.batch:
-            self.batch.capacity = capacity
 
     def queued_prefill_s(self, now_s: float) -> float:
         """What a new prompt would wait behind: ours, and whatever else its own queue has lately held."""
@@ -107,7 +105,9 @@ class Endpoint:
         loaded, cached = job in self.residency.loaders, job.cached_tokens > job.prompt_tokens / 4
         if self.batch and job.streams:
             served, cached = self.batch.own_part(job, served), False
-        sharers = self.slots.used if self.batch else 1
+        sharers = 1
+        if self.batch:
+            sharers, elapsed_s = self.batch.sharers, self.batch.seated_s(job, elapsed_s)
         for costs in learners:
             costs.learn(job.queue_key, served, elapsed_s, loaded=loaded, cached=cached, sharers=sharers)
 

@@ -2,9 +2,9 @@
 
 import math
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 
 from policies import precedence
-from policies.config import PauseConfig
 from policies.decisions import Stop
 from policies.endpoints.endpoint import Endpoint
 from policies.endpoints.pool import Pool
@@ -23,13 +23,12 @@ class Pauses:
         self.paused: dict[Job, Paused] = {}
         self.look_at_s = math.inf
         self._pool, self._costs = pool, costs
-        self._stopping: dict[Job, tuple[Stop, Job, PauseConfig]] = {}  # with the job that each makes way for
+        self._stopping: dict[Job, tuple[Stop, Job, Policy]] = {}  # with the job that each makes way for
         self._resting_until_s: dict[Job, float] = {}
 
     def stops(self, firsts: Iterable[Waiter], policy: Policy, now_s: float) -> list[Stop]:
         """At most one at a time in each model queue. Sets `look_at_s`."""
-        config, stops = policy.config.pausing, []
-        assert config
+        stops = []
         paused = self.paused.values()
         overdue = [Waiter(each.job, 0, overdue_on=each.endpoint) for each in paused if each.due_s <= now_s]
         self.look_at_s = min((each.due_s for each in paused if each.due_s > now_s), default=math.inf)
@@ -52,9 +51,12 @@ class Pauses:
                 and job.state.prefill_worker is None
                 and not endpoint.capacity.may_have_more_slots(queue_key)
             ]
-            choice = victims.choose_stop(waiter, running, self._costs.of(queue_key), policy, now_s)
+            holders = [job for endpoint in endpoints for job in endpoint.slots.holders(queue_key)]
+            choice = victims.choose_stop(
+                replace(waiter, holders=holders), running, self._costs.of(queue_key), policy, now_s
+            )
             if isinstance(choice, Stop):
-                self._stopping[choice.job] = choice, waiter.job, config
+                self._stopping[choice.job] = choice, waiter.job, policy
                 stops.append(choice)
             else:
                 self.look_at_s = min(self.look_at_s, choice.until_s)
@@ -86,11 +88,16 @@ class Pauses:
         return job in self._stopping and self._stopping[job][1].state.phase in (Phase.WAITING, Phase.PAUSED)
 
     def pause(self, job: Job, endpoint: Endpoint, now_s: float) -> None:
-        _, waiter, config = self._stopping[job]
-        self.paused[job] = victims.pause(job, endpoint, waiter, self._costs.of(job.queue_key), config, now_s)
+        _, waiter, policy = self._stopping[job]
+        self.paused[job] = victims.pause(job, endpoint, waiter, self._costs.of(job.queue_key), policy, now_s)
+        if endpoint.batch:
+            endpoint.batch.paused.add(job)
 
     def unpause(self, job: Job, now_s: float) -> None:
-        job.state.paused_s += now_s - self.paused.pop(job).since_s
+        paused = self.paused.pop(job)
+        job.state.paused_s += now_s - paused.since_s
+        if paused.endpoint.batch:
+            paused.endpoint.batch.paused.discard(job)
 
     def keep_running(self, job: Job, now_s: float) -> None:
         if self._stopping.pop(job, None) and job.state.started_s is not None:

@@ -5,13 +5,14 @@ have paused it, and only until it is due.
 """
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from policies import precedence
 from policies.config import PauseConfig
 from policies.decisions import Stop
 from policies.endpoints.endpoint import Endpoint
+from policies.endpoints.wait_estimator import remaining_s
 from policies.estimates.cost_model import CostModel
 from policies.job import CLASS_RANK, Interruption, Job, ServiceClass, Wait
 from policies.ordering import Policy
@@ -45,6 +46,7 @@ class Waiter:
     others: int  # how many more wait in its model queue
     owed_s: float = 0.0  # to the model queue's paused jobs, which go before one that is paused now
     overdue_on: Endpoint | None = None  # for a paused job whose time is up
+    holders: Sequence[Job] = ()  # of the slots that it could use
 
 
 def choose_stop(
@@ -69,19 +71,17 @@ def choose_stop(
         if how is Interruption.RESTART:
             left_s = _restart_gain_s(waiter, job, cost, elapsed_s - prefill_s)
         else:
-            left_s = _pause_gain_s(waiter, job, cost, config, now_s)
+            left_s = _pause_gain_s(waiter, job, cost, policy, now_s)
         rank = precedence.rank(job), left_s
         if left_s > MIN_GAIN_S and (best is None or rank > best[0]):
             best = rank, Stop(job, how)
     return best[1] if best else Wait(look_at_s)
 
 
-def pause(
-    job: Job, endpoint: Endpoint, waiter: Job, cost: CostModel, config: PauseConfig, now_s: float
-) -> Paused:
+def pause(job: Job, endpoint: Endpoint, waiter: Job, cost: CostModel, policy: Policy, now_s: float) -> Paused:
     tokens = job.progress.tokens
     price_s = cost.resume_s(job.prompt_tokens + tokens)
-    due_s = now_s + _allowance_s(job, waiter, cost, config, now_s) - price_s
+    due_s = now_s + _allowance_s(job, waiter, cost, policy, now_s) - price_s
     job.state.pauses += 1
     job.state.resumed_tokens = job.prompt_tokens + tokens
     job.state.repeated_s += price_s
@@ -128,7 +128,7 @@ def _restart_gain_s(waiter: Waiter, job: Job, cost: CostModel, decoding_s: float
     return left_s if left_s > waiter.job.size_s else 0.0
 
 
-def _pause_gain_s(waiter: Waiter, job: Job, cost: CostModel, config: PauseConfig, now_s: float) -> float:
+def _pause_gain_s(waiter: Waiter, job: Job, cost: CostModel, policy: Policy, now_s: float) -> float:
     """The wait that a pause would save, or zero if it would cost too much."""
     tokens = job.progress.tokens
     if not tokens:
@@ -139,19 +139,30 @@ def _pause_gain_s(waiter: Waiter, job: Job, cost: CostModel, config: PauseConfig
     if job.state.repeated_s + price_s > _MAX_REPEATED_SHARE * own_work_s:
         return 0.0
     silence_s = waiter.job.size_s + waiter.owed_s + price_s
-    if silence_s > _allowance_s(job, waiter.job, cost, config, now_s):
+    if silence_s > _allowance_s(job, waiter.job, cost, policy, now_s):
         return 0.0
     if waiter.overdue_on or waiter.job.service_class is not job.service_class:
         return left_s if left_s > price_s else 0.0
     if job.state.order < waiter.job.state.order:  # it has aged past being overtaken
         return 0.0
-    worth_it = left_s > _ADVANTAGE * waiter.job.size_s + (_PRICE_WEIGHT + waiter.others) * price_s
+    # Any answer's end would give the waiter a slot, and the resume stalls all who run beside it.
+    beside = [each for each in waiter.holders if each is not job]
+    saved_s = min([left_s, *(remaining_s(each, cost, now_s) for each in beside)])
+    worth_it = (
+        saved_s > _ADVANTAGE * waiter.job.size_s + (_PRICE_WEIGHT + waiter.others + len(beside)) * price_s
+    )
     return left_s if worth_it else 0.0
 
 
-def _allowance_s(job: Job, waiter: Job, cost: CostModel, config: PauseConfig, now_s: float) -> float:
+def _allowance_s(job: Job, waiter: Job, cost: CostModel, policy: Policy, now_s: float) -> float:
     """How long the job's stream may fall silent now."""
+    config = policy.config.pausing
+    assert config and job.state.started_s is not None
     tokens, allowance_s = job.progress.tokens, config.max_paused_s - job.state.paused_s
+    if job.service_class is waiter.service_class:
+        ran_s = job.state.served_s + now_s - job.state.started_s  # may be far more than its size
+        waited_s = now_s - job.arrival_s - ran_s
+        allowance_s = min(allowance_s, policy.longest_wait_s(job) + ran_s - waited_s)
     if job.deadline_s is not None:
         allowance_s = min(allowance_s, job.deadline_s - now_s - cost.seconds(0, job.length.remaining(tokens)))
     if job.service_class is waiter.service_class is ServiceClass.INTERACTIVE:

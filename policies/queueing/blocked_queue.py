@@ -42,7 +42,7 @@ class BlockedQueue:
     def __init__(self) -> None:
         self.work_s: dict[Awaited, float] = {}  # by what is waited for
         self._heaps: dict[_Key, Heap[tuple[float, int], Job]] = {}
-        self._keys: dict[Job, _Key] = {}
+        self._keys: dict[Job, tuple[_Key, float]] = {}  # with the size that it had then
 
     def __contains__(self, job: Job) -> bool:
         return job in self._keys
@@ -63,14 +63,14 @@ class BlockedQueue:
         if key not in self._heaps:
             self._heaps[key] = Heap()
         self._heaps[key].push(job, job.state.order)
-        self._keys[job] = key
+        self._keys[job] = key, job.size_s
         self.work_s[awaited] = self.work_s.get(awaited, 0.0) + job.size_s
 
     def remove(self, job: Job) -> None:
-        key = self._keys.pop(job)
+        key, size_s = self._keys.pop(job)
         awaited = key[0]
         self._heaps[key].discard(job)
         if not self._heaps[key]:
             del self._heaps[key]
-        if (left_s := self.work_s.pop(awaited, 0.0) - job.size_s) > 1e-9:
+        if (left_s := self.work_s.pop(awaited, 0.0) - size_s) > 1e-9:
             self.work_s[awaited] = left_s

@@ -1,4 +1,8 @@
-"""Everything that waits: the queues, admission's account of them, and who is too late to meet a target."""
+"""Everything that waits: the queues, admission's account of them, and what moves a job within its queue.
+
+A job's place changes when its size is learned better, when it is too late to meet its target, and when it
+has waited as long as it may be made to.
+"""
 
 import itertools
 import math
@@ -16,9 +20,12 @@ from policies.ordering import Policy
 from policies.queue_key import QueueKey
 from policies.queueing.blocked_queue import Awaited, BetterBackend
 from policies.queueing.model_queue import ModelQueue
+from policies.queueing.turns import Turns
 
 _MAX_QUEUES_SHOWN = 40
-_LONGEST_YIELD_S = 1e6  # finite, so that late jobs keep their order
+_YIELD_S = 1e6  # finite, so that late jobs keep their order
+_RESIZES_PER_ANSWER = 16  # on average, so that learning costs the same however long the queue is
+_SAME_SIZE = 0.1  # a smaller change is not worth a move
 
 
 class Queues:
@@ -30,7 +37,10 @@ class Queues:
         self.policy, self.tenants, self.pool, self.costs = policy, tenants, pool, costs
         self._class_order = policy.class_order
         self._late_at: Heap[float, Job] = Heap()
+        self._overdue_at: Heap[float, Job] = Heap()
         self._patience_ends: Heap[float, Job] = Heap()
+        self._turns: dict[tuple[QueueKey, ServiceClass], Turns] = {}
+        self._answers_since_resize = 0
 
     def add(self, job: Job, now_s: float) -> None:
         job.state.phase = Phase.WAITING
@@ -39,24 +49,50 @@ class Queues:
             self.model_queues[job.queue_key] = ModelQueue(self.policy, class_order, now_s)
         self.model_queues[job.queue_key].add(job)
         self.admission.add(job)
+        if not self.policy.bounds_waits:
+            return
+        peers = job.queue_key, job.service_class
+        # In tokens, so that work which was sized at different speeds adds up.
+        work_tokens = job.size_s / self.costs.of(job.queue_key).decode_s_per_token
+        (self._turns.get(peers) or self._turns.setdefault(peers, Turns())).add(job, work_tokens)
+        self._watch_bound(job)
         if (late_at_s := self._late_at_s(job)) < math.inf:
             self._late_at.push(job, late_at_s)
 
-    def remove(self, job: Job) -> None:
+    def remove(self, job: Job, *, started_s: float | None = None) -> None:
         self.admission.remove(job)
-        self._patience_ends.discard(job)
-        self._late_at.discard(job)
+        self._stop_watching(job)
         self.model_queues[job.queue_key].remove(job)
         if not self.model_queues[job.queue_key]:
             del self.model_queues[job.queue_key]
+        if self.policy.bounds_waits:
+            self._leave_turns(job, started_s)
 
     def promote(self, job: Job) -> None:
         model_queue = self.model_queues[job.queue_key]
-        self._patience_ends.discard(job)
-        self._late_at.discard(job)
+        self._stop_watching(job)
         model_queue.remove(job)
         job.state.promoted, job.state.order = True, (-math.inf, job.state.order[1])
         model_queue.add(job)
+
+    def size_s(self, job: Job) -> float:
+        uncached_tokens = job.prompt_tokens - job.cached_tokens
+        return self.costs.of(job.queue_key).cost_s(uncached_tokens, job.expected_tokens)
+
+    def resize(self, job: Job) -> None:
+        size_s = self.size_s(job)
+        if abs(size_s - job.size_s) > _SAME_SIZE * job.size_s:
+            job.size_s = size_s
+            self._refile(job)
+            self._watch_bound(job)
+
+    def learned(self) -> None:
+        """An answer has changed the cost model. Newcomers must not pass others by being sized afresh."""
+        self._answers_since_resize += 1
+        if self._answers_since_resize * _RESIZES_PER_ANSWER >= len(self.admission.waiting):
+            self._answers_since_resize = 0
+            for job in self.admission.waiting:
+                self.resize(job)
 
     def first(self, name: QueueKey) -> Job | None:
         queue = self.model_queues.get(name)
@@ -126,26 +162,58 @@ class Queues:
             self.model_queues[job.queue_key].refile(job, job.state.order)
         return first[0] if first else math.inf
 
-    def demote_late(self, now_s: float) -> None:
-        """Serving a request that has missed its target first would make the next one miss it too."""
+    def reorder(self, now_s: float) -> None:
+        """Late jobs yield, since serving them first would make the next one late too. Overdue jobs stop."""
         while (first := self._late_at.first()) and first[0] <= now_s:
-            job = first[1]
-            self._late_at.discard(job)
-            max_wait_s = self.policy.config.classes[job.service_class].max_wait_s
-            key, arrival = job.state.order
+            self._late_at.discard(job := first[1])
             job.state.late = True
-            self.model_queues[job.queue_key].refile(job, (key + min(max_wait_s, _LONGEST_YIELD_S), arrival))
+            self._refile(job)
+        while (first := self._overdue_at.first()) and first[0] <= now_s:
+            self._stop_watching(job := first[1])
+            job.state.overdue = True
+            self._refile(job)
+
+    def _refile(self, job: Job) -> None:
+        state = job.state
+        # No later arrival's key is smaller than an arrival time.
+        key = job.arrival_s if state.overdue else self.policy.key(job) + _YIELD_S * state.late
+        if not state.promoted:
+            self.model_queues[job.queue_key].refile(job, (key, state.order[1]))
+
+    def _leave_turns(self, job: Job, started_s: float | None) -> None:
+        turns = self._turns[job.queue_key, job.service_class]
+        if started_s is None:
+            turns.cancel(job)
+        else:
+            for each in (job, *turns.start(job)):
+                if each.state.fcfs_wait_s is None:
+                    each.state.fcfs_wait_s = started_s - each.arrival_s
+                    if each is not job:
+                        self._watch_bound(each)
+        if not turns:
+            del self._turns[job.queue_key, job.service_class]
+
+    def _watch_bound(self, job: Job) -> None:
+        state = job.state
+        if self.policy.bounds_waits and state.fcfs_wait_s is not None and not state.overdue:
+            self._overdue_at.push(job, job.arrival_s + self.policy.longest_wait_s(job))
+
+    def _stop_watching(self, job: Job) -> None:
+        self._patience_ends.discard(job)
+        self._late_at.discard(job)
+        self._overdue_at.discard(job)
 
     def _late_at_s(self, job: Job) -> float:
         """With a few slots most waits are longer than any target, and yielding would only undo the aging."""
-        if not self.policy.yields_when_late or job.state.started_s is not None or job.state.promoted:
+        if job.state.started_s is not None or job.state.promoted:
             return math.inf
         batches = [endpoint.batch for endpoint in self.pool.serving(job.queue_key) if endpoint.batch]
         if not batches:
             return math.inf
         uncached_tokens = job.prompt_tokens - job.cached_tokens
         needed_s = min(
-            each.prefills.window_s + uncached_tokens * each.prefills.s_per_token for each in batches
+            each.prefills.queued_s + each.prefills.window_s + uncached_tokens * each.prefills.s_per_token
+            for each in batches
         )
         target_s = self.policy.config.classes[job.service_class].ttft_s
         return job.arrival_s + target_s - needed_s * 1.5

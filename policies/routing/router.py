@@ -50,11 +50,7 @@ class Router:
         `receives`: another backend would read the prompt. Only a `patient` job waits for a busy one.
         """
         candidates = self._pool.candidates(job)
-        free = [
-            each
-            for each in candidates
-            if offer.covers(job, each) and self._has_room(job, each, receives, now_s)
-        ]
+        free = [each for each in candidates if offer.covers(job, each) and _has_room(job, each, now_s)]
         if not free:
             return self._blocked(job, candidates, now_s)
         if len(candidates) == 1:
@@ -93,14 +89,6 @@ class Router:
         if not self._load_s(job, endpoint) and any(self._load_s(job, each) for each in others):
             return Reason.LOADED
         return Reason.SOONEST
-
-    def _has_room(self, job: Job, endpoint: Endpoint, receives: bool, now_s: float) -> bool:
-        batch = endpoint.batch
-        return (
-            (batch is None or batch.admits(job, self._config, now_s, receives=receives))
-            and endpoint.slots.free(job.queue_key) > 0
-            and endpoint.adapters.admits(job)
-        )
 
     def _blocked(self, job: Job, candidates: list[Endpoint], now_s: float) -> Route:
         route = Route([])
@@ -174,3 +162,11 @@ class Router:
         if not endpoint.residency.is_ready(job.queue_key):
             return self._costs.of(job.queue_key).load_s
         return _ADAPTER_LOAD_S if job.adapter is not None and job.adapter not in endpoint.adapters else 0.0
+
+
+def _has_room(job: Job, endpoint: Endpoint, now_s: float) -> bool:
+    return (
+        (endpoint.batch is None or endpoint.batch.has_room(now_s))
+        and endpoint.slots.free(job.queue_key) > 0
+        and endpoint.adapters.admits(job)
+    )

@@ -21,6 +21,7 @@ class SimulatedRow(Row):
     split: bool
     pauses: int
     paused_s: float
+    size_s: float  # as the scheduler judged it at its start
 
     def meets(self, targets: ClassConfig) -> bool:
         first_token_s = self.latency_s if self.ttft_s is None else self.ttft_s
@@ -39,6 +40,7 @@ class Call:
         self._backend_s = 0.0
         self._first_start_s: float | None = None
         self._first_token_s: float | None = None
+        self._size_s: float | None = None
         streams = request.streams and request.output_tokens > 0
         self.job = Job(
             id=str(place),
@@ -84,6 +86,8 @@ class Call:
         request, self._backend, self._backend_name = self._request, backend, self.job.state.backends[0]
         if self._first_start_s is None:
             self._first_start_s = now_s
+        if self._size_s is None:
+            self._size_s = self.job.size_s
         self.attempt = EngineJob(
             request.prompt_tokens + self._tokens,
             request.output_tokens - self._tokens,
@@ -128,6 +132,7 @@ class Call:
             error=None if outcome is Outcome.COMPLETED else outcome.value,
             tenant=job.tenant,
             service_class=job.service_class,
+            size_s=job.size_s if self._size_s is None else self._size_s,
             queue_s=(now_s if self._first_start_s is None else self._first_start_s) - job.arrival_s,
             backend_s=self._backend_s,
             backend=self._backend_name,

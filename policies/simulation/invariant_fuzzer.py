@@ -37,7 +37,8 @@ CONFIG = SchedulerConfig(
     max_requests=24,
     max_warm_wait_s=4.0,
     classes={
-        name: replace(config, max_wait_s=config.max_wait_s / 15) for name, config in DEFAULT_CLASSES.items()
+        name: config if name is ServiceClass.BATCH else replace(config, max_wait_s=40.0)
+        for name, config in DEFAULT_CLASSES.items()
     },
 )
 _TENANTS = {

@@ -191,6 +191,8 @@ class _Simulation:
                 self._send(events.ReportLoad(name, load))
 
     def _arrive(self, place: int) -> None:
+        if self._scrapes and self._look_at_s == math.inf:  # the proxy scrapes an idle engine too
+            self._look()
         call = Call(place, self._requests[place], self._now_s)
         self._calls[call.job] = call
         self._send(events.Submit(call.job))

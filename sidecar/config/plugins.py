@@ -60,7 +60,7 @@ class _Guarded(Policy):
         self._has_failed = False
         self.uses_size, self.shares_by_tenant = policy.uses_size, policy.shares_by_tenant
         self.keeps_warm, self.refuses_early = policy.keeps_warm, policy.refuses_early
-        self.class_order, self.yields_when_late = policy.class_order, policy.yields_when_late
+        self.class_order, self.bounds_waits = policy.class_order, policy.bounds_waits
 
     def key(self, job: Job) -> float:
         try:

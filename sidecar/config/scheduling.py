@@ -44,7 +44,7 @@ class ClassSettings(Section):
     model_config = ConfigDict(json_schema_extra={"required": []})
 
     max_wait_s: Seconds | None
-    """How long a request may wait in the queue before it gets 503. `null` means no limit."""
+    """Set this to shed load: a request that has waited this long gets 503. `null` means no limit."""
     floor: float = Field(ge=0, le=0.5)
     """Under `fair`, the share of backend time that higher classes cannot take from this class."""
     weight: Positive
@@ -54,16 +54,16 @@ class ClassSettings(Section):
     ttft_s: Seconds | None
     """The target time to first token. On a batching engine, a request that will miss it yields to others."""
     token_s: Seconds | None
-    """The target for mean inter-token latency. A batching engine that misses it is sent no more work."""
+    """The target for mean inter-token latency. It defines goodput, and when a prefill is split off."""
     pause_despite: list[Tolerable] = []
     """Reasons against pausing to waive, such as `tools`. The page on scheduling gives the risk of each."""
 
     def rules(self) -> ClassConfig:
         return ClassConfig(
-            self.max_wait_s or math.inf,
             self.weight,
             self.floor,
             self.deadline_s,
+            self.max_wait_s or math.inf,
             self.ttft_s or math.inf,
             self.token_s or math.inf,
         )

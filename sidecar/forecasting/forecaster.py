@@ -58,6 +58,11 @@ class Forecaster:
         return [self.estimate(prompt, tenant) for prompt, tenant in requests]
 
 
+def recalibrated(estimate: Estimate) -> Length:
+    """Its `length`, by what calibration has learned since."""
+    return Length(*estimate.calibration.apply(estimate.kind, estimate.raw).held, limit=estimate.token_limit)
+
+
 def _calibrated(
     prompt: Prompt, tenant: str, raw: Forecast, features: Features | None, calibration: Calibration
 ) -> Estimate:

@@ -13,6 +13,7 @@ from sidecar.config import Settings
 from sidecar.dispatcher import Dispatcher
 from sidecar.fleet.fleet import Fleet
 from sidecar.forecasting.batcher import ForecastBatcher
+from sidecar.forecasting.reviser import ForecastReviser
 from sidecar.http.exchange import Exchange
 from sidecar.protocols import Json, Route, Work
 from sidecar.protocols.blocks import BLOCK_TOKENS, prompt_blocks
@@ -45,12 +46,13 @@ class Intake:
         budget: BodyBudget,
         retry_budget: RetryBudget,
         batcher: ForecastBatcher,
+        reviser: ForecastReviser,
         tracker: Tracker,
     ) -> None:
         self._dispatcher, self._fleet, self._authenticator = dispatcher, fleet, authenticator
         self._budget = budget
         self._retry_budget = retry_budget
-        self._batcher = batcher
+        self._batcher, self._reviser = batcher, reviser
         self._tracker = tracker
         self._loop = asyncio.get_running_loop()
 
@@ -180,6 +182,8 @@ class Intake:
         if job.state.phase is Phase.WAITING:
             self._fleet.contended(job.queue_key)
             request.exchange.expect_a_wait()
+            if request.estimate:
+                self._reviser.watch(job, request.estimate)
 
     def _starts_at_once(self, job: Job) -> bool:
         self._dispatcher.send(events.TryStart(job))

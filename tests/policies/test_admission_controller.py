@@ -1,5 +1,8 @@
+from dataclasses import replace
+
 import pytest
 
+from policies.config import DEFAULT_CLASSES
 from policies.endpoints.capacity import Capacity
 from policies.estimates.cost_model import Served
 from policies.job import Outcome, Quota, ServiceClass
@@ -98,8 +101,18 @@ def test_a_token_rate_counts_what_was_used(forecast_s, used_tokens, refused):
     assert desk.outcomes == ({"second": Outcome.RATE_LIMITED} if refused else {})
 
 
-def test_each_class_has_its_longest_wait():
+def test_by_default_nobody_is_refused_for_having_waited():
     desk = Desk()
+    desk.submit("running")
+    for service_class in ServiceClass:
+        desk.submit(service_class, service_class=service_class)
+    desk.wait(10**6)
+    assert (desk.outcomes, desk.view.waiting_count) == ({}, 3)
+
+
+def test_a_class_may_be_given_a_longest_wait():
+    standard = replace(DEFAULT_CLASSES[ServiceClass.STANDARD], max_wait_s=600)
+    desk = Desk(classes={**DEFAULT_CLASSES, ServiceClass.STANDARD: standard})
     desk.submit("running")
     desk.submit("standard")
     desk.submit("batch", service_class=BATCH)

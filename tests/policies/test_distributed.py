@@ -61,13 +61,13 @@ def test_a_lease_on_one_models_slots_starts_no_other_model():
     assert replica.started == ["b"]
 
 
-def test_a_batchs_headroom_is_kept_across_replicas():
+def test_a_bid_names_the_limit_that_the_engines_queue_has_shown():
     replica = Replica({"gpu": ENGINE})
-    replica.scheduler.handle(events.ReportLoad("gpu", Load(0, 0)), 0)
+    replica.allocator.running_elsewhere({"gpu": 30})
+    for step in range(40):
+        replica.scheduler.handle(events.ReportLoad("gpu", Load(8, 22)), step / 4 - 10)
     replica.submit("bulk", service_class=BATCH)
-    assert replica.options() == [{"gpu": 96}]
-    replica.submit("chat", service_class=INTERACTIVE)
-    assert replica.options() == [{"gpu": 100}, {"gpu": 96}]
+    assert replica.options() == [{"gpu": 9}]
 
 
 def test_a_batch_that_replicas_fill_together_is_allowed_to_grow():

@@ -16,7 +16,7 @@ def waits_s(desk):
 
 @pytest.mark.parametrize("policy", POLICIES.values())
 def test_positions_and_waits_come_true_when_forecasts_hold(policy):
-    desk, rng = Desk(policy), random.Random(1)
+    desk, rng = Desk(policy, stretch=1000), random.Random(1)  # the estimate foresees no job becoming overdue
     for number in range(80):
         service_class = rng.choice(list(ServiceClass))
         desk.submit(str(number), rng.uniform(1, 12), tenant=rng.choice("aaaab"), service_class=service_class)

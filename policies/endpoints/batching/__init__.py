@@ -1,1 +1,1 @@
-"""How much a continuously batching engine is given: enough to fill its batch, and no queue of its own."""
+"""How much a continuously batching engine is given: enough to fill its batch, and to keep a short queue."""

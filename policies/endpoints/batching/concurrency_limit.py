@@ -1,50 +1,61 @@
-"""Finds how many sequences an engine will run at once, which none of them reports."""
+"""How many requests an engine is given at once: those that it runs, and a few that wait inside it.
+
+An engine may run out of seats, of KV memory or of time for prefills. Each shows in the same way, as a queue
+of its own, and only that is taken as evidence that it is full. While requests are held back, that queue is
+never left empty. So the engine is never starved, and the evidence never goes stale.
+"""
 
 import math
 
+_QUEUE_S = 0.5  # of the engine's starts; they must last from one reading to the next
+_RATE_MEMORY_S = 2.0
+_RAMP = 3  # for each reading that finds its queue empty while requests are held back
 _NEARLY_ALL = 0.97  # an engine counts after a step, when the sequences that it ended have gone
-_READINGS_TO_BELIEVE = 2
-_PEAK_MEMORY_S = 60.0
-_FIRST_REST_S, _REST_GROWTH, _MAX_REST_S = 2.0, 4.0, 300.0
-_BOLD_STEP, _MAX_LIMIT = 32, 2**16
-_PROMPT_DECAY, _MUCH_SHORTER = 0.9, 0.25
+_MAX_LIMIT = 2**16
 
 
 class ConcurrencyLimit:
-    """It is at its limit when requests wait in it while it runs as many as it ever has.
-
-    A long prefill can look the same, so a limit is tested again: soon, and then ever more rarely.
-    """
-
-    def __init__(self, first_guess: int, known_limit: int | None = None) -> None:
-        self.limit, self.found = known_limit or first_guess, known_limit or 0
+    def __init__(self, first_guess: int, seats: int | None = None) -> None:
+        self.seats = seats  # the most that it runs, if it has been seen to stop there
+        self.is_binding = False  # the engine has a queue, or had one when we began to hold back
+        self.peak = 0  # the most that it has run
         self._first_guess = first_guess
-        self._peak = self._stuck_readings = 0
-        self._peak_until_s = self._test_at_s = -math.inf
-        self._rest_s = _FIRST_REST_S
-        self._prompt_tokens = self._found_with_tokens = 0.0  # typical now, and when the limit was found
+        self._starts_per_s = 0.0
+        self._running = self._waiting = self._step = 0
+        self._read_s = -math.inf
+        self.limit = self._resting_limit()
 
-    def started(self, prompt_tokens: int) -> None:
-        """A limit that long prompts met says little about short ones."""
-        self._prompt_tokens += (1 - _PROMPT_DECAY) * (prompt_tokens - self._prompt_tokens)
-        if self._prompt_tokens < _MUCH_SHORTER * self._found_with_tokens:
-            self._test_at_s, self._rest_s, self._found_with_tokens = -math.inf, _FIRST_REST_S, 0.0
+    @property
+    def spare(self) -> int:
+        """How many should wait in the engine."""
+        return 1 + int(self._starts_per_s * _QUEUE_S)
 
-    def read(self, running: int, waiting: int, now_s: float, *, full: bool, counted: bool = False) -> None:
-        """`full`: the limit is holding requests back. `counted`: the figures are the engine's own."""
-        stuck = waiting > 0 and running > 0 and _NEARLY_ALL * self._peak <= running <= self._peak
-        self._stuck_readings = self._stuck_readings + 1 if stuck else 0
-        if running >= self._peak or now_s > self._peak_until_s:
-            self._peak, self._peak_until_s = running, now_s + _PEAK_MEMORY_S
+    def read(self, running: int, waiting: int, *, sent: int, ended: float, now_s: float) -> None:
+        """`sent` are in flight, by our own count. `ended` have ended since the last reading."""
+        starts = max(running - self._running + ended, 0)
+        self._learn_rate(starts, now_s)
+        # A reading may catch requests between their arrival and the next step, which is no queue.
+        has_queue = waiting > 0 if self.is_binding else self._waiting > 0 and waiting > starts
+        if has_queue and 0 < _NEARLY_ALL * self.peak <= running <= min(self.peak, self._running):
+            self.seats = self.peak
+        elif self.seats and running > self.seats:
+            self.seats = None
+        self._running, self._waiting, self.peak = running, waiting, max(self.peak, running)
 
-        if self._stuck_readings >= _READINGS_TO_BELIEVE and self._peak < self.limit:
-            again = self._peak == self.found
-            self._rest_s = min(self._rest_s * _REST_GROWTH, _MAX_REST_S) if again else _FIRST_REST_S
-            self.limit = self.found = self._peak
-            self._test_at_s, self._found_with_tokens = now_s + self._rest_s, self._prompt_tokens
-        elif now_s >= self._test_at_s and full and 2 * running >= self.limit and not waiting:
-            # Whatever is too much waits in the engine, out of order.
-            step = max(self.limit // 8, 1 if running <= self.found else min(self.limit, _BOLD_STEP))
-            if counted and not self.found and running > self._first_guess:
-                step = self.limit  # it is no small engine, and the next default is four times the guess
-            self.limit = min(self.limit + step, _MAX_LIMIT)
+        if has_queue:
+            self.is_binding, self._step = True, 0
+            self.limit = max(running, sent - waiting) + self.spare  # some are still on their way to it
+        elif sent < self.limit:
+            self.is_binding, self._step = False, 0
+            self.limit = max(self._resting_limit(), sent + self.spare)
+        elif not waiting:
+            self._step = _RAMP * self._step or self.spare
+            self.limit = min(sent + self._step, _MAX_LIMIT)
+
+    def _resting_limit(self) -> int:
+        """What a burst may send before the next reading."""
+        return self.seats + self.spare if self.seats else max(self._first_guess, self.peak + self.spare)
+
+    def _learn_rate(self, starts: float, now_s: float) -> None:
+        kept = math.exp((self._read_s - now_s) / _RATE_MEMORY_S)
+        self._starts_per_s, self._read_s = self._starts_per_s * kept + starts / _RATE_MEMORY_S, now_s

@@ -11,7 +11,6 @@ _INTERVAL_S, _MEMORY_S = 0.1, 1.0
 _CLEAR_TOKENS = 8
 _MIN_TOKEN_S = 1e-6  # an answer can take less than one tick of the clock
 _WATCHED = 2  # of the oldest, and of the newest. The quickest counts: a slow reader holds its stream back
-_SILENCE_S = 2.0
 _STALLS_KEPT = 32
 
 
@@ -19,18 +18,11 @@ class InterTokenLatency:
     def __init__(self) -> None:
         self.token_s: float | None = None
         self.best_token_s = math.inf  # with no prefill in the way
-        self._clear_tokens = self._clear_s = self._silent_s = 0.0
+        self._clear_tokens = self._clear_s = 0.0
         self._stalled = False
         self._watched: dict[Job, float] = {}
         self._looked_s = -math.inf
         self._tokens = self._seconds = 0.0
-
-    def misses(self, target_s: float) -> bool:
-        """Whether it is too slow, and for a reason that a smaller batch would cure.
-
-        Silence with no prefill in the way is an answer that thinks unseen, or a client that does not read.
-        """
-        return self.token_s is not None and self.token_s > target_s and self._silent_s < _SILENCE_S
 
     def look(self, decoding: Reversible[Job], now_s: float, *, prefilling: bool) -> None:
         self._stalled |= prefilling
@@ -39,7 +31,6 @@ class InterTokenLatency:
         if self._watched:
             tokens = max(job.progress.tokens - before for job, before in self._watched.items())
             self.learn(max(tokens, 0.0), elapsed_s, stalled=self._stalled)
-            self._silent_s = 0.0 if tokens > 0 or self._stalled else self._silent_s + elapsed_s
         ends = (itertools.islice(each, _WATCHED) for each in (decoding, reversed(decoding)))
         self._watched = {job: job.progress.tokens for job in itertools.chain(*ends)}
         self._looked_s, self._stalled = now_s, prefilling

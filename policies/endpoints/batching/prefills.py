@@ -6,10 +6,9 @@ from policies.job import Job
 
 _DECAY = 0.95  # for each first token
 _PRIOR_S_PER_TOKEN, _PRIOR_TOKENS = 1 / 50_000, 16.0  # quick, so that no engine is starved while we learn
-_MIN_WINDOW_S = 0.15  # of prompts that an engine is given at a time; the rest wait here, in order
+_MIN_WINDOW_S = 0.15  # of prompts that a prefill worker is given at a time; the rest wait here, in order
 _FORGETTING = 1.05  # of the quickest first token, for each one that had none ahead of it
-_OVERDUE_FACTOR = 3.0
-_SPREAD_DECAY = 0.98  # for each first token
+_SPREAD_DECAY, _QUEUED_DECAY = 0.98, 0.8  # for each first token
 
 
 class Prefills:
@@ -20,6 +19,7 @@ class Prefills:
         self._sum_tokens = 0.0
         self._last_end_s = -math.inf
         self._quickest_s, self._quickest_tokens = math.inf, 0.0
+        self.queued_s = 0.0  # how long a prompt has lately waited in the engine for others
         self._spread_s = 0.0  # how much later a prompt may be sent, and still be answered first
         self._learned_tokens, self._learned_s = _PRIOR_TOKENS, _PRIOR_TOKENS * _PRIOR_S_PER_TOKEN
 
@@ -48,17 +48,16 @@ class Prefills:
         round_trip_s = self._round_trip_s(self._quickest_s, self._quickest_tokens)
         return max(_MIN_WINDOW_S, 2 * (round_trip_s + self._spread_s))
 
+    @property
+    def oldest_sent_s(self) -> float:
+        return next((job.state.started_s or 0.0 for job in self._tokens), math.inf)
+
     def backlog_s(self, now_s: float) -> float:
         if not self._tokens:
             return 0.0
         oldest, tokens = next(iter(self._tokens.items()))
         s_per_token = self.s_per_token
         return self._sum_tokens * s_per_token - min(now_s - self._began_s(oldest), tokens * s_per_token)
-
-    def overdue_count(self, now_s: float) -> int:
-        """How many have waited much longer than the prefills explain, and so must be in its queue."""
-        allowed_s = _OVERDUE_FACTOR * (self._sum_tokens * self.s_per_token + self.window_s)
-        return sum(now_s - (job.state.started_s or 0.0) > allowed_s for job in self._tokens)
 
     def add(self, job: Job, cached_tokens: int) -> None:
         self._tokens[job] = tokens = max(job.prompt_tokens - cached_tokens, 1)
@@ -75,6 +74,7 @@ class Prefills:
         tokens, seconds = self._tokens[job], now_s - self._began_s(job)
         if step_s is not None:  # any more than this was a wait for a place in the batch
             seconds = min(seconds, step_s * (2 + tokens / 4))
+        self.queued_s += (1 - _QUEUED_DECAY) * (now_s - started_s - seconds - self.queued_s)
         self._learned_tokens = self._learned_tokens * _DECAY + tokens
         self._learned_s = self._learned_s * _DECAY + seconds
         if self._began_s(job) == started_s and job is oldest:

@@ -3,13 +3,15 @@
 import random
 import statistics
 from dataclasses import replace
+from functools import partial
 
 import pytest
 
-from policies.config import DEFAULT_CLASSES, UNLIMITED
+from policies.config import DEFAULT_CLASSES, UNLIMITED, PauseConfig
 from policies.ordering import Fair, Fifo
 from policies.simulation.batching_spec import BatchingSpec
 from policies.simulation.simulator import simulate, simulate_direct
+from policies.simulation.workload import closed_loops
 from tests.policies.driving import BATCH, INTERACTIVE, STANDARD, ended_s, patient, request
 
 
@@ -38,8 +40,7 @@ def test_nothing_waits_while_everything_fits(streams, metrics):
     assert max(row.queue_s for row in rows) == 0
 
 
-@pytest.mark.parametrize("streams", [True, False])
-@pytest.mark.parametrize("metrics", [True, False])
+@pytest.mark.parametrize(("streams", "metrics"), [(True, True), (False, True), (True, False)])
 @pytest.mark.slow
 def test_the_queue_stays_here_and_the_engine_stays_full(streams, metrics):
     spec = BatchingSpec(max_running=8)
@@ -48,7 +49,7 @@ def test_the_queue_stays_here_and_the_engine_stays_full(streams, metrics):
     later = [row for row in ours.rows if row.arrival_s > 120]
     in_engine_s = statistics.fmean(row.ttft_s - row.queue_s for row in later)
     assert in_engine_s < 0.2 * statistics.fmean(row.queue_s for row in later)
-    assert makespan_s(ours) < 1.08 * makespan_s(direct)
+    assert makespan_s(ours) < 1.03 * makespan_s(direct)
 
 
 def test_the_limit_grows_past_its_first_guess():
@@ -56,32 +57,56 @@ def test_the_limit_grows_past_its_first_guess():
     assert max(row.queue_s for row in simulate(requests, spec, patient()).rows) < 5
 
 
-def test_forecast_footprints_spare_the_engine_its_preemptions():
-    spec, requests = BatchingSpec(kv_tokens=30_000), stream(400, 100, (100, 300), (200, 1200))
+def test_with_no_metrics_and_no_streams_there_is_no_evidence_so_nothing_is_held():
+    rows = simulate(
+        stream(500, 12, streams=False), BatchingSpec(max_running=8), patient(), metrics=False
+    ).rows
+    assert max(row.queue_s for row in rows) == 0
+
+
+def test_an_engine_whose_memory_is_full_stays_full_and_its_queue_stays_here():
+    spec, requests = BatchingSpec(kv_tokens=30_000), stream(800, 20, (100, 300), (200, 1200))
     ours, direct = simulate(requests, spec, patient()), simulate_direct(requests, spec)
-    assert ours.preemptions < direct.preemptions / 3
-    assert makespan_s(ours) < 1.15 * makespan_s(direct)
+    in_engine_s = statistics.fmean(row.ttft_s - row.queue_s for row in ours.rows)
+    assert in_engine_s < 0.2 * statistics.fmean(row.ttft_s for row in direct.rows)
+    assert makespan_s(ours) < 1.05 * makespan_s(direct)
+
+
+def test_unstreamed_clients_that_share_a_long_system_prompt_lose_nothing():
+    step = request(100, 8300, blocks=range(16), streams=False)
+    requests, spec = closed_loops([[step] * 6] * 64), BatchingSpec(kv_tokens=100_000)
+    assert makespan_s(simulate(requests, spec, patient())) < 1.03 * makespan_s(
+        simulate_direct(requests, spec)
+    )
+
+
+def test_a_flood_of_long_prompts_does_not_all_reach_the_engine_before_its_first_reading():
+    flood = [request(20, 4000, service_class=BATCH) for _ in range(200)]
+    chat = request(20, arrival_s=0.1, service_class=INTERACTIVE)
+    ours, direct = (
+        run([chat, *flood], BatchingSpec()).rows[0].ttft_s
+        for run in (partial(simulate, policy=patient()), simulate_direct)
+    )
+    assert ours < 1 < 10 < direct
 
 
 def test_a_shared_prefix_is_not_counted_for_each_request():
     requests = stream(60, 20, (5200, 5300), (900, 1000), blocks=range(10))
-    rows = simulate(requests, BatchingSpec(kv_tokens=100_000), with_targets(token_s=1.0)).rows
+    rows = simulate(requests, BatchingSpec(kv_tokens=100_000), patient()).rows
     assert sum(row.prompt_tokens for row in rows) > 300_000
     assert max(row.queue_s for row in rows) < 1
 
 
-def test_a_request_larger_than_the_headroom_allows_still_runs():
+def test_a_request_as_large_as_the_whole_cache_still_runs():
     requests = [*stream(50, 50), request(10, 9_900, arrival_s=0.1)]
     assert not any(row.error for row in simulate(requests, BatchingSpec(kv_tokens=10_000), patient()).rows)
 
 
-def test_a_flood_leaves_room_for_interactive_requests():
-    # Finding the limit takes the headroom for a moment, so these come after that.
+def test_interactive_requests_pass_a_flood():
     flood = stream(1500, 300, output_tokens=(400, 800), service_class=BATCH)
     chat = [request(50, arrival_s=at_s, service_class=INTERACTIVE) for at_s in range(10, 20)]
     rows = simulate([*chat, *flood], BatchingSpec(), patient()).rows
-    assert statistics.median(row.queue_s for row in rows[:10]) == 0
-    assert max(row.ttft_s for row in rows[:10]) < 1
+    assert max(row.ttft_s for row in rows[:10]) < DEFAULT_CLASSES[INTERACTIVE].ttft_s
     assert max(row.queue_s for row in rows) > 10
 
 
@@ -99,18 +124,16 @@ def test_a_ceiling_that_long_prompts_met_does_not_outlive_them():
     assert statistics.median(row.queue_s for row in rows[150:]) < 30
 
 
-def test_the_per_token_target_holds_under_overload():
-    def typical_token_s(policy):
-        rows = simulate(stream(500, 100, (1000, 2000), (200, 300)), BatchingSpec(), policy).rows
-        return statistics.median((row.latency_s - row.ttft_s) / (row.output_tokens - 1) for row in rows)
-
-    assert typical_token_s(with_targets(token_s=0.025)) < 0.025 < typical_token_s(patient())
+def test_slow_tokens_hold_nothing_back():
+    rows = simulate(stream(300, 60), BatchingSpec(), with_targets(token_s=0.004)).rows
+    assert max(row.queue_s for row in rows) == 0
 
 
-def test_a_target_that_the_engine_can_never_meet_holds_nothing_back():
-    requests = stream(300, 60)
-    rows = simulate(requests, BatchingSpec(), with_targets(token_s=0.004)).rows
-    assert max(row.queue_s for row in rows if row.arrival_s > 1) == 0
+def test_a_pause_gives_its_seat_to_the_request_that_it_was_made_for():
+    essays = [request(3000, arrival_s=each, service_class=BATCH) for each in range(6)]
+    chat = request(20, arrival_s=25, service_class=INTERACTIVE)
+    rows = simulate([chat, *essays], BatchingSpec(max_running=2), patient(pausing=PauseConfig())).rows
+    assert rows[0].ttft_s < 2
 
 
 @pytest.mark.slow

@@ -1,43 +1,58 @@
+import itertools
+
 from policies.endpoints.batching.concurrency_limit import ConcurrencyLimit
 
 
-def serve(concurrency_limit, max_running, start_s, seconds):
-    """An engine with endless demand before it. Returns the limit at each reading."""
-    limits = []
-    for step in range(seconds * 4):
-        running = min(concurrency_limit.limit, max_running)
-        concurrency_limit.read(
-            running, concurrency_limit.limit - running, start_s + step / 4, full=True, counted=True
-        )
-        limits.append(concurrency_limit.limit)
-    return limits
+class Engine:
+    """With seats, and read four times a second."""
+
+    def __init__(self, seats=None):
+        self.limit, self._readings = ConcurrencyLimit(256, seats), itertools.count()
+
+    def serve(self, seats, seconds, ends_per_reading=0, demand=10_000):
+        """Returns the limit after each reading."""
+        limits = []
+        for _ in range(int(seconds * 4)):
+            sent = min(self.limit.limit, demand)
+            running, now_s = min(sent, seats), next(self._readings) / 4
+            self.limit.read(running, sent - running, sent=sent, ended=ends_per_reading, now_s=now_s)
+            limits.append(self.limit.limit)
+        return limits
 
 
-def test_it_settles_on_the_ceiling_and_tests_it_ever_more_rarely():
-    limits = serve(ConcurrencyLimit(256), 16, 0, 600)
-    assert min(limits) == 16
-    assert max(limits[4:]) == 18
-    assert sum(limit != 16 for limit in limits[400:]) <= 8
+def test_one_request_waits_in_a_slow_engine_and_half_a_seconds_worth_in_a_quick_one():
+    assert set(Engine().serve(16, 600)[40:]) == {17}
+    assert set(Engine().serve(16, 600, ends_per_reading=10)[80:]) == {16 + 22}
 
 
-def test_a_ceiling_that_was_only_a_long_prefill_is_soon_gone():
-    concurrency_limit = ConcurrencyLimit(256)
-    serve(concurrency_limit, 3, 0, 1)
-    assert concurrency_limit.limit == 3
-    assert serve(concurrency_limit, 512, 1, 10)[-1] >= 512
+def test_a_limit_that_was_only_a_long_prefill_is_soon_gone():
+    engine = Engine()
+    assert engine.serve(3, 10)[-1] == 4
+    assert engine.serve(512, 2)[-1] >= 512
 
 
-def test_waiting_below_a_recent_peak_is_no_ceiling():
-    concurrency_limit = ConcurrencyLimit(256)
-    concurrency_limit.read(100, 0, 0, full=False)
-    serve(concurrency_limit, 40, 1, 10)
-    assert concurrency_limit.limit == 256
+def test_the_seats_are_kept_for_the_next_burst():
+    engine = Engine()
+    engine.serve(16, 10)
+    assert engine.serve(16, 60, demand=0)[-1] == 17
+    assert engine.limit.seats == 16
 
 
-def test_a_large_engine_is_filled_in_a_second_and_a_usual_one_is_not_flooded():
-    assert serve(ConcurrencyLimit(256), 1024, 0, 1)[:3] == [288, 576, 1152]
-    assert max(serve(ConcurrencyLimit(256), 256, 0, 600)) == 288
+def test_a_queue_below_the_most_that_it_has_run_says_nothing_of_its_seats():
+    engine = Engine()
+    engine.serve(1000, 1, demand=100)
+    assert engine.serve(40, 30)[-1] == 41
+    assert engine.serve(40, 1, demand=0)[-1] == 256
+    assert engine.limit.seats is None
 
 
-def test_once_a_ceiling_is_found_its_tests_are_small():
-    assert max(serve(ConcurrencyLimit(256), 1024, 0, 600)[8:]) == 1024 + 128
+def test_remembered_seats_are_only_where_it_starts():
+    more, fewer = Engine(seats=16), Engine(seats=16)
+    assert more.limit.limit == 17
+    assert more.serve(256, 1.5)[-1] >= 256
+    assert fewer.serve(4, 10)[-1] == 5
+    assert fewer.limit.seats == 4
+
+
+def test_a_large_engine_is_filled_in_a_second():
+    assert Engine().serve(1024, 1)[-1] >= 1024
