@@ -66,9 +66,10 @@ def _hard_cases(seed: int) -> Iterator[Cell]:
     traffic = Traffic(replace(VLLM, clients=200, busy_s=80), seed)
     yield Cell(traffic.backend, "200-clients", traffic.closed_loop(traffic.bodies()))
 
-    # The prompts would fill the KV cache if each had its own copy of the prefix.
-    roomy = _with_engine(VLLM, BatchingSpec(kv_tokens=131_072).scaled(0.5))
-    traffic = Traffic(replace(roomy, clients=64, answer_tokens=100), seed)
+    # Seven copies of the prefix would overfill the KV cache. The engine stores it once, and reads it once a
+    # step, as vLLM's cascade attention does, so a smaller batch costs throughput.
+    cascading = _with_engine(VLLM, BatchingSpec(kv_tokens=53_248, step_s=0.1, kv_read_s=1e-9))
+    traffic = Traffic(replace(cascading, clients=64, answer_tokens=10), seed)
     bodies = traffic.bodies(640, shared_tokens=8000, stream=False)
     yield Cell(traffic.backend, "shared-8k-prefix", traffic.closed_loop(bodies))
 
