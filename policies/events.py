@@ -88,7 +88,7 @@ class RemoveBackend:
 @dataclass(slots=True)
 class ReportLoad:
     backend: str
-    load: Load | None  # None if the engine's metrics cannot be trusted now, so latency must do instead
+    load: Load | None  # None if the engine's metrics cannot be trusted now, so first tokens must do
 
 
 @dataclass(slots=True)

@@ -38,8 +38,9 @@ class Policy(ABC):
 
     def longest_wait_s(self, job: Job) -> float:
         """For how long later arrivals of its class may keep it waiting."""
-        fcfs_s = (job.state.fcfs_wait_s or 0.0) + job.size_s
-        return _FCFS_FACTOR * fcfs_s + self.config.stretch * job.size_s if self.bounds_waits else math.inf
+        if not self.bounds_waits:
+            return math.inf
+        return _FCFS_FACTOR * (job.state.fcfs_wait_s or 0.0) + self.config.stretch * job.size_s
 
     def rank(self, job: Job) -> float:
         return precedence.rank(job, by_class=self.class_order.has_precedence)

@@ -66,7 +66,7 @@ class LoadFeed:
         backend.metrics_problem = problem
         if problem:
             if not self._in_outage:
-                message = f"{backend.name}: {problem}, so latency decides how much it is given."
+                message = f"{backend.name}: {problem}, so first tokens decide how much it is given."
                 log.warning(f"{message} {backend.engine.metrics_advice}".rstrip(), extra=extra)
             self._in_outage, self._good_since_s = True, None
         elif self._good_since_s is None:

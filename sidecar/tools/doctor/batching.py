@@ -21,7 +21,7 @@ async def _metrics(backend: Backend) -> Finding:
     engine, subject = backend.engine, f"{backend.name} metrics"
     if load := await engine.load():
         return Finding(Level.OK, subject, f"on: {load.running} running, {load.waiting} waiting")
-    found = f"{engine.metrics_problem}, so its load is judged by latency alone"
+    found = f"{engine.metrics_problem}, so its load is judged by first tokens alone"
     return Finding(Level.WARNING, subject, found, engine.metrics_advice)
 
 

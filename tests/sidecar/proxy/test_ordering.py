@@ -38,5 +38,7 @@ async def test_a_waiting_requests_forecast_follows_calibration(start, backend):
     (job,), _ = proxy.scheduler.waiting_and_paused()
     await proxy.enqueue(chat("1"))  # takes the slot, so that the other still waits
     assert job.length.median == 400
-    running.reply({"choices": [{"finish_reason": "stop"}], "usage": {"prompt_tokens": 1, "completion_tokens": 4}})
+    running.reply(
+        {"choices": [{"finish_reason": "stop"}], "usage": {"prompt_tokens": 1, "completion_tokens": 4}}
+    )
     await eventually(lambda: job.length.median < 300)
