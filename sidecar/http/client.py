@@ -12,6 +12,7 @@ from sidecar.http.open_files import shows_none_left, too_many_connections
 from sidecar.http.origin import Origin
 from sidecar.http.upstream import (
     Receiver,
+    ServerQueue,
     StaleConnection,
     Unreachable,
     UpstreamConnection,
@@ -39,6 +40,7 @@ class Client:
         self._host_header = (b"Host", origin.authority.encode())
         self._prefix = origin.prefix.encode()
         self._idle: dict[UpstreamConnection, None] = {}
+        self._server_queue = ServerQueue()
         self._coalescer = WriteCoalescer()
 
     async def request(
@@ -113,7 +115,9 @@ class Client:
             async with asyncio.timeout(self.limits.connect_timeout_s):
                 _, connection = await asyncio.get_running_loop().create_connection(
                     lambda: UpstreamConnection(
-                        self._origin.url.encode(), lambda closed: self._idle.pop(closed, None)
+                        self._origin.url.encode(),
+                        self._server_queue,
+                        lambda closed: self._idle.pop(closed, None),
                     ),
                     self._address,
                     self._origin.port,

@@ -63,10 +63,22 @@ class UpstreamLimits:
     idle_s: float = 2.0  # llama.cpp and vLLM close an idle connection after 5 s
 
 
+@dataclass(slots=True)
+class ServerQueue:
+    """A server that still begins answers after long waits has a long queue, and has not hung."""
+
+    moved_s: float = -math.inf
+
+
 class UpstreamConnection(asyncio.Protocol):
-    def __init__(self, base_url: bytes, on_idle_close: Callable[["UpstreamConnection"], None]) -> None:
+    def __init__(
+        self,
+        base_url: bytes,
+        server_queue: ServerQueue,
+        on_idle_close: Callable[["UpstreamConnection"], None],
+    ) -> None:
         self.reusable = self.is_for_one_request = False
-        self._base_url = base_url
+        self._base_url, self._server_queue = base_url, server_queue
         self._on_idle_close = on_idle_close
         self._loop = asyncio.get_running_loop()
         self._watchdog = Watchdog(self._loop, self._timed_out)
@@ -93,7 +105,7 @@ class UpstreamConnection(asyncio.Protocol):
         self._receiver = receiver
         self._limits = limits
         self._head: ResponseHead | None = None
-        self._framing_bytes = 0
+        self._framing_bytes, self._has_begun = 0, False
         self._began_s = self._loop.time()
         self._watchdog.clear()  # of its rest, which could end before the request is written
         self._watchdog.latest_s = self._began_s + limits.answer_timeout_s
@@ -216,6 +228,10 @@ class UpstreamConnection(asyncio.Protocol):
             if self._head is None:  # an interim response that claims a body
                 raise UpstreamError(_NOT_HTTP)
             self._framing_bytes = 0
+            if not self._has_begun:
+                self._has_begun, now_s = True, self._loop.time()
+                if now_s - self._began_s > self._limits.stall_timeout_s / 2:
+                    self._server_queue.moved_s = now_s
             self._receiver.on_body(data)
 
     def on_message_complete(self) -> None:
@@ -255,11 +271,18 @@ class UpstreamConnection(asyncio.Protocol):
         self._finish(error)
         self.abort()
 
+    def _queue_patience_s(self) -> float:
+        timeout_s = self._limits.stall_timeout_s if self._head else self._limits.response_timeout_s
+        return self._server_queue.moved_s + timeout_s - self._loop.time()
+
     def _timed_out(self) -> None:
         if self._receiver is None:
             self.abort()
         elif self._watchdog.overran:
             self._fail(Endless(f"did not end its answer within {self._limits.answer_timeout_s:g} s"))
+        elif not self._has_begun and (left_s := self._queue_patience_s()) > 0:
+            self._watchdog.latest_s = self._began_s + self._limits.answer_timeout_s
+            self._watchdog.set(left_s)
         elif self._head is None:
             self._fail(UpstreamTimeout(f"did not answer within {self._limits.response_timeout_s:g} s"))
         else:

@@ -1,6 +1,6 @@
 """A backend's bytes, through an upstream connection, in reply to a GET and to a HEAD."""
 
-from sidecar.http.upstream import UpstreamConnection, UpstreamError, UpstreamLimits
+from sidecar.http.upstream import ServerQueue, UpstreamConnection, UpstreamError, UpstreamLimits
 from tests.fuzz.inputs import pieces_of
 from tests.fuzz.wire import Message, Transport, assert_safe_to_pass_on, h11_response
 
@@ -36,7 +36,7 @@ class Receiver:
 
 def received(method, pieces):
     receiver, transport = Receiver(), Transport()
-    connection = UpstreamConnection(b"http://backend", lambda _: None)
+    connection = UpstreamConnection(b"http://backend", ServerQueue(), lambda _: None)
     connection.connection_made(transport)
     done = connection.begin(method, receiver, _LIMITS)
     for piece in pieces:
