@@ -27,11 +27,11 @@ _CELLS = matrix.cells(seed=0)
 
 
 def _batches(cells: Sequence[matrix.Cell]) -> list[list[matrix.Cell]]:
-    """Stand-ins mostly sleep, so several cells run at once. A real engine's cell needs the whole machine."""
-    simulated = [cell for cell in cells if cell.backend.simulated]
-    names = dict.fromkeys(cell.backend.name for cell in simulated)
-    together = [[cell for cell in simulated if cell.backend.name == name] for name in names]
-    return together + [[cell] for cell in cells if not cell.backend.simulated]
+    """Stand-ins mostly sleep, so most of a stand-in's cells run at once."""
+    light = [cell for cell in cells if not cell.runs_alone]
+    names = dict.fromkeys(cell.backend.name for cell in light)
+    together = [[cell for cell in light if cell.backend.name == name] for name in names]
+    return together + [[cell] for cell in cells if cell.runs_alone]
 
 
 def _run_matrix(cells: Sequence[matrix.Cell], checkout: Path | None) -> tuple[bool, dict[str, Any]]:

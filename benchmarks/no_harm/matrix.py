@@ -27,6 +27,11 @@ class Cell:
     name: str  # of the workload
     workload: Workload
     cold: bool = False  # no model is loaded at the start
+    cpu_heavy: bool = False  # although its backend is simulated
+
+    @property
+    def runs_alone(self) -> bool:
+        return self.cpu_heavy or not self.backend.simulated
 
     @property
     def title(self) -> str:
@@ -71,7 +76,7 @@ def _hard_cases(seed: int) -> Iterator[Cell]:
     cascading = _with_engine(VLLM, BatchingSpec(kv_tokens=53_248, step_s=0.1, kv_read_s=1e-9))
     traffic = Traffic(replace(cascading, clients=64, answer_tokens=10), seed)
     bodies = traffic.bodies(640, shared_tokens=8000, stream=False)
-    yield Cell(traffic.backend, "shared-8k-prefix", traffic.closed_loop(bodies))
+    yield Cell(traffic.backend, "shared-8k-prefix", traffic.closed_loop(bodies), cpu_heavy=True)
 
     # Requests of 0.2 s, on an engine far faster than a proxy that has just started assumes.
     fast = _with_engine(SIMULATED_OLLAMA, EngineSpec(2, 20_000, 1000, batch_slowdown=0, slots_per_model=True))
