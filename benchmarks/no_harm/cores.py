@@ -4,6 +4,7 @@ Sharing one core would not do: the time that one engine left idle would speed up
 """
 
 import contextlib
+import itertools
 import os
 from collections.abc import Collection
 from concurrent.futures import Future, wait
@@ -13,16 +14,18 @@ import psutil
 
 from testbed import servers
 
-_TURN_S = 0.1
+_TURN_S = 0.2
 
 
 def swap_until(runs: Collection[Future[Any]], one: servers.Server, other: servers.Server) -> None:
-    """Each engine has a core to itself, and they change places many times a second until the runs end."""
+    """Each engine has a core to itself, and they change places five times a second until the runs end."""
     cores = sorted(os.sched_getaffinity(0))[:2]
+    directions = itertools.cycle((1, 1, -1, -1))
     while wait(runs, _TURN_S).not_done:
         cores.reverse()
-        # Both are listed first, so that they share a core only for an instant.
-        for threads, core in zip([_threads(one), _threads(other)], cores, strict=True):
+        # They share a core between the two moves, to the gain of whichever moved first.
+        moves = list(zip([_threads(one), _threads(other)], cores, strict=True))
+        for threads, core in moves[:: next(directions)]:
             for thread in threads:
                 with contextlib.suppress(ProcessLookupError):
                     os.sched_setaffinity(thread, [core])

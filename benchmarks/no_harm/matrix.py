@@ -75,7 +75,7 @@ def _hard_cases(seed: int) -> Iterator[Cell]:
     # step, as vLLM's cascade attention does, so a smaller batch costs throughput.
     cascading = _with_engine(VLLM, BatchingSpec(kv_tokens=53_248, step_s=0.1, kv_read_s=1e-9))
     traffic = Traffic(replace(cascading, clients=64, answer_tokens=10), seed)
-    bodies = traffic.bodies(640, shared_tokens=8000, stream=False)
+    bodies = traffic.bodies(1280, shared_tokens=8000, stream=False)
     yield Cell(traffic.backend, "shared-8k-prefix", traffic.closed_loop(bodies), cpu_heavy=True)
 
     # Requests of 0.2 s, on an engine far faster than a proxy that has just started assumes.
