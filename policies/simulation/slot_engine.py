@@ -10,8 +10,8 @@ What it models:
 - Prefills run one at a time and stall decoding. Cancelling does not cut one short.
 - A step takes longer as the batch grows.
 - With `slots_per_model`, as on Ollama, each resident model has a runner of its own, and runners do not slow
-  each other. A job for a resident model goes straight to it. The others wait in one line until there is room
-  to load theirs, and only an idle model is unloaded.
+  each other. A job for a resident model goes straight to it. The others wait in one line, which stands
+  still until the first one's model has been given room and has loaded. Only an idle model is unloaded.
 - With `prompt_cache`, a slot remembers its last conversation. A new one takes the slot that was freed last,
   so it evicts a cache even when another slot is empty, as on Ollama.
 """
@@ -56,6 +56,7 @@ class SlotEngine:
         self._now_s = -math.inf
         self._runners: dict[str, _Runner] = {}  # least recently used first
         self._awaiting_load: OrderedDict[EngineJob, None] = OrderedDict()
+        self._loading: tuple[float, str] | None = None  # when it will be resident, and which
         self._events: list[Event] = []
 
     @property
@@ -67,7 +68,7 @@ class SlotEngine:
         """When to call `advance` next; None if the engine is idle. Any other call may change it."""
         if self._events:
             return self._now_s
-        due_s = min((runner.due_s for runner in self._runners.values()), default=math.inf)
+        due_s = min([self._loaded_s, *(runner.due_s for runner in self._runners.values())])
         return None if due_s == math.inf else due_s
 
     def advance(self, now_s: float) -> list[Event]:
@@ -109,6 +110,10 @@ class SlotEngine:
             return None
         return self._runners[self._key(job)].next_token_s(job, now_s)
 
+    @property
+    def _loaded_s(self) -> float:
+        return self._loading[0] if self._loading else math.inf
+
     def _key(self, job: EngineJob) -> str:
         return job.model if self.spec.slots_per_model else ""
 
@@ -116,12 +121,13 @@ class SlotEngine:
         if now_s < self._now_s:
             raise ValueError(f"time went back from {self._now_s} to {now_s}")
         self._now_s = now_s
-        while self._runners:
-            runner = min(self._runners.values(), key=lambda runner: runner.due_s)
-            due_s = runner.due_s
+        while True:
+            runner = min(self._runners.values(), key=lambda runner: runner.due_s, default=None)
+            due_s = min(self._loaded_s, runner.due_s if runner else math.inf)
             if due_s > now_s or due_s == math.inf:
                 return
-            self._events += runner.fire()
+            if runner and runner.due_s == due_s:
+                self._events += runner.fire()
             self._load_models(due_s)
 
     def _hand_over(self, job: EngineJob, now_s: float) -> None:
@@ -130,15 +136,21 @@ class SlotEngine:
         self._runners[key].submit(job, now_s)
 
     def _load_models(self, now_s: float) -> None:
-        while self._awaiting_load:
-            job = next(iter(self._awaiting_load))
-            if self._key(job) not in self._runners:
-                if not self._make_room():
+        while True:
+            if self._loading:
+                if self._loaded_s > now_s:
                     return
-                self._runners[self._key(job)] = _Runner(self.spec, ready_s=now_s + self.spec.load_s)
+                self._runners[self._loading[1]], self._loading = _Runner(self.spec, now_s), None
+            if (job := next(iter(self._awaiting_load), None)) is None:
+                return
+            if self._key(job) in self._runners:
+                del self._awaiting_load[job]
+                self._hand_over(job, now_s)
+            elif self._make_room():
+                self._loading = now_s + self.spec.load_s, self._key(job)
                 self.loads += 1
-            del self._awaiting_load[job]
-            self._hand_over(job, now_s)
+            else:
+                return
 
     def _make_room(self) -> bool:
         if len(self._runners) != self.spec.max_resident_models:
@@ -168,7 +180,7 @@ class _Runner:
         self._first_step: dict[EngineJob, float] = {}  # the batch
         self._last_steps: list[tuple[float, int, EngineJob]] = []  # the batch again, as a heap
         self._tiebreak = itertools.count()
-        # `_steps` had been made by `_decodes_from_s`, which lies ahead during a load or a prefill.
+        # `_steps` had been made by `_decodes_from_s`, which lies ahead during a prefill.
         self._steps = 0.0
         self._decodes_from_s = ready_s
 

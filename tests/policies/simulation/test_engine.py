@@ -110,9 +110,25 @@ def test_alternating_models_pay_for_a_load_each_time():
 
 def test_a_busy_model_is_not_unloaded_and_its_jobs_go_first():
     engine = engine_with(slots_per_model=True, max_resident_models=1, load_s=3)
-    jobs = submit(engine, 0, EngineJob(0, 11, "a"), EngineJob(0, 11, "b"), EngineJob(0, 11, "a"))
+    jobs = submit(engine, 0, EngineJob(0, 11, "a"), EngineJob(0, 11, "b"))
+    jobs += submit(engine, 3.5, EngineJob(0, 11, "a"))
     drain(engine)
     assert [job.ended_s for job in jobs] == approx([4, 9, 5])
+
+
+def test_jobs_that_arrive_before_their_model_has_loaded_stay_in_one_line():
+    engine = engine_with(slots_per_model=True, max_resident_models=1, load_s=3)
+    jobs = submit(engine, 0, *(EngineJob(0, 11, model) for model in "aba"))
+    assert engine.resident_models == []
+    drain(engine)
+    assert [job.ended_s for job in jobs] == approx([4, 8, 12])
+
+
+def test_models_load_one_at_a_time():
+    engine = engine_with(slots_per_model=True, load_s=3)
+    jobs = submit(engine, 0, *(EngineJob(0, 11, model) for model in "ab"))
+    drain(engine)
+    assert [job.ended_s for job in jobs] == approx([4, 7])
 
 
 def test_the_least_recently_used_model_is_unloaded():
