@@ -60,7 +60,7 @@ class SchedulerConfig:
     min_split_tokens: int = 0  # uncached
     max_requests: int = 10_000
     max_bytes: int = 2**30
-    max_warm_wait_s: float = 60.0  # how long others may wait for the sake of a loaded model or cached prompt
+    max_warm_wait_s: float = 600.0  # the most that others wait for a loaded model or a cached prompt
     pausing: PauseConfig | None = None  # None never stops a running job
     classes: Mapping[ServiceClass, ClassConfig] = field(default_factory=lambda: DEFAULT_CLASSES)
 

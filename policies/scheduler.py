@@ -242,7 +242,7 @@ class Scheduler:
 
     def _admit(self, job: Job, now_s: float) -> None:
         for each in self.pool.serving(job.queue_key):
-            each.arrived(job)
+            each.arrived(job, self.costs.of(job.queue_key).load_s)
         self._resize(job)
         job.state.order = self.policy.key(job), next(self._arrivals)
         self.tenants.admit(job, now_s)

@@ -49,7 +49,7 @@ class BackendView:
     @property
     def load_may_be_undone(self) -> bool:
         """Another queue's running job could evict the loading model as soon as that has answered."""
-        return self._endpoint.residency.may_be_pushed_out(self._endpoint.slots.running)
+        return self._endpoint.residency.may_be_pushed_out()
 
     def is_loading_for(self, job: Job) -> bool:
         return job in self._endpoint.residency.loaders

@@ -26,7 +26,7 @@ class Endpoint:
         self.remote_prefills = RemotePrefills()
         self.transfers = Transfers()
         self.last_turn = 0  # a count of the starts on all backends, as of its latest
-        self.residency = Residency()
+        self.residency = Residency(self.slots)
         self.caches = PromptCaches()
         self.prefixes = PrefixIndex()
         self.adapters = Adapters()
@@ -37,7 +37,6 @@ class Endpoint:
         if (self.capacity.healthy and not capacity.healthy) or capacity.sleep > self.capacity.sleep:
             self.prefixes.clear()  # it may come back empty
         self.capacity, self.caches.in_slots = capacity, capacity.per_model and not capacity.keeps_prompts
-        self.residency.one_at_a_time = capacity.one_model_at_a_time
         self.prefixes.max_tokens, self.adapters.limit = capacity.kv_tokens, capacity.max_adapters
         self.batch = (self.batch or Batch(capacity)) if capacity.adaptive else None
         self.slots.capacity, self.slots.batch = capacity, self.batch
@@ -83,8 +82,8 @@ class Endpoint:
             return self.prefixes.cached_tokens(job)
         return self.caches.cached_tokens(job)
 
-    def arrived(self, job: Job) -> None:
-        self.residency.arrived(job)
+    def arrived(self, job: Job, load_s: float) -> None:
+        self.residency.arrived(job, load_s)
         if job.session is not None:
             self.caches.arrived(job)
         job.cached_tokens = max(job.cached_tokens, self.cached_tokens(job))
@@ -113,7 +112,7 @@ class Endpoint:
 
     def ended(self, job: Job, served: Served, elapsed_s: float, now_s: float) -> None:
         self.slots.give_back(job)
-        self.residency.ended(job, now_s, queue_idle=job.queue_key not in self.slots.running)
+        self.residency.ended(job, now_s, answered=served.whole)
         self.adapters.ended(job)
         self.transfers.discard(job)
         if served.output_tokens:
@@ -122,5 +121,5 @@ class Endpoint:
             self.batch.ended(job, served, elapsed_s, now_s)
 
     def observe(self, resident: frozenset[str], now_s: float) -> None:
-        self.residency.observe(self.capacity.installed, resident, self.slots.running, now_s)
+        self.residency.observe(resident, now_s)
         self.caches.unloaded_all_but(self.residency.loaded)

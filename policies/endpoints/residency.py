@@ -1,19 +1,23 @@
 """Which models a backend has loaded, and whose turn it is when they cannot all be.
 
-Few engines say in advance which models fit together, so each pair is tried once and the result remembered.
-Two variants of one model never fit. A loaded model keeps its turn while it has work, until a higher class
-or a model queue that has waited `max_warm_wait_s` takes it.
+As in the engine itself, models load one at a time, and a loaded model keeps its turn while it has work. A
+higher class takes the turn at once, and anyone else once it has lasted long enough to be worth a swap.
 """
 
 import math
-from collections.abc import Callable, Container, Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
 
 from policies.bounded import Recent
+from policies.endpoints.fits import Fits
+from policies.endpoints.habits import Habit
+from policies.endpoints.slots import Slots
 from policies.estimates.cost_model import CostModels
 from policies.job import Job
 from policies.ordering import Policy
 from policies.queue_key import QueueKey
+
+_TURN_SWAPS = 50  # so the swaps that the engine would not have made take a fiftieth of its time
 
 
 @dataclass(slots=True)
@@ -25,134 +29,156 @@ class PickContext:
     passed_over_since_s: Callable[[QueueKey], float]
     firsts: Mapping[QueueKey, Job]  # the next job of each model queue that has one able to run
     now_s: float
-
-
-@dataclass(slots=True)
-class _Habit:
-    """How soon a model queue's clients come back after it falls idle."""
-
-    idle_since_s: float
-    last_job: Job
-    idle: bool = True
-    gap_s: float = math.inf
+    turns: dict[tuple["Residency", Job], dict[QueueKey, float]] = field(default_factory=dict)  # a cache
 
 
 class Residency:
-    def __init__(self) -> None:
-        self.loading: QueueKey | None = None  # a model queue that we have started, and not yet seen loaded
+    def __init__(self, slots: Slots) -> None:
+        self.loading: QueueKey | None = None  # a model queue that we have started, and not since seen loaded
         self.loaders: set[Job] = set()  # the running jobs that caused a load
-        self.one_at_a_time = False
-        self._installed: Container[str] = ()
         self.loaded: dict[QueueKey, float] = {}  # model queues, and since when
-        self._displaced: list[QueueKey] = []  # what was loaded when `loading` began
-        self._fits: Recent[frozenset[QueueKey], bool] = Recent()
-        self._habits: Recent[QueueKey, _Habit] = Recent()
+        self._slots = slots
+        self._loader: Job | None = None  # of `loading`
+        self._load_failed = False
+        self._displaced: frozenset[QueueKey] = frozenset()  # what was loaded when `loading` began
+        self._fits = Fits()
+        self._habits: Recent[QueueKey, Habit] = Recent()
 
     def is_ready(self, queue_key: QueueKey) -> bool:
         """No load is needed or under way. A model that is not installed is refused by the backend at once."""
-        return (queue_key in self.loaded and self.loading is None) or queue_key.model not in self._installed
+        return (queue_key in self.loaded and self.loading is None) or not self._is_installed(queue_key)
+
+    def is_cold(self, queue_key: QueueKey) -> bool:
+        return queue_key not in self.loaded and self._is_installed(queue_key)
 
     def rivals(self, queue_key: QueueKey) -> list[QueueKey]:
-        """The loaded model queues that are known to have to make way for this one."""
-        return [other for other in self.loaded if other != queue_key and self._fit(queue_key, other) is False]
+        """The loaded model queues that have to make way for this one. The engine evicts idle ones first."""
+        return self._left_out(
+            queue_key, sorted(self.loaded, key=lambda each: each not in self._slots.running)
+        )
 
-    def may_be_pushed_out(self, busy: Iterable[QueueKey]) -> bool:
+    def may_be_pushed_out(self) -> bool:
         """Whether another queue's running job could evict the loading model as soon as that has answered."""
-        loading = self.loading
-        return loading is not None and any(each != loading and not self._fit(each, loading) for each in busy)
+        return self.loading is not None and not self._fit({self.loading, *self._busy()})
 
-    def observe(
-        self, installed: Container[str], resident: frozenset[str], busy: Container[QueueKey], now_s: float
-    ) -> None:
-        """The backend has these models in memory. `busy` holds the model queues with a running job."""
-        self._installed = installed
-        if (loading := self.loading) is not None:
-            arrived = loading.model in resident
-            if not arrived and loading in busy:
-                return
-            for other in self._displaced:
-                if arrived:
-                    self._fits[frozenset((loading, other))] = other.model in resident
-                elif self._fit(loading, other):  # it never loaded, or was pushed out before we looked
-                    del self._fits[frozenset((loading, other))]
-            self.loading, self.loaded[loading] = None, now_s
+    def observe(self, resident: frozenset[str], now_s: float) -> None:
+        """The backend has these models in memory."""
+        busy, loading = self._slots.running, self.loading
         self.loaded = {key: at_s for key, at_s in self.loaded.items() if key.model in resident or key in busy}
+        if loading is not None:
+            if loading.model not in resident and loading in busy:
+                return
+            if loading.model in resident:
+                self.loaded[loading] = now_s
+                if any(other.model not in resident for other in self._displaced):
+                    self._fits.overflowed(self._displaced | {loading})
+            self.loading = None
         for model in resident - {each.model for each in self.loaded}:
             self.loaded[QueueKey(model)] = now_s
-        self._settle_clashes(resident)
+        staying = frozenset(queue_key for queue_key in self.loaded if queue_key.model in resident)
+        self._fits.held(staying)
+        # A model was evicted, yet has a job. That waits in the backend, and is about to bring it back.
+        if gone := next((queue_key for queue_key in self.loaded if queue_key not in staying), None):
+            self._expect_load(gone, staying, None)
 
-    def arrived(self, job: Job) -> None:
-        if (habit := self._habits.get(job.queue_key)) and habit.idle:
-            habit.idle, habit.gap_s = False, job.arrival_s - habit.idle_since_s
+    def arrived(self, job: Job, load_s: float) -> None:
+        if habit := self._habits.get(job.queue_key):
+            habit.arrived(job, load_s)
 
     def started(self, job: Job, now_s: float) -> None:
-        if job.queue_key in self.loaded or job.queue_key.model not in self._installed:
+        if not self.is_cold(job.queue_key):
             return
         others = {key: at_s for key, at_s in self.loaded.items() if key.model != job.queue_key.model}
-        self.loading, self._displaced = job.queue_key, list(others)
+        self._expect_load(job.queue_key, others, job)
         self.loaders.add(job)
         self.loaded = others | {job.queue_key: now_s}
 
-    def ended(self, job: Job, now_s: float, *, queue_idle: bool) -> None:
+    def ended(self, job: Job, now_s: float, *, answered: bool) -> None:
+        self._load_failed |= job is self._loader and not answered
         self.loaders.discard(job)
-        if queue_idle and job.queue_key in self.loaded:
-            before = self._habits.get(job.queue_key)
-            self._habits[job.queue_key] = _Habit(now_s, job, gap_s=before.gap_s if before else math.inf)
+        if job.queue_key in self.loaded and job.queue_key not in self._slots.running:
+            self._habits[job.queue_key] = habit = self._habits.get(job.queue_key) or Habit(job)
+            habit.last_job, habit.idle_since_s = job, now_s
 
-    def ready_at_s(self, job: Job, busy: Container[QueueKey], context: PickContext) -> float:
+    def ready_at_s(self, job: Job, context: PickContext) -> float:
         """When the job's model queue may start: by now, at a later time, or never until something changes."""
-        queue_key = job.queue_key
-        if queue_key.model not in self._installed:
-            return context.now_s
+        queue_key, loading, now_s = job.queue_key, self.loading, context.now_s
+        if not self._is_installed(queue_key):
+            return now_s
         if queue_key not in self.loaded:
-            rivals = self.rivals(queue_key)
-            if self.loading is not None or any(rival in busy for rival in rivals):
+            if loading is not None:
                 return math.inf
-            return max((self._turn_at_s(job, rival, context) for rival in rivals), default=context.now_s)
-        if self.loading is not None and self.loading != queue_key and not self._fit(queue_key, self.loading):
+            turns = self._turns(job, context)
+            return (
+                math.inf
+                if any(each in self._slots.running for each in turns)
+                else max([now_s, *turns.values()])
+            )
+        if loading not in (None, queue_key) and not self._fit({queue_key, loading, *self._busy()}):
             return math.inf  # it may be on its way out, and a request now would bring it back
-        for other, challenger in context.firsts.items():
-            if (
-                self._keeps_out(queue_key, other)
-                and self._turn_at_s(challenger, queue_key, context) <= context.now_s
-            ):
+        for challenger in context.firsts.values():
+            if self._must_yield(queue_key, challenger, context):
                 return math.inf
-        return context.now_s
+        return now_s
 
-    def _settle_clashes(self, resident: frozenset[str]) -> None:
-        """A queue was evicted, yet has a job. Only one of a pair may stay, or they would swap for ever."""
-        staying = [queue_key for queue_key in self.loaded if queue_key.model in resident]
-        for gone in [queue_key for queue_key in self.loaded if queue_key not in staying]:
-            for other in staying:
-                if fits := self._fit(gone, other):  # they once did, so they are tried again
-                    del self._fits[frozenset((gone, other))]
-                    self.loaded.pop(gone, None)
-                elif fits is False:  # that job waits in the backend, and is about to bring its model back
-                    self.loaded.pop(other, None)
-
-    def _keeps_out(self, holder: QueueKey, other: QueueKey) -> bool:
-        """A load that keeps failing never ends while its queue has work, so it must give up its turn too."""
-        if holder == self.loading and other != holder and other.model in self._installed:
-            return other not in self.loaded or not self._fit(other, holder)
-        return other not in self.loaded and self._fit(other, holder) is False
-
-    def _turn_at_s(self, challenger: Job, holder: QueueKey, context: PickContext) -> float:
-        """When the challenger takes the turn from a loaded model queue."""
-        policy, defender = context.policy, context.firsts.get(holder)
-        if not policy.keeps_warm:
-            return math.inf if defender and defender.state.order < challenger.state.order else context.now_s
-        waiting_since_s = max(context.passed_over_since_s(challenger.queue_key), self.loaded[holder])
-        overdue_at_s = waiting_since_s + policy.config.max_warm_wait_s
-        if defender:
-            return context.now_s if policy.outranks(challenger, defender) else overdue_at_s
-        # An agent's next step comes moments after its last. Waiting for it is cheaper than two loads.
-        habit, load_s = self._habits.get(holder), context.costs.of(holder).load_s
-        if habit and habit.idle and habit.gap_s < load_s and not policy.outranks(challenger, habit.last_job):
-            return min(overdue_at_s, habit.idle_since_s + load_s)
-        return context.now_s
-
-    def _fit(self, queue_key: QueueKey, other: QueueKey) -> bool | None:
-        """None if the two have never been tried together."""
-        if self.one_at_a_time or queue_key.model == other.model:
+    def _must_yield(self, holder: QueueKey, challenger: Job, context: PickContext) -> bool:
+        other = challenger.queue_key
+        if other == holder or not self._is_installed(other):
             return False
-        return self._fits.get(frozenset((queue_key, other)))
+        if holder == self.loading and self._load_failed:
+            return True  # or, tried again and again, it would keep the others out for ever
+        if other in self.loaded:
+            return False
+        turns = self._turns(challenger, context)
+        return holder in turns and max(turns.values()) <= context.now_s
+
+    def _turns(self, challenger: Job, context: PickContext) -> dict[QueueKey, float]:
+        """The model queues that must make way for the challenger, and when the turn of each ends."""
+        if (turns := context.turns.get((self, challenger))) is None:
+            ends_s = {each: self._turn_ends_s(each, challenger, context) for each in self.loaded}
+            holders = sorted(ends_s, key=lambda each: (-ends_s[each], each not in self._slots.running))
+            turns = {each: ends_s[each] for each in self._left_out(challenger.queue_key, holders)}
+            context.turns[self, challenger] = turns
+        return turns
+
+    def _turn_ends_s(self, holder: QueueKey, challenger: Job, context: PickContext) -> float:
+        policy, defender, now_s = context.policy, context.firsts.get(holder), context.now_s
+        if not policy.keeps_warm:
+            return math.inf if defender and defender.state.order < challenger.state.order else now_s
+        cost, since_s = context.costs.of(holder), context.passed_over_since_s(challenger.queue_key)
+        load_s = max(cost.load_s, context.costs.of(challenger.queue_key).load_s)
+        drain_s = cost.typical_s * (1 - 1 / self._slots.limit(holder))  # while its slots empty one by one
+        turn_s = min(_TURN_SWAPS * (load_s + drain_s), policy.config.max_warm_wait_s)
+        ends_s = max(max(since_s, self.loaded[holder]) + turn_s, now_s)
+        if defender := defender or next(iter(self._slots.running.get(holder, ())), None):
+            return now_s if policy.outranks(challenger, defender) else ends_s
+        # An agent's next step comes moments after its last. Waiting for it is cheaper than two loads.
+        habit = self._habits.get(holder)
+        if habit is None or policy.outranks(challenger, habit.last_job):
+            return now_s
+        # The engine would have swapped by now, so this is time that we make the challenger wait.
+        patience_s = 2 * (2 * load_s + challenger.size_s) + policy.config.stretch * challenger.size_s
+        return max(min(ends_s, habit.expected_until_s(load_s), since_s + patience_s), now_s)
+
+    def _left_out(self, queue_key: QueueKey, holders: Iterable[QueueKey]) -> list[QueueKey]:
+        """The holders that do not fit beside the model queue, if the first have the best claim to stay."""
+        staying, left_out = {queue_key}, []
+        for holder in holders:
+            if self._fit(staying | {holder}) is False:
+                left_out.append(holder)
+            else:
+                staying.add(holder)
+        return left_out
+
+    def _expect_load(self, queue_key: QueueKey, displaced: Iterable[QueueKey], loader: Job | None) -> None:
+        self.loading, self._displaced = queue_key, frozenset(displaced)
+        self._loader, self._load_failed = loader, False
+
+    def _busy(self) -> Iterable[QueueKey]:
+        return filter(self._is_installed, self._slots.running)
+
+    def _fit(self, models: set[QueueKey] | frozenset[QueueKey]) -> bool | None:
+        return len(models) < 2 if self._slots.capacity.one_model_at_a_time else self._fits.expect(models)
+
+    def _is_installed(self, queue_key: QueueKey) -> bool:
+        return queue_key.model in self._slots.capacity.installed

@@ -98,7 +98,7 @@ def _order(first: Job, context: PickContext) -> tuple[float, float, tuple[float,
 def _taker_of(endpoint: Endpoint, first: Job, offer: Offer, context: PickContext) -> Job | Wait:
     """The job that takes a free slot, or until when the slot is kept."""
     policy, now_s = context.policy, context.now_s
-    if (ready_at_s := endpoint.residency.ready_at_s(first, endpoint.slots.running, context)) > now_s:
+    if (ready_at_s := endpoint.residency.ready_at_s(first, context)) > now_s:
         return Wait(ready_at_s, WaitReason.MODEL_TURN)
     if not (policy.keeps_warm and offer.lasts):
         return first

@@ -32,7 +32,7 @@ class QueueSettings(Section):
     stretch: float = Field(default=SchedulerConfig().stretch, ge=0, allow_inf_nan=False)
     """Limits overtaking. With 6, a 10 s request is overtaken only by those that arrive in the next 60 s."""
     max_warm_wait_s: Seconds = SchedulerConfig().max_warm_wait_s
-    """How long requests may be passed over to keep a model loaded or a long prompt cached."""
+    """The longest that requests are passed over to keep a model loaded or a long prompt cached."""
     ping_interval_s: Seconds | None = None
     """How often to send a waiting SSE stream a comment. The first one commits the response to status 200."""
     target_wait_s: Seconds = 30.0

@@ -1,11 +1,14 @@
+import random
 from dataclasses import replace
 from itertools import pairwise
+from statistics import fmean
 
 import pytest
 
 from policies.endpoints.capacity import Capacity
 from policies.job import Outcome
 from policies.ordering import Deadline, Fair, Fifo
+from policies.simulation import arrivals
 from policies.simulation.simulator import simulate, simulate_direct
 from policies.simulation.workload import closed_loops
 from tests.policies.driving import INTERACTIVE, OLLAMA, Desk, ended_s, patient, request, started_s
@@ -15,8 +18,8 @@ def alternating(model_queues, count=40, **fields):
     return [request(queue_key=model_queues[number % len(model_queues)], **fields) for number in range(count)]
 
 
-def ollama_desk(policy=Fair, slots=1):
-    desk = Desk(policy, Capacity(slots, per_model=True, installed=frozenset("ab")))
+def ollama_desk(policy=Fair, slots=1, **config):
+    desk = Desk(policy, Capacity(slots, per_model=True, installed=frozenset("ab")), **config)
     desk.observe("a")
     return desk
 
@@ -54,6 +57,70 @@ def test_a_busy_model_keeps_the_others_waiting_only_so_long(others):
         assert 30 <= row.queue_s <= len(others) * (30 + OLLAMA.load_s + 2.1)
 
 
+def at_random(models, per_s, count, seed, **fields):
+    rng, times_s = random.Random(seed), arrivals.poisson(per_s, seed)
+    return [request(queue_key=rng.choice(models), arrival_s=next(times_s), **fields) for _ in range(count)]
+
+
+@pytest.mark.parametrize(
+    ("models", "room", "slots", "per_s", "output_tokens"),
+    [
+        pytest.param("ab", 1, 1, 0.3, 10, id="short gaps by chance"),
+        pytest.param("abc", 2, 1, 0.7, 50, id="room for two of three"),
+        pytest.param("ab", 1, 4, 1.0, 200, id="overload"),
+        pytest.param("abcdefgh", 3, 1, 0.5, 100, id="many models"),
+    ],
+)
+@pytest.mark.parametrize("seed", range(2))
+def test_taking_turns_is_no_worse_than_going_direct(models, room, slots, per_s, output_tokens, seed):
+    requests = at_random(models, per_s, 300, seed, output_tokens=output_tokens)
+    spec = replace(OLLAMA, max_resident_models=room, slots=slots)
+    ours, direct = simulate(requests, spec, patient()).rows, simulate_direct(requests, spec).rows
+    assert max(map(ended_s, direct)) / max(map(ended_s, ours)) > 0.97
+    assert fmean(row.latency_s for row in ours) < 1.05 * fmean(row.latency_s for row in direct)
+    assert max(row.queue_s for row in ours) < 3 * max(row.latency_s for row in direct)
+
+
+def test_learning_what_fits_costs_about_one_load_for_each_model():
+    spec = replace(OLLAMA, max_resident_models=2)
+    assert simulate(alternating("abcdefghij", 100), spec, patient()).loads < 25
+
+
+def test_a_small_model_is_tried_beside_one_that_has_evicted_another():
+    desk = Desk(capacity=Capacity(1, per_model=True, installed=frozenset(["big", "huge", "small"])))
+    desk.observe("huge")
+    desk.submit("running", queue_key="big")
+    desk.observe("big")
+    desk.submit("huge", queue_key="huge")
+    desk.submit("small", queue_key="small")
+    assert desk.started == ["running", "small"]
+
+
+def test_a_load_does_not_hold_back_a_model_that_stays():
+    desk = Desk(capacity=Capacity(1, per_model=True, installed=frozenset("abc")))
+    desk.observe("a", "b")
+    desk.submit("loads c", queue_key="c")
+    desk.observe("a")
+    desk.submit("evicted", queue_key="b")
+    desk.submit("stays", queue_key="a")
+    assert desk.started == ["loads c", "stays"]
+
+
+@pytest.mark.parametrize("load_s", [1, 4])
+def test_a_turn_lasts_in_proportion_to_a_load(load_s):
+    introductions = [request(queue_key=model, arrival_s=20 * turn) for turn, model in enumerate("ab" * 5)]
+    requests = [*introductions, *[request(queue_key="b", arrival_s=200)] * 200]
+    requests.append(request(queue_key="a", arrival_s=210))
+    waiter = simulate(requests, replace(OLLAMA, load_s=load_s), patient()).rows[-1]
+    assert waiter.queue_s / load_s == pytest.approx(50, rel=0.1)
+
+
+def test_an_agent_keeps_an_idle_model_from_another_only_within_the_bound():
+    requests = closed_loops([[request(queue_key=queue_key)] * 100 for queue_key in "ab"], think_s=0.2)
+    ours, direct = simulate(requests, OLLAMA, patient()).rows, simulate_direct(requests, OLLAMA).rows
+    assert max(row.queue_s - 6 * row.size_s for row in ours) < 3 * max(row.latency_s for row in direct)
+
+
 def test_a_higher_class_takes_the_turn_at_once():
     requests = [
         *[request(queue_key="a 1")] * 20,
@@ -87,7 +154,7 @@ def test_a_load_that_was_cancelled_does_not_show_that_two_models_fit():
 
 
 def test_a_queue_held_back_for_a_refused_job_goes_on():
-    desk = ollama_desk(Deadline, slots=2)
+    desk = ollama_desk(Deadline, slots=2, max_warm_wait_s=60)
     desk.submit("running", 100, queue_key="a")
     desk.submit("challenger", queue_key="a wide", deadline_s=200)
     desk.wait(61)
