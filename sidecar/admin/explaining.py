@@ -84,6 +84,7 @@ class Story(NamedTuple):
     started: bool
     holds: WaitReason
     late: bool
+    overdue: bool
     promoted: bool
     loaded_model: bool
     pauses: int
@@ -111,6 +112,7 @@ class Story(NamedTuple):
             job.state.started_s is not None,
             job.state.wait_reasons,
             job.state.late,
+            job.state.overdue,
             job.state.promoted,
             job.state.loaded_model,
             job.state.pauses,
@@ -146,6 +148,8 @@ def why_waited(story: Story, starts: deque[Started], wait_reasons_now: WaitReaso
         sentences.append("It started at once." if at_once else "It started as soon as it was in the queue.")
     if story.late:
         sentences.append("It could no longer meet its first-token target, so it yielded to those that could.")
+    if story.overdue:
+        sentences.append("It reached the bound on waits, so no later arrival could pass it.")
     if story.loaded_model:
         sentences.append("Its backend had to load the model first.")
     if story.pauses:

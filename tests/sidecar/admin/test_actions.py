@@ -147,3 +147,18 @@ async def test_without_the_token_the_page_loads_as_a_401(start):
     assert {(await proxy.admin(f"/{each}")).status_code for each in assets} == {200}
     assert (await proxy.admin("/static/%2e%2e/api.py")).status_code == 404
     assert (await proxy.admin("/api/v1/openapi.json")).status_code == 401
+
+
+async def test_a_request_that_reached_the_bound_on_waits_says_so(start, backend):
+    proxy = await start(queue={"stretch": 0.01})
+    proxy.post()
+    running = await backend.next_call()
+    await proxy.enqueue(chat("900"), **named("long"))
+    (job,), _ = proxy.scheduler.waiting_and_paused()
+    await proxy.enqueue(chat("1"), **named("promoted"))
+    await proxy.admin(f"{REQUESTS}/promoted/promote", "POST")
+    running.reply()
+    await backend.next_call()
+    await asyncio.sleep(2 * job.state.fcfs_wait_s + 0.01 * job.size_s)
+    await proxy.enqueue()  # the queue is looked at when something happens
+    assert "bound on waits" in str(await why(proxy, "long"))
