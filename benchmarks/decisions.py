@@ -1,4 +1,4 @@
-"""The scheduler's time for a decision, with a small queue and a huge one; and the simulator's speed.
+"""The scheduler's time for a decision, as the queue and the models grow; and the simulator's speed.
 
 A decision is one turn of a full queue: a job ends, the next is chosen and started, and a new one joins.
 The time is the mean over enough turns to replace the huge queue, so it includes every top-up of credit,
@@ -12,11 +12,12 @@ import click
 
 from policies import events
 from policies.config import UNLIMITED
-from policies.decisions import Start
+from policies.decisions import Decision, Start
 from policies.endpoints.capacity import Capacity
 from policies.estimates.cost_model import Served
 from policies.job import Job, Quota, ServiceClass
 from policies.ordering import POLICIES, Fair, Policy
+from policies.queue_key import QueueKey
 from policies.scheduler import Scheduler
 from policies.simulation.simulator import simulate
 from policies.simulation.slot_engine import EngineSpec
@@ -27,6 +28,7 @@ from sidecar.tools.simulate.sample import sample_requests
 SMALL, HUGE = (1000, 10), (100_000, 1000)  # waiting jobs, and tenants
 TURNS = 100_000
 MAX_RATIO = 3.0
+MODELS, MODEL_TURNS = (50, 500), 5000
 
 
 def decision_s(policy: Policy, waiting: int, tenants: int) -> float:
@@ -65,6 +67,27 @@ def decision_s(policy: Policy, waiting: int, tenants: int) -> float:
     return spent_s / TURNS
 
 
+def swap_s(policy: Policy, models: int) -> float:
+    """Each model has one job waiting and one fits in memory, so a turn also has a load to hear of."""
+    names, now_s = [f"model-{number}" for number in range(models)], 0.0
+    scheduler = Scheduler(policy)
+
+    def submit(model: str) -> list[Decision]:
+        job = Job(id="", arrival_s=now_s, queue_key=QueueKey(model), prompt_tokens=200, length=exactly(100))
+        return scheduler.handle(events.Submit(job), now_s)
+
+    capacity = Capacity(1, per_model=True, one_model_at_a_time=True, installed=frozenset(names))
+    scheduler.handle(events.SetCapacity("gpu", capacity), now_s)
+    (start,) = [decision for name in names for decision in submit(name)]
+    began_s = time.perf_counter()
+    for _ in range(MODEL_TURNS):
+        now_s, model = now_s + start.job.size_s, start.job.queue_key.model
+        scheduler.handle(events.ReportResident("gpu", frozenset([model])), now_s)
+        (start,) = scheduler.handle(events.Finish(start.job, Served(200, 100)), now_s)
+        submit(model)
+    return (time.perf_counter() - began_s) / MODEL_TURNS
+
+
 @click.command(help=__doc__)
 @click.option("--policy", "names", type=click.Choice(list(POLICIES)), multiple=True, default=["fair"])
 def main(names: tuple[str, ...]) -> None:
@@ -73,6 +96,9 @@ def main(names: tuple[str, ...]) -> None:
         for (waiting, tenants), seconds in ((SMALL, small_s), (HUGE, huge_s)):
             click.echo(f"{name}: {waiting:,} waiting from {tenants:,} tenants: {seconds * 1e6:.1f} µs")
         click.echo(f"{name}: ratio {huge_s / small_s:.2f} (target <= {MAX_RATIO:g})")
+        for models in MODELS:
+            seconds = swap_s(POLICIES[name](UNLIMITED), models)
+            click.echo(f"{name}: {models} models taking turns: {seconds * 1e6:.1f} µs")
 
     requests = as_poisson(sample_requests(100_000, seed=0), 0.9, EngineSpec(), seed=0)
     began_s = time.perf_counter()

@@ -2,7 +2,7 @@
 
 import heapq
 import itertools
-from collections.abc import Hashable, Iterator
+from collections.abc import Container, Hashable, Iterator
 from typing import Generic, TypeVar
 
 Item = TypeVar("Item", bound=Hashable)
@@ -47,6 +47,17 @@ class Heap(Generic[Key, Item]):
                 return key, item
             heapq.heappop(entries)
         return None
+
+    def smallest(self, count: int, besides: Container[Item]) -> list[Item]:
+        """Unlike `ascending`, it clears the removed entries that it meets, so repeats stay quick."""
+        taken, items = [], list[Item]()
+        while len(items) < count and (first := self.first()):
+            taken.append(heapq.heappop(self._entries))
+            if first[1] not in besides:
+                items.append(first[1])
+        for entry in taken:
+            heapq.heappush(self._entries, entry)
+        return items
 
     def before(self, key: Key) -> Iterator[Item]:
         """The items with a smaller key, in no particular order, visiting no others."""

@@ -259,7 +259,7 @@ class Scheduler:
             state.placed_on = endpoint.name, state.placed_for
         endpoint.last_turn = next(self._starts)
         state.phase, state.backend = Phase.RUNNING, endpoint.name
-        state.started_s, state.charged_s = now_s, 0.0
+        state.started_s = now_s
         if route:
             state.split_for = state.split_for or route.split_for  # a later attempt is never split
             if prefill_worker := route.prefill_worker:
@@ -268,10 +268,7 @@ class Scheduler:
         endpoint.started(job, now_s)
         self.running_count += 1
         state.loaded_model |= job in endpoint.residency.loaders
-        if model_queue := self._model_queues.get(job.queue_key):
-            model_queue.passed_over_since_s, state.charged_s = now_s, job.size_s
-            model_queue.note_passed_by(job)
-            model_queue.started(job, self.costs.of(job.queue_key).typical_s)
+        self.queues.started(job, now_s)
         return Start(job, endpoint.name)
 
     def _release_slot(self, job: Job, served: Served, now_s: float) -> None:
@@ -296,8 +293,7 @@ class Scheduler:
         job.state.backend, job.state.served_s = None, job.state.served_s + elapsed_s
         self.pauses.attempt_ended(job)
         self._allocator.release(job, used_s)
-        if model_queue := self._model_queues.get(job.queue_key):
-            model_queue.corrected(job, used_s - job.state.charged_s, self.costs.of(job.queue_key).typical_s)
+        self.queues.ended(job, used_s)
 
     def _charged_output(self, job: Job, served: Served, now_s: float) -> float:
         """What nobody could count is charged as the tokens that the backend writes in that time."""

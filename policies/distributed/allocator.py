@@ -110,13 +110,12 @@ class LeasedAllocator(SlotAllocator):
 
     def adopt_balance(self, account: Account, spent: float, level: float) -> None:
         """A replica bids for one tenant, so it must pick the one that the shared accounts would."""
-        if self.joined and (model_queue := self._queues.model_queues.get(account.queue_key)):
-            model_queue.adopt_balance(account.service_class, account.tenant, spent, level)
+        if self.joined:
+            self._queues.adopt_balance(*account, spent, level)
 
     def forget_balances(self) -> None:
         """A debt that the shared accounts do not have would keep its tenant from ever bidding."""
-        for model_queue in self._queues.model_queues.values():
-            model_queue.forget_balances()
+        self._queues.forget_balances()
 
     def running_elsewhere(self, counts: Mapping[str, int]) -> None:
         """By backend. An engine's limit is only raised while it is full, which no one replica makes it."""
@@ -127,8 +126,9 @@ class LeasedAllocator(SlotAllocator):
     def hear(self, news: FloorNews) -> None:
         queues = self._queues
         waiting = {
-            name: each.contenders() + [job.service_class for job in queues.blocked_firsts(name).values()]
-            for name, each in queues.model_queues.items()
+            name: queues.model_queues[name].contenders()
+            + [job.service_class for job in queues.blocked_firsts(name).values()]
+            for name in queues.shortlist()
             if name == news.queue_key or queues.pool.share_slots(name, news.queue_key)
         }
         self.floors.hear(news, queues.policy.config.classes[news.service_class].floor, waiting)

@@ -33,7 +33,7 @@ class Bidder:
         return sorted(bids, key=lambda bid: (not bid.on_floor, bid.rank, bid.key))[:_MAX_BIDS]
 
     def _candidates(self, now_s: float) -> Iterator[tuple[str, Job, Route]]:
-        for name in self._queues.model_queues:
+        for name in self._queues.shortlist():
             for job, route in self._heads(name, now_s):
                 yield f"{name}\n{job.service_class if self._bids_for_class(job) else ''}", job, route
             for number, job in self._queues.blocked_firsts(name).items():

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 
+from policies.bounded import Recent
 from policies.endpoints.capacity import Capacity, Role, Sleep
 from policies.endpoints.contexts import HIGH_UNDERCOUNT, with_room
 from policies.endpoints.endpoint import Endpoint
@@ -13,6 +14,9 @@ class Pool:
     def __init__(self) -> None:
         self.endpoints: dict[str, Endpoint] = {}
         self._open: list[Endpoint] = []  # not draining
+        self.version = 0  # changes whenever `serving` may
+        self._serving: Recent[str, list[Endpoint]] = Recent()  # by model, in this version
+        self._offers: object = None
         self.has_prefill_pool = False
         self.contexts_differ = self.uses_prefixes = False
         self._divisor = 1
@@ -36,6 +40,10 @@ class Pool:
     def _review(self) -> None:
         for name, endpoint in self.endpoints.items():
             endpoint.slots.divisor = self._divisors.get(name, self._divisor)
+        if (offers := [_offer_of(each) for each in self.endpoints.values()]) != self._offers:
+            self.version += 1
+            self._serving.clear()
+        self._offers = offers
         self._open = [each for each in self.endpoints.values() if not each.capacity.draining]
         self.has_prefill_pool = any(each.capacity.role is Role.PREFILL for each in self.endpoints.values())
         self.uses_prefixes = len(self.endpoints) > 1 or any(each.batch for each in self.endpoints.values())
@@ -46,6 +54,11 @@ class Pool:
         """The backends that have the model queue's model; all of them if none is known to."""
         if len(self.endpoints) == 1:
             return self._open
+        if (endpoints := self._serving.get(queue_key.model)) is None:
+            endpoints = self._serving[queue_key.model] = self._find_serving(queue_key)
+        return endpoints
+
+    def _find_serving(self, queue_key: QueueKey) -> list[Endpoint]:
         having = self._having(queue_key)
         endpoints = _fittest(
             [each for each in having if not each.capacity.draining] if having else self._open
@@ -101,6 +114,12 @@ class Pool:
         for endpoint in self.endpoints.values():
             for jobs in endpoint.slots.running.values():
                 yield from jobs
+
+
+def _offer_of(endpoint: Endpoint) -> object:
+    """All that decides which models it serves."""
+    has = endpoint.capacity
+    return endpoint, has.models, has.installed, has.healthy, has.draining, has.sleep, has.role
 
 
 def _fittest(endpoints: list[Endpoint]) -> list[Endpoint]:

@@ -53,6 +53,9 @@ class BlockedQueue:
     def firsts(self) -> list[Job]:
         return [first[1] for heap in self._heaps.values() if (first := heap.first())]
 
+    def awaited_by(self, job: Job) -> Awaited:
+        return self._keys[job][0][0]
+
     def ascending(self) -> list[Iterator[Job]]:
         return [heap.ascending() for heap in self._heaps.values()]
 

@@ -5,7 +5,7 @@ everyone's credit is refilled whenever nobody has to wait.
 """
 
 import copy
-from collections.abc import Collection, Container, Iterator
+from collections.abc import Callable, Collection, Container, Iterator
 from itertools import islice, takewhile
 
 from policies.classes import ClassOrder
@@ -21,9 +21,10 @@ _MAX_DEBTORS_NOTED, _MAX_DEBTORS_COMPARED = 8, 32
 
 
 class _ClassQueue:
-    __slots__ = ("_debtors", "_in_credit", "count", "jobs", "ledger")
+    __slots__ = ("_debtors", "_in_credit", "_on_shut_out", "count", "jobs", "ledger")
 
-    def __init__(self) -> None:
+    def __init__(self, on_shut_out: Callable[[Job], None]) -> None:
+        self._on_shut_out = on_shut_out
         self.jobs: dict[str, Heap[Order, Job]] = {}  # by tenant
         self.count = 0  # with those that are set aside
         self.ledger = Ledger()
@@ -67,16 +68,22 @@ class _ClassQueue:
                 elif entry[1] not in at_limit and (first := self.jobs[entry[1]].first()):
                     return first[1]
                 else:
-                    self._in_credit.discard(entry[1])
+                    self._shut_out(entry[1])
             elif not (debtor := self._debtors.first()):
                 return None
             elif debtor[1] in at_limit:
-                self._debtors.discard(debtor[1])
+                self._shut_out(debtor[1])
             elif self.ledger.is_copy:
                 return self._first_if_topped_up(debtor[0] + TOP_UP_REQUESTS * typical_s, at_limit)
             else:
                 self.ledger.top_up(debtor[0], typical_s)
                 self.release_debtors()
+
+    def _shut_out(self, tenant: str) -> None:
+        self._in_credit.discard(tenant)
+        self._debtors.discard(tenant)
+        if first := self.jobs[tenant].first():
+            self._on_shut_out(first[1])
 
     def _first_if_topped_up(self, level: float, at_limit: Container[str]) -> Job | None:
         """Others may be in credit elsewhere. A real top-up would put these debtors before a newcomer."""
@@ -124,11 +131,14 @@ def _unseen(jobs: Iterator[Job], seen: set[Job]) -> Iterator[Job]:
 
 
 class ModelQueue:
-    def __init__(self, policy: Policy, class_order: ClassOrder, now_s: float) -> None:
+    def __init__(
+        self, policy: Policy, class_order: ClassOrder, now_s: float, on_shut_out: Callable[[Job], None]
+    ) -> None:
+        """`on_shut_out` gets the first job of a tenant that is found at its limit, and needs a `reopen`."""
         self.class_order = class_order
         self.passed_over_since_s = now_s  # no job of this model queue has started since
         self.blocked = BlockedQueue()
-        self._policy = policy
+        self._policy, self._on_shut_out = policy, on_shut_out
         self._count = self._promotions = 0
         self._queues: dict[ServiceClass | None, _ClassQueue] = {}
 
@@ -144,7 +154,8 @@ class ModelQueue:
     def add(self, job: Job) -> None:
         self._count += 1
         self._promotions += job.state.promoted
-        queue = self._queues.get(_queue_of(job)) or self._queues.setdefault(_queue_of(job), _ClassQueue())
+        if (queue := self._queues.get(_queue_of(job))) is None:
+            queue = self._queues[_queue_of(job)] = _ClassQueue(self._on_shut_out)
         queue.count += 1
         queue.push(job)
 
@@ -195,12 +206,13 @@ class ModelQueue:
         for queue in self._queues.values():
             yield from queue.before(job.state.order)
 
-    def reopen(self, tenant: str) -> None:
-        """The tenant is no longer at its limit."""
+    def reopen(self, tenant: str) -> bool:
+        """The tenant is no longer at its limit. Says whether it has a job here."""
         for queue in self._queues.values():
             queue.file(tenant)
             if (jobs := queue.jobs.get(tenant)) and (first := jobs.first()):
                 first[1].state.wait_reasons |= WaitReason.TENANT_LIMIT
+        return any(tenant in queue.jobs for queue in self._queues.values())
 
     def note_passed_by(self, job: Job) -> None:
         """Call before `started`."""
@@ -247,10 +259,10 @@ class ModelQueue:
             yield from islice(sources[0], count)
             return
         class_order = copy.deepcopy(self.class_order, {id(self._policy.config): self._policy.config})
-        rehearsal = ModelQueue(self._policy, class_order, self.passed_over_since_s)
+        rehearsal = ModelQueue(self._policy, class_order, self.passed_over_since_s, self._on_shut_out)
         rest_after = {next(source): source for source in sources}
         for name, queue in self._queues.items():
-            rehearsal._queues[name] = _ClassQueue()
+            rehearsal._queues[name] = _ClassQueue(self._on_shut_out)
             rehearsal._queues[name].ledger = queue.ledger.copy(job.tenant for job in rest_after)
         for waiting in rest_after:
             rehearsal.add(waiting)

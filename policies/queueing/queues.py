@@ -6,7 +6,7 @@ has waited as long as it may be made to.
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 from policies.admission.controller import AdmissionController
 from policies.admission.quotas import TenantLimits
@@ -20,6 +20,7 @@ from policies.ordering import Policy
 from policies.queue_key import QueueKey
 from policies.queueing.blocked_queue import Awaited, BetterBackend
 from policies.queueing.model_queue import ModelQueue
+from policies.queueing.shortlist import Shortlist
 from policies.queueing.turns import Turns
 
 _MAX_QUEUES_SHOWN = 40
@@ -36,6 +37,7 @@ class Queues:
         self.admission = AdmissionController(policy, tenants, pool, costs)
         self.policy, self.tenants, self.pool, self.costs = policy, tenants, pool, costs
         self._class_order = policy.class_order
+        self._shortlist = Shortlist(self.model_queues, self.class_firsts, tenants.at_limit, pool)
         self._late_at: Heap[float, Job] = Heap()
         self._overdue_at: Heap[float, Job] = Heap()
         self._patience_ends: Heap[float, Job] = Heap()
@@ -46,8 +48,11 @@ class Queues:
         job.state.phase = Phase.WAITING
         if job.queue_key not in self.model_queues:
             class_order = self._class_order(self.policy.config)
-            self.model_queues[job.queue_key] = ModelQueue(self.policy, class_order, now_s)
+            self.model_queues[job.queue_key] = ModelQueue(
+                self.policy, class_order, now_s, self._shortlist.shut_out
+            )
         self.model_queues[job.queue_key].add(job)
+        self._shortlist.changed(job.queue_key)
         self.admission.add(job)
         if not self.policy.bounds_waits:
             return
@@ -65,6 +70,7 @@ class Queues:
         self.model_queues[job.queue_key].remove(job)
         if not self.model_queues[job.queue_key]:
             del self.model_queues[job.queue_key]
+        self._shortlist.changed(job.queue_key)
         if self.policy.bounds_waits:
             self._leave_turns(job, started_s)
 
@@ -74,6 +80,38 @@ class Queues:
         model_queue.remove(job)
         job.state.promoted, job.state.order = True, (-math.inf, job.state.order[1])
         model_queue.add(job)
+        self._shortlist.changed(job.queue_key)
+
+    def started(self, job: Job, now_s: float) -> None:
+        """Charges its forecast to its tenant and class, whether or not it has waited."""
+        job.state.charged_s = 0.0
+        if model_queue := self.model_queues.get(job.queue_key):
+            model_queue.passed_over_since_s, job.state.charged_s = now_s, job.size_s
+            model_queue.note_passed_by(job)
+            model_queue.started(job, self.costs.of(job.queue_key).typical_s)
+            self._shortlist.changed(job.queue_key)
+
+    def ended(self, job: Job, used_s: float) -> None:
+        """Corrects the charge to the time that its attempt took."""
+        if model_queue := self.model_queues.get(job.queue_key):
+            model_queue.corrected(job, used_s - job.state.charged_s, self.costs.of(job.queue_key).typical_s)
+            self._shortlist.changed(job.queue_key)
+
+    def adopt_balance(
+        self, name: QueueKey, service_class: ServiceClass, tenant: str, spent: float, level: float
+    ) -> None:
+        if model_queue := self.model_queues.get(name):
+            model_queue.adopt_balance(service_class, tenant, spent, level)
+            self._shortlist.changed(name)
+
+    def forget_balances(self) -> None:
+        for name, model_queue in self.model_queues.items():
+            model_queue.forget_balances()
+            self._shortlist.changed(name)
+
+    def shortlist(self) -> Collection[QueueKey]:
+        """The model queues that a decision has to look at."""
+        return self._shortlist.names()
 
     def size_s(self, job: Job) -> float:
         uncached_tokens = job.prompt_tokens - job.cached_tokens
@@ -108,8 +146,7 @@ class Queues:
 
     def reopen(self, tenant: str) -> None:
         """The tenant is no longer at its limit."""
-        for model_queue in self.model_queues.values():
-            model_queue.reopen(tenant)
+        self._shortlist.reopen(tenant)
 
     def class_firsts(self, name: QueueKey) -> list[Job]:
         return self.model_queues[name].firsts(self.tenants.at_limit, self.costs.of(name).typical_s)
@@ -120,13 +157,13 @@ class Queues:
             model_queue.class_order = kind(self.policy.config)
 
     def firsts(self, only_for: tuple[QueueKey, ServiceClass] | None = None) -> dict[QueueKey, Job]:
-        """By model queue. `only_for` leaves out all but one model queue and class."""
+        """By model queue on the shortlist. `only_for` leaves out all but one model queue and class."""
         if only_for:
             name, service_class = only_for
             jobs = self.class_firsts(name) if name in self.model_queues else []
             first = next((job for job in jobs if job.service_class is service_class), None)
             return {name: first} if first else {}
-        return {name: first for name in self.model_queues if (first := self.first(name))}
+        return {name: first for name in self.shortlist() if (first := self.first(name))}
 
     def ranked(self, now_s: float, limit: int | None) -> Iterator[tuple[Job, int, float]]:
         """As `SchedulerView.waiting`, without the paused jobs."""
@@ -154,12 +191,18 @@ class Queues:
         else:
             job.state.wait_reasons |= WaitReason.OWN_BACKEND
         self.model_queues[job.queue_key].set_aside(job, awaited)
+        self._shortlist.changed(job.queue_key)
+
+    def recall(self, job: Job) -> None:
+        """Returns a job that was set aside to its queue."""
+        self.model_queues[job.queue_key].refile(job, job.state.order)
+        self._shortlist.changed(job.queue_key)
 
     def recall_impatient(self, now_s: float) -> float:
         """Returns to their queues the jobs that will wait no longer for a better backend. Says when next."""
         while (first := self._patience_ends.first()) and first[0] <= now_s:
             self._patience_ends.discard(job := first[1])
-            self.model_queues[job.queue_key].refile(job, job.state.order)
+            self.recall(job)
         return first[0] if first else math.inf
 
     def reorder(self, now_s: float) -> None:
@@ -179,6 +222,7 @@ class Queues:
         key = job.arrival_s if state.overdue else self.policy.key(job) + _YIELD_S * state.late
         if not state.promoted:
             self.model_queues[job.queue_key].refile(job, (key, state.order[1]))
+            self._shortlist.changed(job.queue_key)
 
     def _leave_turns(self, job: Job, started_s: float | None) -> None:
         turns = self._turns[job.queue_key, job.service_class]

@@ -38,13 +38,18 @@ class Picker:
 
     def _recall(self, offer: Offer, now_s: float) -> float:
         """Returns to their queues the jobs that were set aside and can now go. Says when to look again."""
-        look_at_s = self._queues.recall_impatient(now_s)
-        for model_queue in self._queues.model_queues.values():
-            for job in model_queue.blocked.firsts():
-                route = self._router.route(job, model_queue.blocked.work_s, offer, now_s)
-                if route.endpoints:
-                    model_queue.refile(job, job.state.order)
-                look_at_s = min(look_at_s, route.look_at_s)
+        queues, look_further = self._queues, True
+        look_at_s = queues.recall_impatient(now_s)
+        while look_further:
+            look_further = False
+            for name in queues.shortlist():
+                blocked = queues.model_queues[name].blocked
+                for job in blocked.firsts():
+                    route = self._router.route(job, blocked.work_s, offer, now_s)
+                    if route.endpoints:
+                        queues.recall(job)
+                        look_further |= job.tenant in queues.tenants.at_limit  # it will not take the slot
+                    look_at_s = min(look_at_s, route.look_at_s)
         return look_at_s
 
     def _try_firsts(self, offer: Offer, now_s: float) -> Pick | Wait:
