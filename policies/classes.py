@@ -1,15 +1,37 @@
-"""How service classes share a queue. Each queue has one of these for as long as anything waits in it."""
+"""How service classes share a model queue, and a backend that several model queues compete for."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
+from typing import TypeAlias, TypeVar
 
 from policies import precedence
 from policies.config import SchedulerConfig
 from policies.job import CLASS_RANK, Job, ServiceClass
 
+Earner = TypeVar("Earner")
+# The model queues that compete with a job, its own included, each with the classes that could run a job.
+Waiting: TypeAlias = Mapping["ClassOrder", Collection[ServiceClass]]
+
+
+def passes_higher_class(job: Job, waiting: Mapping[Earner, Collection[ServiceClass]]) -> bool:
+    return any(
+        CLASS_RANK[other] < CLASS_RANK[job.service_class] for each in waiting.values() for other in each
+    )
+
+
+def split_among_others(
+    service_class: ServiceClass, seconds: float, waiting: Mapping[Earner, Collection[ServiceClass]]
+) -> Iterator[tuple[Earner, ServiceClass, float]]:
+    """Each other class has waited for those seconds once, however many model queues it waits in."""
+    for other in CLASS_RANK:
+        if other is not service_class:
+            earners = [earner for earner, classes in waiting.items() if other in classes]
+            for earner in earners:
+                yield earner, other, seconds / len(earners)
+
 
 class ClassOrder:
-    """The base ignores classes."""
+    """Each model queue has one, until nothing waits anywhere. The base ignores classes."""
 
     has_precedence = False  # a higher class may cost a lower one its loaded model or cached prompt
 
@@ -18,12 +40,16 @@ class ClassOrder:
 
     def rank(self, first: Job) -> float:
         """Of the class whose first job this is. The smallest goes next, and ties go by key."""
-        return precedence.rank(first, by_class=self.has_precedence)
+        return precedence.rank(first, by_class=self.has_precedence, on_floor=self.has_earned(first))
 
-    def started(self, job: Job, waiting: Collection[ServiceClass]) -> None:
-        """The job has a slot, at its forecast size. `waiting` holds the classes with a job able to run."""
+    def has_earned(self, job: Job) -> bool:
+        """Whether its class's floor lets it pass the higher classes."""
+        return False
 
-    def corrected(self, job: Job, extra_s: float, waiting: Collection[ServiceClass]) -> None:
+    def started(self, job: Job, waiting: Waiting) -> None:
+        """The job has a slot, at its forecast size."""
+
+    def corrected(self, job: Job, extra_s: float, waiting: Waiting) -> None:
         """Its attempt is over, and took `extra_s` more than it was charged."""
 
 
@@ -63,24 +89,24 @@ class Floors(Strict):
         self._accounts = {service_class: FloorAccount() for service_class in ServiceClass}
         self._on_floor: set[int] = set()  # arrival counts of the running jobs that passed a higher class
 
-    def rank(self, first: Job) -> float:
-        return precedence.rank(first, on_floor=self._accounts[first.service_class].covers(first.size_s))
+    def has_earned(self, job: Job) -> bool:
+        return self._accounts[job.service_class].covers(job.size_s)
 
-    def started(self, job: Job, waiting: Collection[ServiceClass]) -> None:
-        if passed := any(CLASS_RANK[other] < CLASS_RANK[job.service_class] for other in waiting):
+    def started(self, job: Job, waiting: Waiting) -> None:
+        if passed := passes_higher_class(job, waiting):
             self._on_floor.add(job.state.order[1])
         self._accounts[job.service_class].started(job.size_s, passed=passed)
         self._pay_others(job, job.size_s, waiting)
 
-    def corrected(self, job: Job, extra_s: float, waiting: Collection[ServiceClass]) -> None:
+    def corrected(self, job: Job, extra_s: float, waiting: Waiting) -> None:
         self._accounts[job.service_class].corrected(extra_s, passed=job.state.order[1] in self._on_floor)
         self._on_floor.discard(job.state.order[1])
         self._pay_others(job, extra_s, waiting)
 
-    def _pay_others(self, job: Job, seconds: float, waiting: Collection[ServiceClass]) -> None:
-        for other in waiting:
-            if other is not job.service_class:
-                self._accounts[other].earn(seconds, self.config.classes[other].floor)
+    def _pay_others(self, job: Job, seconds: float, waiting: Waiting) -> None:
+        for earner, other, share_s in split_among_others(job.service_class, seconds, waiting):
+            assert isinstance(earner, Floors)
+            earner._accounts[other].earn(share_s, self.config.classes[other].floor)
 
 
 class Weighted(ClassOrder):
@@ -93,10 +119,10 @@ class Weighted(ClassOrder):
     def rank(self, first: Job) -> float:
         return super().rank(first) + self._served[first.service_class]
 
-    def started(self, job: Job, waiting: Collection[ServiceClass]) -> None:
-        for idle in self._served.keys() - waiting:  # an idle class banks nothing
+    def started(self, job: Job, waiting: Waiting) -> None:
+        for idle in self._served.keys() - waiting.get(self, ()):  # an idle class banks nothing
             self._served[idle] = max(self._served[idle], self._served[job.service_class])
         self.corrected(job, job.size_s, waiting)
 
-    def corrected(self, job: Job, extra_s: float, waiting: Collection[ServiceClass]) -> None:
+    def corrected(self, job: Job, extra_s: float, waiting: Waiting) -> None:
         self._served[job.service_class] += extra_s / self.config.classes[job.service_class].weight

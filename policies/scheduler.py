@@ -268,7 +268,7 @@ class Scheduler:
         endpoint.started(job, now_s)
         self.running_count += 1
         state.loaded_model |= job in endpoint.residency.loaders
-        self.queues.started(job, now_s)
+        self.queues.started(job, endpoint, now_s)
         return Start(job, endpoint.name)
 
     def _release_slot(self, job: Job, served: Served, now_s: float) -> None:
@@ -293,7 +293,7 @@ class Scheduler:
         job.state.backend, job.state.served_s = None, job.state.served_s + elapsed_s
         self.pauses.attempt_ended(job)
         self._allocator.release(job, used_s)
-        self.queues.ended(job, used_s)
+        self.queues.ended(job, endpoint, used_s)
 
     def _charged_output(self, job: Job, served: Served, now_s: float) -> float:
         """What nobody could count is charged as the tokens that the backend writes in that time."""

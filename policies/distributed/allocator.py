@@ -9,13 +9,13 @@ from collections.abc import Iterable, Mapping
 
 from policies.admission.quotas import RateLimit
 from policies.allocator import SlotAllocator
-from policies.classes import Floors, Strict
+from policies.classes import Floors, Strict, passes_higher_class
 from policies.distributed.bidder import Bidder, account_of
 from policies.distributed.leases import NO_LEASE, Account, Bid, Lease, SlotGroup, slot_group
 from policies.distributed.shared_floors import FloorNews, SharedFloors
-from policies.job import Job
+from policies.job import Job, ServiceClass
 from policies.offer import EVERY_SLOT, Offer
-from policies.queue_key import QueueKey
+from policies.queue_key import DEFAULT_QUEUE, QueueKey
 from policies.queueing.queues import Queues
 from policies.routing.prefill_decode import PrefillDecodeRouter
 
@@ -38,14 +38,19 @@ class LeasedAllocator(SlotAllocator):
         shares_floors = self.joined and issubclass(queues.policy.class_order, Floors)
         self._bidder = Bidder(queues, router, self.floors if shares_floors else None)
         # A model queue's own floors would pay a class a second time.
-        queues.order_classes_by(Strict if shares_floors else queues.policy.class_order)
+        if shares_floors:
+            queues.order_classes_by(Strict, self._bidder.has_earned)
+        else:
+            queues.order_classes_by(queues.policy.class_order, None)
 
     def acquire(self, job: Job, offer: Offer) -> None:
         self._full_elsewhere.discard(job.tenant)  # or a retry would lift a limit that it reaches here
-        if turn := offer.turn if isinstance(offer, Lease) else None:
+        waited_s = 0.0
+        if isinstance(offer, Lease) and (offer.turn or self._keeps_memory_on_floor(job, offer)):
             self.on_floor.add(job)
+            waited_s = offer.turn.waited_s if offer.turn else self.floors.waited_s(job)
         self._charged_s[job] = job.size_s
-        self._charge(job, job.size_s, turn.waited_s if turn else 0.0)
+        self._charge(job, job.size_s, waited_s)
 
     def release(self, job: Job, used_s: float) -> None:
         self._charge(job, used_s - self._charged_s.pop(job), None)
@@ -124,14 +129,18 @@ class LeasedAllocator(SlotAllocator):
                 endpoint.batch.elsewhere = counts.get(name, 0)
 
     def hear(self, news: FloorNews) -> None:
-        queues = self._queues
-        waiting = {
-            name: queues.model_queues[name].contenders()
-            + [job.service_class for job in queues.blocked_firsts(name).values()]
-            for name in queues.shortlist()
-            if name == news.queue_key or queues.pool.share_slots(name, news.queue_key)
-        }
-        self.floors.hear(news, queues.policy.config.classes[news.service_class].floor, waiting)
+        floor = self._queues.policy.config.classes[news.service_class].floor
+        self.floors.hear(news, floor, self._competitors(news.queue_key))
+
+    def _competitors(self, queue_key: QueueKey) -> Mapping[QueueKey, list[ServiceClass]]:
+        """Replicas do not tell one another on which backend a job ran."""
+        return self._queues.competitors(queue_key, self._queues.pool.serving(queue_key))
+
+    def _keeps_memory_on_floor(self, job: Job, lease: Lease) -> bool:
+        """Whoever grants leases sees no contest between models that have slots of their own."""
+        if lease.group is None or lease.group.queue_key == DEFAULT_QUEUE or not self._bidder.has_earned(job):
+            return False
+        return passes_higher_class(job, self._competitors(job.queue_key))
 
     def _start_afresh(self, offer: Offer) -> None:
         self.offer = offer

@@ -32,6 +32,10 @@ class Bidder:
         bids = filter(None, (self._bid(*each, clock_offset_s, now_s) for each in self._candidates(now_s)))
         return sorted(bids, key=lambda bid: (not bid.on_floor, bid.rank, bid.key))[:_MAX_BIDS]
 
+    def has_earned(self, job: Job) -> bool:
+        floor = self._queues.policy.config.classes[job.service_class].floor
+        return self._floors is not None and not job.state.promoted and self._floors.has_earned(job, floor)
+
     def _candidates(self, now_s: float) -> Iterator[tuple[str, Job, Route]]:
         for name in self._queues.shortlist():
             for job, route in self._heads(name, now_s):
@@ -43,7 +47,7 @@ class Bidder:
         """Under floors each class bids, or the one in front would hide another's turn or precedence."""
         while True:
             firsts = self._queues.class_firsts(queue_key)[: None if self._floors else 1]
-            firsts.sort(key=lambda job: precedence.rank(job, by_class=False, on_floor=self._has_earned(job)))
+            firsts.sort(key=lambda job: precedence.rank(job, by_class=False, on_floor=self.has_earned(job)))
             heads = [(job, self._router.route(job, {}, EVERY_SLOT, now_s)) for job in firsts]
             if all(route.blocked_on is None for _, route in heads):
                 return takewhile(lambda head: head[1].endpoints, heads)
@@ -63,7 +67,7 @@ class Bidder:
             job.queue_key,
             job.service_class,
             max(policy.rank(job), _LEAST_RANK),
-            self._has_earned(job),
+            self.has_earned(job),
             (model_queue.count_like(job) if self._bids_for_class(job) else len(model_queue)) > 1,
             None if job.state.promoted else account_of(job, policy),
             min(max(policy.shared_key(job, clock_offset_s), -_FARTHEST_KEY), _FARTHEST_KEY),
@@ -75,7 +79,3 @@ class Bidder:
 
     def _bids_for_class(self, job: Job) -> bool:
         return self._floors is not None and not job.state.promoted
-
-    def _has_earned(self, job: Job) -> bool:
-        floor = self._queues.policy.config.classes[job.service_class].floor
-        return self._floors is not None and not job.state.promoted and self._floors.has_earned(job, floor)

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from policies.bounded import Recent
-from policies.classes import FloorAccount
+from policies.classes import FloorAccount, split_among_others
 from policies.job import Job, ServiceClass
 from policies.queue_key import QueueKey
 
@@ -48,12 +48,11 @@ class SharedFloors:
         return so_far.covers(job.size_s)
 
     def hear(self, news: FloorNews, floor: float, waiting: Mapping[QueueKey, Sequence[ServiceClass]]) -> None:
-        """`waiting` has the queues whose slots the job took, with their classes that could run a job here."""
+        """`waiting` has the queues that competed with the job, and their classes that could run one here."""
         for other in set(ServiceClass) - {news.service_class}:
             self._clocks_s[other] += news.seconds
-            earners = [queue_key for queue_key, classes in waiting.items() if other in classes]
-            for queue_key in earners:
-                self._account(queue_key, other).waited_s += news.seconds / len(earners)
+        for queue_key, other, share_s in split_among_others(news.service_class, news.seconds, waiting):
+            self._account(queue_key, other).waited_s += share_s
         if news.waited_s is not None:
             account, now_s = self._account(*news[:2]), self._clocks_s[news.service_class]
             waited_s = min(news.waited_s, now_s - account.turn_s)  # two replicas may report one wait

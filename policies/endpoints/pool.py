@@ -1,6 +1,6 @@
 """The backends, and which of them may run a job."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 
 from policies.bounded import Recent
 from policies.endpoints.capacity import Capacity, Role, Sleep
@@ -67,9 +67,12 @@ class Pool:
             return [each for each in endpoints if each.capacity.role is not Role.PREFILL] or endpoints
         return endpoints
 
-    def share_slots(self, queue_key: QueueKey, other: QueueKey) -> bool:
-        endpoints = {each for each in self.serving(queue_key) if not each.capacity.per_model}
-        return not endpoints.isdisjoint(self.serving(other))
+    def competes_on(self, queue_key: QueueKey, endpoints: Container[Endpoint]) -> bool:
+        """Whether other models' jobs on these backends use slots or memory that the model queue needs."""
+        return any(
+            each in endpoints and not (each.capacity.per_model and each.residency.is_ready(queue_key))
+            for each in self.serving(queue_key)
+        )
 
     def prefillers(self, job: Job) -> list[Endpoint]:
         """The workers fit to read its prompt for another backend. None, if they are all that is left."""

@@ -27,9 +27,16 @@ class PickContext:
     policy: Policy
     costs: CostModels
     passed_over_since_s: Callable[[QueueKey], float]
-    firsts: Mapping[QueueKey, Job]  # the next job of each model queue that has one able to run
+    has_earned: Callable[[Job], bool]  # a start on its class's floor
+    firsts: Mapping[QueueKey, Job]  # the next job of each model queue on the shortlist
     now_s: float
     turns: dict[tuple["Residency", Job], dict[QueueKey, float]] = field(default_factory=dict)  # a cache
+
+    def takes_turn_at_once(self, challenger: Job, defender: Job) -> bool:
+        """A floor ends nobody's turn early. It is saved up, and spent on a turn that is worth its loads."""
+        return self.policy.outranks(challenger, defender) and (
+            challenger.state.goes_next or not self.has_earned(defender)
+        )
 
 
 class Residency:
@@ -151,10 +158,10 @@ class Residency:
         turn_s = min(_TURN_SWAPS * (load_s + drain_s), policy.config.max_warm_wait_s)
         ends_s = max(max(since_s, self.loaded[holder]) + turn_s, now_s)
         if defender := defender or next(iter(self._slots.running.get(holder, ())), None):
-            return now_s if policy.outranks(challenger, defender) else ends_s
+            return now_s if context.takes_turn_at_once(challenger, defender) else ends_s
         # An agent's next step comes moments after its last. Waiting for it is cheaper than two loads.
         habit = self._habits.get(holder)
-        if habit is None or policy.outranks(challenger, habit.last_job):
+        if habit is None or context.takes_turn_at_once(challenger, habit.last_job):
             return now_s
         # The engine would have swapped by now, so this is time that we make the challenger wait.
         patience_s = 2 * (2 * load_s + challenger.size_s) + policy.config.stretch * challenger.size_s

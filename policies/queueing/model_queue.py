@@ -215,7 +215,7 @@ class ModelQueue:
         return any(tenant in queue.jobs for queue in self._queues.values())
 
     def note_passed_by(self, job: Job) -> None:
-        """Call before `started`."""
+        """Call before `charge_tenant`."""
         if queue := self._queues.get(_queue_of(job)):
             queue.note_debtors_passed_by(job)
 
@@ -224,13 +224,10 @@ class ModelQueue:
         queue = self._queues[_queue_of(job)]
         return len(queue.jobs) > 1 and queue.ledger.spent(job.tenant) > queue.ledger.level
 
-    def started(self, job: Job, typical_s: float) -> None:
-        self.class_order.started(job, self.contenders())
-        self._charge_tenant(job, job.size_s, typical_s)
-
-    def corrected(self, job: Job, extra_s: float, typical_s: float) -> None:
-        self.class_order.corrected(job, extra_s, self.contenders())
-        self._charge_tenant(job, extra_s, typical_s)
+    def charge_tenant(self, job: Job, seconds: float, typical_s: float) -> None:
+        if self._policy.shares_by_tenant and (queue := self._queues.get(job.service_class)):
+            queue.ledger.charge(job.tenant, seconds / job.quota.weight, typical_s)
+            queue.file(job.tenant)
 
     def adopt_balance(self, service_class: ServiceClass, tenant: str, spent: float, level: float) -> None:
         if queue := self._queues.get(service_class):
@@ -272,14 +269,10 @@ class ModelQueue:
                 rest_after[following] = source
                 rehearsal.add(following)
             rehearsal.remove(job)
-            rehearsal.started(job, typical_s)
+            class_order.started(job, {class_order: rehearsal.contenders()})
+            rehearsal.charge_tenant(job, job.size_s, typical_s)
             count -= 1
             yield job
 
     def _order(self, first: Job) -> tuple[float, Order]:
         return self.class_order.rank(first), first.state.order
-
-    def _charge_tenant(self, job: Job, seconds: float, typical_s: float) -> None:
-        if self._policy.shares_by_tenant and (queue := self._queues.get(job.service_class)):
-            queue.ledger.charge(job.tenant, seconds / job.quota.weight, typical_s)
-            queue.file(job.tenant)

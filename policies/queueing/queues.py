@@ -6,12 +6,14 @@ has waited as long as it may be made to.
 
 import itertools
 import math
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 
 from policies.admission.controller import AdmissionController
 from policies.admission.quotas import TenantLimits
-from policies.classes import ClassOrder
+from policies.bounded import Recent
+from policies.classes import ClassOrder, Waiting
 from policies.endpoints import wait_estimator
+from policies.endpoints.endpoint import Endpoint
 from policies.endpoints.pool import Pool
 from policies.estimates.cost_model import CostModels
 from policies.heap import Heap
@@ -37,6 +39,10 @@ class Queues:
         self.admission = AdmissionController(policy, tenants, pool, costs)
         self.policy, self.tenants, self.pool, self.costs = policy, tenants, pool, costs
         self._class_order = policy.class_order
+        # A class that sends one request at a time has no model queue while that runs, yet has its accounts.
+        self._idle_class_orders: Recent[QueueKey, ClassOrder] = Recent()
+        self._has_earned_elsewhere: Callable[[Job], bool] | None = None
+        self._charged_to_class_s: dict[Job, float] = {}
         self._shortlist = Shortlist(self.model_queues, self.class_firsts, tenants.at_limit, pool)
         self._late_at: Heap[float, Job] = Heap()
         self._overdue_at: Heap[float, Job] = Heap()
@@ -47,7 +53,9 @@ class Queues:
     def add(self, job: Job, now_s: float) -> None:
         job.state.phase = Phase.WAITING
         if job.queue_key not in self.model_queues:
-            class_order = self._class_order(self.policy.config)
+            class_order = self._idle_class_orders.pop(job.queue_key, None) or self._class_order(
+                self.policy.config
+            )
             self.model_queues[job.queue_key] = ModelQueue(
                 self.policy, class_order, now_s, self._shortlist.shut_out
             )
@@ -69,7 +77,9 @@ class Queues:
         self._stop_watching(job)
         self.model_queues[job.queue_key].remove(job)
         if not self.model_queues[job.queue_key]:
-            del self.model_queues[job.queue_key]
+            self._idle_class_orders[job.queue_key] = self.model_queues.pop(job.queue_key).class_order
+            if not self.model_queues:
+                self._idle_class_orders.clear()
         self._shortlist.changed(job.queue_key)
         if self.policy.bounds_waits:
             self._leave_turns(job, started_s)
@@ -82,20 +92,44 @@ class Queues:
         model_queue.add(job)
         self._shortlist.changed(job.queue_key)
 
-    def started(self, job: Job, now_s: float) -> None:
-        """Charges its forecast to its tenant and class, whether or not it has waited."""
+    def started(self, job: Job, endpoint: Endpoint, now_s: float) -> None:
+        """Charges its forecast to its class and its tenant, whether or not it has waited."""
         job.state.charged_s = 0.0
+        if not self.model_queues:
+            return
+        self._class_order_of(job.queue_key).started(job, self._waiting_beside(job, endpoint))
+        self._charged_to_class_s[job] = job.size_s
         if model_queue := self.model_queues.get(job.queue_key):
             model_queue.passed_over_since_s, job.state.charged_s = now_s, job.size_s
             model_queue.note_passed_by(job)
-            model_queue.started(job, self.costs.of(job.queue_key).typical_s)
-            self._shortlist.changed(job.queue_key)
+            self._charge_tenant(job, job.size_s)
 
-    def ended(self, job: Job, used_s: float) -> None:
-        """Corrects the charge to the time that its attempt took."""
-        if model_queue := self.model_queues.get(job.queue_key):
-            model_queue.corrected(job, used_s - job.state.charged_s, self.costs.of(job.queue_key).typical_s)
-            self._shortlist.changed(job.queue_key)
+    def ended(self, job: Job, endpoint: Endpoint, used_s: float) -> None:
+        """Corrects the charges to the time that its attempt took."""
+        extra_s = used_s - self._charged_to_class_s.pop(job, 0.0)
+        if self.model_queues:
+            self._class_order_of(job.queue_key).corrected(job, extra_s, self._waiting_beside(job, endpoint))
+        if job.queue_key in self.model_queues:
+            self._charge_tenant(job, used_s - job.state.charged_s)
+
+    def competitors(
+        self, name: QueueKey, endpoints: Sequence[Endpoint]
+    ) -> dict[QueueKey, list[ServiceClass]]:
+        """The model queues that wait for what this one uses there, with the classes that could run a job."""
+        competitors = {}
+        for other in self.shortlist():
+            if other == name or self.pool.competes_on(other, endpoints):
+                competitors[other] = classes = self.model_queues[other].contenders()
+                for job in self.blocked_firsts(other).values():
+                    if any(each in endpoints for each in self.pool.candidates(job)):
+                        classes.append(job.service_class)
+        return competitors
+
+    def has_earned(self, job: Job) -> bool:
+        """Whether its class's floor lets it pass the higher classes."""
+        if self._has_earned_elsewhere:
+            return self._has_earned_elsewhere(job)
+        return self._class_order_of(job.queue_key).has_earned(job)
 
     def adopt_balance(
         self, name: QueueKey, service_class: ServiceClass, tenant: str, spent: float, level: float
@@ -151,8 +185,10 @@ class Queues:
     def class_firsts(self, name: QueueKey) -> list[Job]:
         return self.model_queues[name].firsts(self.tenants.at_limit, self.costs.of(name).typical_s)
 
-    def order_classes_by(self, kind: type[ClassOrder]) -> None:
-        self._class_order = kind
+    def order_classes_by(self, kind: type[ClassOrder], has_earned: Callable[[Job], bool] | None) -> None:
+        """`has_earned` is for floors that are kept elsewhere."""
+        self._class_order, self._has_earned_elsewhere = kind, has_earned
+        self._idle_class_orders.clear()
         for model_queue in self.model_queues.values():
             model_queue.class_order = kind(self.policy.config)
 
@@ -215,6 +251,21 @@ class Queues:
             self._stop_watching(job := first[1])
             job.state.overdue = True
             self._refile(job)
+
+    def _class_order_of(self, name: QueueKey) -> ClassOrder:
+        if model_queue := self.model_queues.get(name):
+            return model_queue.class_order
+        if name not in self._idle_class_orders:
+            self._idle_class_orders[name] = self._class_order(self.policy.config)
+        return self._idle_class_orders[name]
+
+    def _waiting_beside(self, job: Job, endpoint: Endpoint) -> Waiting:
+        competitors = self.competitors(job.queue_key, [endpoint])
+        return {self.model_queues[name].class_order: classes for name, classes in competitors.items()}
+
+    def _charge_tenant(self, job: Job, seconds: float) -> None:
+        self.model_queues[job.queue_key].charge_tenant(job, seconds, self.costs.of(job.queue_key).typical_s)
+        self._shortlist.changed(job.queue_key)
 
     def _refile(self, job: Job) -> None:
         state = job.state

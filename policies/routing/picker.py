@@ -55,10 +55,12 @@ class Picker:
     def _try_firsts(self, offer: Offer, now_s: float) -> Pick | Wait:
         queues, look_at_s = self._queues, math.inf
         firsts = queues.firsts(offer.only_for)
-        context = PickContext(queues.policy, queues.costs, queues.passed_over_since_s, firsts, now_s)
+        context = PickContext(
+            queues.policy, queues.costs, queues.passed_over_since_s, queues.has_earned, firsts, now_s
+        )
         # Without these, small requests in other model queues would keep a large one out for ever.
         spoken_for: set[Endpoint] = set()
-        for first in sorted(firsts.values(), key=lambda job: _order(job, context)):
+        for first in sorted(firsts.values(), key=lambda job: _order(job, offer, context)):
             awaited_s = queues.model_queues[first.queue_key].blocked.work_s
             route = self._router.route(first, awaited_s, offer, now_s)
             if route.blocked_on is not None:
@@ -91,11 +93,13 @@ class Picker:
         )
 
 
-def _order(first: Job, context: PickContext) -> tuple[float, float, tuple[float, int]]:
+def _order(first: Job, offer: Offer, context: PickContext) -> tuple[float, float, tuple[float, int]]:
     """Between model queues, one that has been passed over for too long comes next after the promoted."""
     policy, since_s = context.policy, context.passed_over_since_s(first.queue_key)
     if (rank := policy.rank(first)) == precedence.PROMOTED:
         return rank, rank, first.state.order
+    if offer.lasts and context.has_earned(first):  # a lease says itself whether it was won on a floor
+        rank = precedence.ON_FLOOR
     overdue = policy.keeps_warm and context.now_s - since_s >= policy.config.max_warm_wait_s
     return since_s if overdue else math.inf, rank, first.state.order
 

@@ -116,6 +116,23 @@ def test_a_turn_is_used_though_another_queue_wants_the_memory():
     assert replica.started == ["batch"]
 
 
+def test_a_floor_that_was_earned_while_another_model_had_the_memory_is_spent_on_one_turn():
+    replica = Replica(
+        {"gpu": Capacity(1, per_model=True, one_model_at_a_time=True, installed=frozenset("ab"))}
+    )
+    replica.observe("a")
+    jobs = [replica.submit("batch", queue_key="b", service_class=BATCH) for _ in range(10)]
+    replica.allocator.hear(FloorNews(QueueKey("a"), INTERACTIVE, 3.5 * TURN_S, False, 0.0))
+    replica.submit("chat", queue_key="a", service_class=INTERACTIVE)
+    replica.observe("b")
+    for job in jobs:
+        replica.grant("gpu", queue_key="b")
+        if job.state.backend:
+            replica.wait(1)
+            replica.finish(job)
+    assert replica.started == ["batch"] * 3
+
+
 def test_a_replica_whose_policy_has_no_floors_still_pays_them(replica):
     replica.note(replica.scheduler.handle(events.SetPolicy(Fifo(SchedulerConfig())), 0))
     replica.submit("chat", 3.0, service_class=INTERACTIVE)
