@@ -133,6 +133,7 @@ class JobState:
     order: tuple[float, int] = (0.0, 0)  # the policy's key, then a count of arrivals; smaller goes first
     late: bool = False  # it could no longer meet its first-token target, and yielded
     fcfs_wait_s: float | None = None  # its wait under first come, first served, once that time has passed
+    alone_s: float = math.inf  # its time on an idle batching engine, if its answer is short
     overdue: bool = False  # it has waited as long as it may be made to, so no later arrival passes it
     promoted: bool = False  # by an operator
     wait_reasons: WaitReason = _NO_WAIT_REASONS

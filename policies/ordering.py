@@ -40,7 +40,8 @@ class Policy(ABC):
         """For how long later arrivals of its class may keep it waiting."""
         if not self.bounds_waits:
             return math.inf
-        return _FCFS_FACTOR * (job.state.fcfs_wait_s or 0.0) + self.config.stretch * job.size_s
+        own_s = min(job.size_s, job.state.alone_s)  # in a batch, most of its size is what it costs the others
+        return _FCFS_FACTOR * (job.state.fcfs_wait_s or 0.0) + self.config.stretch * own_s
 
     def rank(self, job: Job) -> float:
         return precedence.rank(job, by_class=self.class_order.has_precedence)

@@ -13,6 +13,7 @@ from policies.admission.quotas import TenantLimits
 from policies.bounded import Recent
 from policies.classes import ClassOrder, Waiting
 from policies.endpoints import wait_estimator
+from policies.endpoints.batching.batch import Batch
 from policies.endpoints.endpoint import Endpoint
 from policies.endpoints.pool import Pool
 from policies.estimates.cost_model import CostModels
@@ -291,6 +292,7 @@ class Queues:
     def _watch_bound(self, job: Job) -> None:
         state = job.state
         if self.policy.bounds_waits and state.fcfs_wait_s is not None and not state.overdue:
+            state.alone_s = min((each.alone_s(job) for each in self._batches(job)), default=math.inf)
             self._overdue_at.push(job, job.arrival_s + self.policy.longest_wait_s(job))
 
     def _stop_watching(self, job: Job) -> None:
@@ -298,11 +300,14 @@ class Queues:
         self._late_at.discard(job)
         self._overdue_at.discard(job)
 
+    def _batches(self, job: Job) -> list[Batch]:
+        return [endpoint.batch for endpoint in self.pool.serving(job.queue_key) if endpoint.batch]
+
     def _late_at_s(self, job: Job) -> float:
         """With a few slots most waits are longer than any target, and yielding would only undo the aging."""
         if job.state.started_s is not None or job.state.promoted:
             return math.inf
-        batches = [endpoint.batch for endpoint in self.pool.serving(job.queue_key) if endpoint.batch]
+        batches = self._batches(job)
         if not batches:
             return math.inf
         uncached_tokens = job.prompt_tokens - job.cached_tokens

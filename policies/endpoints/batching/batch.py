@@ -124,6 +124,11 @@ class Batch:
         """How many requests it is running, rather than holding in its queue."""
         return max(min(self._in_all, self.concurrency.peak or self._in_all), 1)
 
+    def alone_s(self, job: Job) -> float:
+        """On the idle engine, with a short (p10) answer. Infinite until its speed is known."""
+        prefill_s = (job.prompt_tokens - job.cached_tokens) * self.prefills.s_per_token
+        return prefill_s + max(job.length.low * job.answers, 1) * self.itl.best_token_s
+
     def seated_s(self, job: Job, elapsed_s: float) -> float:
         """The part of a job's time that it did not spend in the engine's queue, by Little's law."""
         return elapsed_s * min((self.concurrency.peak or math.inf) / self._jobs.get(job, 1), 1.0)
