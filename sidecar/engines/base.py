@@ -68,6 +68,7 @@ class Engine:
         # What its `slot_probe` has found, perhaps in an earlier run; and how much of that this run has shown.
         self.found_slots: Recent[QueueKey, int] = Recent()
         self.proven_slots: Recent[QueueKey, int] = Recent()
+        self.on_trial: set[QueueKey] = set()  # these are offered one slot more, to see if it is there
         self.version = ""
         self.listing: Json | None = None  # its latest answer at /v1/models; empty if that was a refusal
         self.wants_a_key = False  # for that

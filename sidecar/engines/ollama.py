@@ -48,7 +48,8 @@ class Ollama(Engine):
         self.loaded = frozenset(self._running)
 
     def capacity(self) -> Capacity:
-        slots_by_queue = {**({} if self.fixed_slots else self.found_slots), _CLOUD_QUEUE: UNKNOWN_SLOTS}
+        tried = {**self.found_slots, **{each: self.found_slots.get(each, 1) + 1 for each in self.on_trial}}
+        slots_by_queue = {**({} if self.fixed_slots else tried), _CLOUD_QUEUE: UNKNOWN_SLOTS}
         return Capacity(
             self.fixed_slots or 1,
             per_model=True,

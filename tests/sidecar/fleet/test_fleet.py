@@ -57,7 +57,7 @@ async def test_no_slot_probe_is_sent_that_could_undo_a_load(start, serve):
     ollama.probes |= {"/api/tags": listing("a", "b"), "/api/ps": listing("a")}
     proxy = await start(ollama, slots="auto")
     for model in "ab":
-        proxy.post(chat(model=model))
+        proxy.post(chat("900", model=model))
         await ollama.next_call()
     await proxy.enqueue(chat(model="a"))
     await asyncio.sleep(0.1)

@@ -5,49 +5,12 @@ import stat
 
 import pytest
 
-from policies.queue_key import QueueKey
 from sidecar.fleet.timings import FleetTimings
-from tests.support.backend import NDJSON
-from tests.support.proxy import chat, eventually, running_proxy
+from tests.sidecar.fleet.slotted import MODEL, Ollama, proxy_for, slots
+from tests.support.proxy import chat, eventually
 
-MODEL = QueueKey("m:latest")
-TOKEN = b'{"message":{"content":"x"},"done":false}\n'
 QUICK = FleetTimings(healthy_probe_s=0.02, busy_scrape_s=0.01, slot_probe_s=0.05)
 ONLY_IF_CONTENDED = FleetTimings(healthy_probe_s=600, slot_probe_s=0.05)
-PATIENT = FleetTimings(healthy_probe_s=0.02, slot_probe_s=600)
-
-
-class Ollama:
-    """A handler with `slots`. An answer holds its slot until `finish` ends it."""
-
-    def __init__(self, slots):
-        self.slots, self.running, self.waiting = slots, [], []
-
-    async def __call__(self, call):
-        if call.target != "/api/generate":
-            self.waiting.append(call)
-            self._admit()
-        elif len(self.running) < self.slots:
-            call.reply()
-
-    def finish(self):
-        call = self.running.pop(0)
-        call.end() if call.json["stream"] else call.reply({"done": True})
-        self._admit()
-
-    def _admit(self):
-        while self.waiting and len(self.running) < self.slots:
-            self.running.append(call := self.waiting.pop(0))
-            if call.json["stream"]:
-                call.start(NDJSON)
-                call.send(TOKEN)
-
-
-@pytest.fixture
-async def ollama(serve):
-    backend = await serve("ollama")
-    backend.probes |= {path: {"models": [{"name": "m"}]} for path in ("/api/tags", "/api/ps")}
-    return backend
 
 
 @pytest.fixture
@@ -56,23 +19,15 @@ def file(state_dir):
     return state_dir / "capacity.json"
 
 
-def proxy_for(backend, timings=PATIENT, learning=True):
-    return running_proxy(backend, slots="auto", learning=learning, fleet_timings=timings)
-
-
 def remember(file, backend, slots):
     """As version 1 writes it."""
     learned = {"slots": {"m:latest": slots}, "limit": None}
     file.write_text(json.dumps({"version": 1, "backends": {f"ollama {backend.url}": learned}}))
 
 
-def slots(proxy):
-    return proxy.scheduler.backend("backend-1").slots(MODEL)
-
-
 def send(proxy, count, stream=False):
     for _ in range(count):
-        proxy.post(chat(stream=stream), "/api/chat")
+        proxy.post(chat("900", stream=stream), "/api/chat")
 
 
 async def find_slots(backend, count, **options):
