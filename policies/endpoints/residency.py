@@ -1,7 +1,7 @@
 """Which models a backend has loaded, and whose turn it is when they cannot all be.
 
-As in the engine itself, models load one at a time, and a loaded model keeps its turn while it has work. A
-higher class takes the turn at once, and anyone else once it has lasted long enough to be worth a swap.
+As in the engine itself, a loaded model keeps its turn while it has work. A higher class takes the turn at
+once, and anyone else once it has lasted long enough to be worth a swap.
 """
 
 import math
@@ -17,7 +17,8 @@ from policies.job import Job
 from policies.ordering import Policy
 from policies.queue_key import QueueKey
 
-_TURN_SWAPS = 50  # so the swaps that the engine would not have made take a fiftieth of its time
+_TURN_SWAPS = 50  # so that the swaps which the engine would not have made cost it little
+_QUICK_LOAD_S = 1.0
 
 
 @dataclass(slots=True)
@@ -39,24 +40,30 @@ class PickContext:
         )
 
 
+@dataclass(slots=True)
+class _Load:
+    beside: set[QueueKey]  # what was loaded or loading at any time during it
+    loader: Job | None = None
+    failed: bool = False
+
+
 class Residency:
     def __init__(self, slots: Slots) -> None:
-        self.loading: QueueKey | None = None  # a model queue that we have started, and not since seen loaded
         self.loaders: set[Job] = set()  # the running jobs that caused a load
-        self.loaded: dict[QueueKey, float] = {}  # model queues, and since when
+        self.loaded: dict[QueueKey, float] = {}  # model queues, those that are loading too, and since when
         self._slots = slots
-        self._loader: Job | None = None  # of `loading`
-        self._load_failed = False
-        self._displaced: frozenset[QueueKey] = frozenset()  # what was loaded when `loading` began
+        self._loads: dict[QueueKey, _Load] = {}  # in the order in which the engine will make them
         self._fits = Fits()
         self._habits: Recent[QueueKey, Habit] = Recent()
 
+    @property
+    def loading(self) -> QueueKey | None:
+        """The first model queue that we have started, and not since seen loaded."""
+        return next(iter(self._loads), None)
+
     def is_ready(self, queue_key: QueueKey) -> bool:
         """No load is needed or under way. A model that is not installed is refused by the backend at once."""
-        return (queue_key in self.loaded and self.loading is None) or not self._is_installed(queue_key)
-
-    def is_cold(self, queue_key: QueueKey) -> bool:
-        return queue_key not in self.loaded and self._is_installed(queue_key)
+        return (queue_key in self.loaded and not self._loads) or not self._is_installed(queue_key)
 
     def rivals(self, queue_key: QueueKey) -> list[QueueKey]:
         """The loaded model queues that have to make way for this one. The engine evicts idle ones first."""
@@ -66,42 +73,41 @@ class Residency:
 
     def may_be_pushed_out(self) -> bool:
         """Whether another queue's running job could evict the loading model as soon as that has answered."""
-        return self.loading is not None and not self._fit({self.loading, *self._busy()})
+        return len(self._loads) > 1 or (bool(self._loads) and not self._fit(self._in_use()))
 
     def observe(self, resident: frozenset[str], now_s: float) -> None:
         """The backend has these models in memory."""
-        busy, loading = self._slots.running, self.loading
+        busy = self._slots.running
         self.loaded = {key: at_s for key, at_s in self.loaded.items() if key.model in resident or key in busy}
-        if loading is not None:
-            if loading.model not in resident and loading in busy:
-                return
-            if loading.model in resident:
-                self.loaded[loading] = now_s
-                if any(other.model not in resident for other in self._displaced):
-                    self._fits.overflowed(self._displaced | {loading})
-            self.loading = None
+        ended = [key for key in self._loads if key.model in resident or key not in busy]
+        for queue_key, load in [(key, self._loads.pop(key)) for key in ended]:
+            if queue_key.model in resident:
+                self.loaded[queue_key] = now_s
+                if any(other.model not in resident and other not in self._loads for other in load.beside):
+                    self._fits.overflowed(frozenset({queue_key, *load.beside}))
         for model in resident - {each.model for each in self.loaded}:
             self.loaded[QueueKey(model)] = now_s
-        staying = frozenset(queue_key for queue_key in self.loaded if queue_key.model in resident)
-        self._fits.held(staying)
-        # A model was evicted, yet has a job. That waits in the backend, and is about to bring it back.
-        if gone := next((queue_key for queue_key in self.loaded if queue_key not in staying), None):
-            self._expect_load(gone, staying, None)
+        self._fits.held(frozenset(key for key in self.loaded if key.model in resident))
+        for queue_key in self.loaded:
+            if queue_key.model not in resident and queue_key not in self._loads:
+                self._expect_load(queue_key)  # it was evicted, and its job will bring it back
 
     def arrived(self, job: Job, load_s: float) -> None:
         if habit := self._habits.get(job.queue_key):
             habit.arrived(job, load_s)
 
     def started(self, job: Job, now_s: float) -> None:
-        if not self.is_cold(job.queue_key):
+        if job.queue_key in self.loaded or not self._is_installed(job.queue_key):
             return
-        others = {key: at_s for key, at_s in self.loaded.items() if key.model != job.queue_key.model}
-        self._expect_load(job.queue_key, others, job)
+        self.loaded = {key: at_s for key, at_s in self.loaded.items() if key.model != job.queue_key.model}
+        self._loads = {key: load for key, load in self._loads.items() if key in self.loaded}
+        self.loaded[job.queue_key] = now_s
         self.loaders.add(job)
-        self.loaded = others | {job.queue_key: now_s}
+        self._expect_load(job.queue_key, job)
 
     def ended(self, job: Job, now_s: float, *, answered: bool) -> None:
-        self._load_failed |= job is self._loader and not answered
+        if (load := self._loads.get(job.queue_key)) and load.loader is job:
+            load.failed = not answered
         self.loaders.discard(job)
         if job.queue_key in self.loaded and job.queue_key not in self._slots.running:
             self._habits[job.queue_key] = habit = self._habits.get(job.queue_key) or Habit(job)
@@ -109,30 +115,35 @@ class Residency:
 
     def ready_at_s(self, job: Job, context: PickContext) -> float:
         """When the job's model queue may start: by now, at a later time, or never until something changes."""
-        queue_key, loading, now_s = job.queue_key, self.loading, context.now_s
+        queue_key, now_s = job.queue_key, context.now_s
         if not self._is_installed(queue_key):
             return now_s
         if queue_key not in self.loaded:
-            if loading is not None:
+            if not self._may_load(queue_key, context):
                 return math.inf
             turns = self._turns(job, context)
-            return (
-                math.inf
-                if any(each in self._slots.running for each in turns)
-                else max([now_s, *turns.values()])
-            )
-        if loading not in (None, queue_key) and not self._fit({queue_key, loading, *self._busy()}):
+            if any(each in self._slots.running for each in turns):
+                return math.inf
+            return max([now_s, *turns.values()])
+        if self._loads and queue_key not in self._loads and not self._fit({queue_key, *self._in_use()}):
             return math.inf  # it may be on its way out, and a request now would bring it back
         for challenger in context.firsts.values():
             if self._must_yield(queue_key, challenger, context):
                 return math.inf
         return now_s
 
+    def _may_load(self, queue_key: QueueKey, context: PickContext) -> bool:
+        """We hear late of a load's end. That matters if loads are quick, so then one that fits is sent on."""
+        if (loading := self.loading) is None:
+            return True
+        wanted = {queue_key, *self._in_use(), *(self.loaded.keys() & context.firsts.keys())}
+        return context.costs.of(loading).load_s < _QUICK_LOAD_S and bool(self._fit(wanted))
+
     def _must_yield(self, holder: QueueKey, challenger: Job, context: PickContext) -> bool:
         other = challenger.queue_key
         if other == holder or not self._is_installed(other):
             return False
-        if holder == self.loading and self._load_failed:
+        if holder in self._loads and self._loads[holder].failed:
             return True  # or, tried again and again, it would keep the others out for ever
         if other in self.loaded:
             return False
@@ -177,14 +188,17 @@ class Residency:
                 staying.add(holder)
         return left_out
 
-    def _expect_load(self, queue_key: QueueKey, displaced: Iterable[QueueKey], loader: Job | None) -> None:
-        self.loading, self._displaced = queue_key, frozenset(displaced)
-        self._loader, self._load_failed = loader, False
+    def _expect_load(self, queue_key: QueueKey, loader: Job | None = None) -> None:
+        for load in self._loads.values():
+            load.beside.add(queue_key)
+        self._loads[queue_key] = _Load(self.loaded.keys() - {queue_key}, loader)
 
-    def _busy(self) -> Iterable[QueueKey]:
-        return filter(self._is_installed, self._slots.running)
+    def _in_use(self) -> set[QueueKey]:
+        """Until we hear of a load's end, its model is taken to have more work, unless others load too."""
+        loads = self._loads if len(self._loads) == 1 else ()
+        return {*loads, *filter(self._is_installed, self._slots.running)}
 
-    def _fit(self, models: set[QueueKey] | frozenset[QueueKey]) -> bool | None:
+    def _fit(self, models: set[QueueKey]) -> bool | None:
         return len(models) < 2 if self._slots.capacity.one_model_at_a_time else self._fits.expect(models)
 
     def _is_installed(self, queue_key: QueueKey) -> bool:

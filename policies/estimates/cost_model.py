@@ -143,7 +143,10 @@ class CostModels:
         sharers: int = 1,
     ) -> None:
         """`loaded`: the attempt had to load its model. `cached`: much of its prompt was not evaluated."""
-        cost = self._latest = self._models[queue_key] = self._models.get(queue_key) or CostModel()
+        if (cost := self._models.get(queue_key)) is None:
+            cost = CostModel()
+            cost.load_s = self._latest.load_s  # loads are too rare for each model to start from the prior
+        self._latest = self._models[queue_key] = cost
         if loaded:
             working_s = cost.seconds(served.prompt_tokens, served.output_tokens)
             if served.decode_s is not None:

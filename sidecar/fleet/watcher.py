@@ -41,6 +41,7 @@ class Watcher:
         self._check_soon = asyncio.Event()
         self._next_check = asyncio.Event()  # set when a check that has yet to begin is over
         self._is_checking = False
+        self._was_loading = False  # at the last check, so that the next one is due soon already
         self._heard_enough = asyncio.Event()  # the latest check is over, or is taking too long to wait for
         self._answered: str | None = None  # a loading model that has given a whole answer
         self._published: Capacity | None = None
@@ -82,7 +83,7 @@ class Watcher:
     def dispatched(self) -> None:
         self._feed.wake()
         # The scheduler holds work back until it hears what was evicted, or that the backend has woken.
-        if self._is_loading or self.backend.engine.sleep:
+        if (self._is_loading and not self._was_loading) or self.backend.engine.sleep:
             self.check_soon()
 
     def answered(self, model: str) -> None:
@@ -167,6 +168,7 @@ class Watcher:
             self._on_check(backend)
             checked.set()
             self._heard_enough.set()
+            self._was_loading = self._is_loading
             await wait_at_most(self._check_soon, self._interval_s())
 
     async def _check(self) -> None:

@@ -86,6 +86,13 @@ def test_learning_what_fits_costs_about_one_load_for_each_model():
     assert simulate(alternating("abcdefghij", 100), spec, patient()).loads < 25
 
 
+def test_loads_that_fit_follow_one_another_without_waiting_to_be_seen():
+    requests = alternating([f"m{number}" for number in range(300)], 300, output_tokens=8)
+    spec = replace(OLLAMA, max_resident_models=8, load_s=0.02)
+    ours, direct = simulate(requests, spec, patient()).rows, simulate_direct(requests, spec).rows
+    assert max(map(ended_s, ours)) < max(map(ended_s, direct)) + 1  # it must first learn how many fit
+
+
 def test_a_small_model_is_tried_beside_one_that_has_evicted_another():
     desk = Desk(capacity=Capacity(1, per_model=True, installed=frozenset(["big", "huge", "small"])))
     desk.observe("huge")
