@@ -91,13 +91,10 @@ class Pauses:
         _, waiter, policy = self._stopping[job]
         self.paused[job] = victims.pause(job, endpoint, waiter, self._costs.of(job.queue_key), policy, now_s)
         if endpoint.batch:
-            endpoint.batch.paused.add(job)
+            endpoint.batch.paused(now_s)
 
     def unpause(self, job: Job, now_s: float) -> None:
-        paused = self.paused.pop(job)
-        job.state.paused_s += now_s - paused.since_s
-        if paused.endpoint.batch:
-            paused.endpoint.batch.paused.discard(job)
+        job.state.paused_s += now_s - self.paused.pop(job).since_s
 
     def keep_running(self, job: Job, now_s: float) -> None:
         if self._stopping.pop(job, None) and job.state.started_s is not None:

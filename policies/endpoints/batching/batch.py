@@ -18,6 +18,7 @@ _READING_INTERVAL_S, _TRUSTED_S = 0.25, 3.0
 # Of prompts, between two scrapes: twice what a fast GPU reads in that time. It doubles whenever it is used.
 _MIN_BURST_TOKENS = 24_000
 _ANSWER_DECAY = 0.9  # for each job
+_MAKING_WAY_S = 1.0  # after a pause; no longer, since an engine with no queue cannot show that it has room
 
 
 class Batch:
@@ -27,7 +28,6 @@ class Batch:
         self.recent_stalls = Stalls()
         self.short_answer_tokens = 0.0  # the typical forecast's p10
         self.elsewhere = 0  # other replicas' jobs on it, as last heard
-        self.paused: set[Job] = set()
         self.concurrency = ConcurrencyLimit(capacity.slots, capacity.known_limit)
         self._inferred_queue = InferredQueue(capacity.known_limit)
         self._jobs: dict[Job, int] = {}  # with how many were in flight as each began
@@ -35,14 +35,14 @@ class Batch:
         self._classes: Counter[ServiceClass] = Counter()  # of those
         self._receiving: set[Job] = set()  # another backend reads their prompts, and they have no token yet
         self._load: Load | None = None
-        self._read_s = -math.inf
+        self._read_s = self._making_way_until_s = -math.inf
         self._ended = self._sent_tokens = 0  # since the last reading
         self._burst_tokens = math.inf
 
     @property
     def limit(self) -> int:
         concurrency = self.concurrency
-        if self.paused:  # or the seat that a pause has freed would go to a request in the engine's queue
+        if self._is_making_way:  # or the seat that a pause has freed would go to the engine's own queue
             return max(concurrency.limit - concurrency.spare, 1)
         if self._load or concurrency.is_binding or self._inferred_queue.exists:
             return concurrency.limit
@@ -66,7 +66,7 @@ class Batch:
     def read(self, load: Load | None, now_s: float) -> None:
         running, waiting = (load.running, load.waiting) if load else self._inferred_load(now_s)
         ended = self._ended * (1 + self.elsewhere / max(len(self._jobs), 1))
-        if waiting or not self.paused:  # a pause empties its queue on purpose
+        if waiting or not self._is_making_way:  # a pause empties its queue on purpose
             self.concurrency.read(running, waiting, sent=self._in_all, ended=ended, now_s=now_s)
         self._burst_tokens = max(2 * self._sent_tokens, _MIN_BURST_TOKENS) if load else math.inf
         self._load, self._read_s, self._ended, self._sent_tokens = load, now_s, 0, 0
@@ -99,6 +99,9 @@ class Batch:
         self._classes[job.service_class] += 1
         self._inferred_queue.first_token(job.state.started_s or 0.0, len(self._decoding), now_s)
         self.itl.look(self._decoding, now_s, prefilling=bool(self.prefills))
+
+    def paused(self, now_s: float) -> None:
+        self._making_way_until_s = now_s + _MAKING_WAY_S
 
     def ended(self, job: Job, served: Served, elapsed_s: float, now_s: float) -> None:
         if job not in self._jobs:  # it began before the engine was known to batch
@@ -139,6 +142,10 @@ class Batch:
             return served
         tokens = max(job.prompt_tokens - job.cached_tokens, 0)
         return replace(served, prompt_tokens=tokens, prefill_s=tokens * self.prefills.s_per_token)
+
+    @property
+    def _is_making_way(self) -> bool:
+        return self._read_s < self._making_way_until_s
 
     @property
     def _in_all(self) -> int:

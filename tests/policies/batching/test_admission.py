@@ -136,6 +136,18 @@ def test_a_pause_gives_its_seat_to_the_request_that_it_was_made_for():
     assert rows[0].ttft_s < 2
 
 
+@pytest.mark.parametrize("prompt_tokens", [8000, 16_000])
+def test_a_pause_does_not_keep_the_limit_where_a_long_prefill_left_it(prompt_tokens):
+    essays = [request(3000, arrival_s=each / 10, service_class=BATCH) for each in range(2)]
+    documents = [request(300, prompt_tokens, arrival_s=10, service_class=INTERACTIVE)] * 2
+    chats = [request(300, 100, arrival_s=10.3 + each * 0.3, service_class=INTERACTIVE) for each in range(40)]
+    requests, spec = [*essays, *documents, *chats], BatchingSpec().scaled(0.25)
+    ours = simulate(requests, spec, patient(pausing=PauseConfig())).rows
+    direct = simulate_direct(requests, spec).rows
+    assert any(row.paused_s for row in ours)
+    assert sum(row.latency_s for row in ours) < 1.05 * sum(row.latency_s for row in direct)
+
+
 @pytest.mark.slow
 def test_late_requests_yield_to_those_that_can_still_be_on_time():
     def on_time(policy):
