@@ -51,6 +51,8 @@ class ConcurrencyLimit:
         elif not waiting:
             self._step = _RAMP * self._step or self.spare
             self.limit = min(sent + self._step, _MAX_LIMIT)
+        else:  # too few to be a queue, though every reading may catch some
+            self.limit = max(self.limit, sent - waiting + self.spare)
 
     def _resting_limit(self) -> int:
         """What a burst may send before the next reading."""

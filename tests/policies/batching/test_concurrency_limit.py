@@ -56,3 +56,10 @@ def test_remembered_seats_are_only_where_it_starts():
 
 def test_a_large_engine_is_filled_in_a_second():
     assert Engine().serve(1024, 1)[-1] >= 1024
+
+
+def test_the_limit_rises_although_every_reading_catches_a_request_between_two_steps():
+    limit = ConcurrencyLimit(256, seats=16)
+    for reading in range(40):
+        limit.read(limit.limit - 1, 1, sent=limit.limit, ended=4, now_s=reading / 4)
+    assert limit.limit >= 256
