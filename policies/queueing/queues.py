@@ -270,8 +270,9 @@ class Queues:
 
     def _refile(self, job: Job) -> None:
         state = job.state
-        # No later arrival's key is smaller than an arrival time.
-        key = job.arrival_s if state.overdue else self.policy.key(job) + _YIELD_S * state.late
+        key = self.policy.key(job)
+        # Under aging, no later arrival's key is smaller than an arrival time. A subclass's may be no time.
+        key = min(key, job.arrival_s) if state.overdue else key + _YIELD_S * state.late
         if not state.promoted:
             self.model_queues[job.queue_key].refile(job, (key, state.order[1]))
             self._shortlist.changed(job.queue_key)

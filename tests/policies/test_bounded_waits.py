@@ -7,6 +7,7 @@ import pytest
 from policies import events
 from policies.config import PauseConfig
 from policies.estimates.cost_model import Served
+from policies.ordering import Fair
 from policies.simulation.batching_spec import BatchingSpec
 from policies.simulation.simulator import simulate, simulate_direct
 from policies.simulation.slot_engine import EngineSpec
@@ -50,6 +51,21 @@ def test_the_bound_does_not_lift_a_request_over_a_higher_class():
     desk.submit("long", 5, service_class=BATCH)
     for _ in range(60):
         desk.submit("standard")
+    assert desk.drain()[-1] == "long"
+
+
+def test_the_bound_moves_nobody_back_under_a_subclass_whose_keys_are_not_times():
+    class BySize(Fair):
+        def key(self, job):
+            return job.size_s
+
+    desk = Desk(BySize)
+    desk.wait(1000)
+    desk.submit("running")
+    desk.submit("overdue", 2)
+    for _ in range(40):
+        desk.submit("short")
+    desk.submit("long", 50)
     assert desk.drain()[-1] == "long"
 
 
