@@ -35,8 +35,9 @@ async def test_a_trial_of_a_full_server_ends_with_no_probe_sent(ollama):
     ollama.handler = engine = Ollama(1)
     async with proxy_for(ollama, FleetTimings(slot_probe_s=0.3)) as proxy:
         send_short(proxy, 4, stream=True)
-        await eventually(lambda: is_found_full(proxy) and slots(proxy) == 1)
-        assert (len(engine.running), len(engine.waiting), known_slots(proxy), engine.probes) == (1, 1, 1, [])
+        await eventually(lambda: engine.waiting and is_found_full(proxy) and slots(proxy) == 1)
+        assert (len(engine.running), known_slots(proxy), engine.probes) == (1, 1, [])
+        assert len(engine.waiting) == 1
 
 
 async def test_a_probe_queues_behind_a_real_request_and_is_withdrawn_before_its_turn(ollama):

@@ -1,5 +1,6 @@
 import asyncio
 import contextlib
+import math
 import socket
 import time
 from dataclasses import replace
@@ -9,7 +10,7 @@ import pytest
 from sidecar.app import run
 from sidecar.http.client import Client
 from sidecar.http.origin import Origin
-from sidecar.http.upstream import UpstreamError, UpstreamLimits
+from sidecar.http.upstream import UpstreamError, UpstreamLimits, UpstreamTimeout
 from tests.support.backend import ScriptedBackend
 
 EMPTY_POST = b"POST", b"/", [(b"Content-Length", b"0")], b""
@@ -109,3 +110,45 @@ async def test_an_idle_timeout_does_not_end_the_request_that_took_the_connection
             call.reply()
     await both
     client.close()
+
+
+class SkippingLoop(asyncio.SelectorEventLoop):
+    skipped_s = 0.0
+
+    def time(self):
+        return super().time() + self.skipped_s
+
+    async def skip(self, seconds):
+        self.skipped_s += seconds
+        for _ in range(5):  # for timers to fire, and their tasks to end
+            await asyncio.sleep(0)
+
+
+@pytest.mark.parametrize("sends_heads", [False, True])
+def test_a_request_in_a_servers_own_queue_times_out_only_once_that_queue_stands_still(sends_heads):
+    async def scenario(loop):
+        async with ScriptedBackend() as backend:
+            client, heads, requests, calls = client_of(backend.port), asyncio.Queue(), [], []
+            client.limits, receiver = UpstreamLimits(3000, 3000, 3000, math.inf), Discard()
+            receiver.on_head = heads.put_nowait
+            for _ in range(3):
+                requests.append(asyncio.create_task(client.request(*EMPTY_POST, receiver)))
+                calls.append(await backend.next_call())
+                if sends_heads:
+                    calls[-1].start()
+                    await heads.get()
+            for request, call in zip(requests[:2], calls, strict=False):
+                await loop.skip(2000)
+                if not sends_heads:
+                    call.start()
+                call.send(b"x")
+                call.end()
+                await request
+            await loop.skip(2500)
+            assert not requests[2].done()
+            await loop.skip(1000)
+            with pytest.raises(UpstreamTimeout):
+                await requests[2]
+
+    with asyncio.Runner(loop_factory=SkippingLoop) as runner:
+        runner.run(scenario(runner.get_loop()))

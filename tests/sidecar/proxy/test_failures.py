@@ -243,17 +243,3 @@ async def test_requests_that_outlast_the_drain_are_told(start, backend):
     await proxy.headway.__aexit__()
     assert "shutting down" in last_frame((await running).content)["error"]["message"]
     assert (await waiting).status_code == 503
-
-
-@pytest.mark.slow
-async def test_a_request_in_a_backends_own_queue_times_out_only_once_that_queue_stands_still(start, backend):
-    proxy, calls, pending = await start(slots=3, timeouts={"stall_s": 2}), [], []
-    for _ in range(3):
-        pending.append(proxy.post())
-        calls.append(await backend.next_call())
-        calls[-1].start()
-    for call in calls[:2]:
-        await asyncio.sleep(1.05)
-        call.send(b"data: [DONE]\n\n")
-        call.end()
-    assert ["nothing for 2 s" in (await each).text for each in pending] == [False, False, True]
