@@ -189,11 +189,14 @@ class SlotSearch:
 
     def _end_soon(self, queue_key: QueueKey) -> bool:
         """Whether a probe would probably still be waiting when one of the running answers ends."""
-        now_s, scheduler = asyncio.get_running_loop().time(), self._scheduler
-        return any(
-            (scheduler.remaining_s(job, now_s) if job.progress.tokens else job.size_s) < _SHORT_ANSWER_S
-            for job in self._running(queue_key)
-        )
+        now_s = asyncio.get_running_loop().time()
+
+        def left_s(job: Job) -> float:
+            if job.progress.tokens:
+                return self._scheduler.remaining_s(job, now_s)
+            return max(job.size_s, now_s - (job.state.started_s or now_s))  # it may outrun its forecast
+
+        return any(left_s(job) < _SHORT_ANSWER_S for job in self._running(queue_key))
 
     def _running(self, queue_key: QueueKey) -> list[Job]:
         return list(self._scheduler.backend(self._backend).holders(queue_key))

@@ -25,8 +25,9 @@ json.dump({"benchmarks": [{"requests": requests}]}, open("report.json", "w"))
 
 @pytest.mark.parametrize("extra_tokens", [0, 1])
 def test_it_fails_only_if_the_counts_differ(real_servers, pytestconfig, tmp_path, extra_tokens):
-    for part in ("ollama", "llama.cpp", "models", "prometheus"):
-        (tmp_path / part).symlink_to(servers.INSTALL_DIR / part)
+    for part in servers.INSTALL_DIR.iterdir():
+        if not part.name.startswith("guidellm"):
+            (tmp_path / part.name).symlink_to(part)
     program = tmp_path / "guidellm-0.8.1" / "bin" / "guidellm"
     program.parent.mkdir(parents=True)
     program.write_text(f"#!{sys.executable}\nEXTRA = {extra_tokens}{GUIDELLM}")

@@ -10,6 +10,7 @@ TOO_LONG = (
             *("agents", "burst", "cluster", "dashboard_load", "decisions", "disaggregation", "fidelity"),
             *("first_come", "fleet_mock", "fleet_simulated", "gpu_kernels", "growth", "learning"),
             *(
+                "no_harm",
                 "outside_load",
                 "pausing",
                 "peers",

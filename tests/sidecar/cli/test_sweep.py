@@ -21,7 +21,7 @@ def sweep(tmp_path):
 
 
 def test_a_tight_token_target_calls_for_a_pool(sweep):
-    report = json.loads(sweep("--ttft-s", "1", "--token-s", "0.012", "--json").stdout)
+    report = json.loads(sweep("--ttft-s", "1", "--token-s", "0.012", "--json", output_tokens=40).stdout)
     assert [(each["prefill"], each["decode"]) for each in report["ratios"]] == [(0, 3), (1, 2), (2, 1)]
     assert report["recommended"] == max(report["ratios"], key=lambda each: each["requests_per_s"])
     assert report["recommended"]["prefill"] > 0

@@ -231,6 +231,6 @@ async def test_the_first_burst_for_an_ollama_that_has_just_come_up_is_ordered(st
         await check(proxy)
     await backend.start()
     for _ in range(4):
-        proxy.post()
+        proxy.post(chat("900"))
     await eventually(lambda: proxy.scheduler.waiting_count == 3)
     assert [job.queue_key.model for job in proxy.scheduler.running()] == ["m:latest"]

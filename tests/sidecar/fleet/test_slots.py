@@ -45,7 +45,7 @@ async def test_ollamas_slots_are_found_from_unstreamed_traffic(start, real_slots
         backend.handler = handle
         proxy = await start(backend, slots="auto")
         for _ in range(8):
-            proxy.post(chat(options={"num_ctx": 512, "seed": 1}, stream=False), "/api/chat")
+            proxy.post(chat("900", options={"num_ctx": 512, "seed": 1}, stream=False), "/api/chat")
         await eventually(lambda: waiting_probes)
         assert slots(proxy) == real_slots
         assert proxy.scheduler.waiting_count == 8 - real_slots
