@@ -139,6 +139,8 @@ class Scheduler:
         self.queues.add(job, now_s)
 
     def _stopped(self, job: Job, served: Served, now_s: float) -> None:
+        if len(self._admission.waiting) > 1:
+            self.pauses.charge(job, self._endpoint_of(job), now_s)
         if self.pauses.asked_of(job).how is Interruption.RESTART:
             job.state.restarted = True
             self._requeue(job, now_s)

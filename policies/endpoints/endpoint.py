@@ -1,5 +1,6 @@
 """What is known of one backend. Each part keeps one thing, and this passes them what happens to a job."""
 
+import math
 from collections.abc import Iterable
 from dataclasses import replace
 
@@ -25,6 +26,7 @@ class Endpoint:
         self.condition = Condition()
         self.remote_prefills = RemotePrefills()
         self.transfers = Transfers()
+        self.redone_paid_s = -math.inf  # when the work that pauses have made it repeat is paid off
         self.last_turn = 0  # a count of the starts on all backends, as of its latest
         self.residency = Residency(self.slots)
         self.caches = PromptCaches()

@@ -9,13 +9,15 @@ from policies.decisions import Stop
 from policies.endpoints.endpoint import Endpoint
 from policies.endpoints.pool import Pool
 from policies.estimates.cost_model import CostModels
-from policies.job import Job, Phase
+from policies.job import Interruption, Job, Phase
 from policies.ordering import Policy
 from policies.preemption import victims
 from policies.preemption.victims import Paused, Waiter
 from policies.queue_key import QueueKey
 
 _MIN_REST_S = 0.5  # after the driver could not stop a job
+# While others wait too, work that is done again is lost throughput. It gets this share of a backend's time.
+_REDONE_SHARE, _REDONE_SAVED_UP_S = 0.02, 1.0
 
 
 class Pauses:
@@ -45,7 +47,7 @@ class Pauses:
             running = [
                 job
                 for endpoint in endpoints
-                if endpoint.adapters.admits(waiter.job)
+                if endpoint.adapters.admits(waiter.job) and self._can_afford(endpoint, waiter, now_s)
                 for job in endpoint.slots.running.get(queue_key, ())
                 if self._is_rested(job, now_s)
                 and job.state.prefill_worker is None
@@ -93,6 +95,16 @@ class Pauses:
         if endpoint.batch:
             endpoint.batch.paused(now_s)
 
+    def charge(self, job: Job, endpoint: Endpoint, now_s: float) -> None:
+        """For the work that a stopped job will have to do again."""
+        cost = self._costs.of(job.queue_key)
+        if self.asked_of(job).how is Interruption.PAUSE:
+            redone_s = cost.resume_s(job.prompt_tokens + job.progress.tokens)
+        else:
+            redone_s = (now_s - (job.state.started_s or 0.0)) / endpoint.slots.limit(job.queue_key)
+        since_s = max(endpoint.redone_paid_s, now_s - _REDONE_SAVED_UP_S / _REDONE_SHARE)
+        endpoint.redone_paid_s = since_s + redone_s / _REDONE_SHARE
+
     def unpause(self, job: Job, now_s: float) -> None:
         job.state.paused_s += now_s - self.paused.pop(job).since_s
 
@@ -109,6 +121,12 @@ class Pauses:
             endpoint.batch is not None
             and self._costs.of(queue_key).typical_s < victims.MIN_GAIN_S * endpoint.slots.used
         )
+
+    def _can_afford(self, endpoint: Endpoint, waiter: Waiter, now_s: float) -> bool:
+        if waiter.others and endpoint.redone_paid_s > now_s:
+            self.look_at_s = min(self.look_at_s, endpoint.redone_paid_s)
+            return False
+        return True
 
     def _is_rested(self, job: Job, now_s: float) -> bool:
         until_s = self._resting_until_s.get(job, now_s)

@@ -3,6 +3,7 @@
 import random
 from dataclasses import dataclass, replace
 
+from policies.job import ServiceClass
 from policies.simulation import arrivals
 from policies.simulation.batching_spec import BatchingSpec
 from policies.simulation.simulator import simulate_direct
@@ -21,7 +22,7 @@ class Case:
     clients: int  # of a closed loop; 0 for an open one
 
 
-def random_case(seed, *, exact):
+def random_case(seed, *, exact, classes=False):
     """Unless `exact`, forecasts are as good as the bundled predictor's."""
     rng = random.Random(seed)
     engine, seats, models = _engine(rng)
@@ -54,6 +55,11 @@ def random_case(seed, *, exact):
         per_s = len(requests) / max(row.latency_s for row in simulate_direct(requests, engine).rows)
         times_s = arrivals.poisson(loop * per_s, seed)
         requests = [replace(each, arrival_s=next(times_s)) for each in requests]
+    if classes:
+        requests = [
+            replace(each, service_class=rng.choice(list(ServiceClass)), tenant=rng.choice("abc"))
+            for each in requests
+        ]
     name = (
         f"{type(engine).__name__} {seats=} {len(models)} models {metrics=} {streams=} {mixed=} "
         f"{prompt=} {answer=} {shared_blocks=} {loop=} {clients=}"

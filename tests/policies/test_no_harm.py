@@ -37,3 +37,12 @@ def test_throughput_mean_latency_and_waits_are_no_worse(seed, exact):
 
 def mean_latency_s(rows):
     return statistics.fmean(row.latency_s for row in rows)
+
+
+@pytest.mark.parametrize("seed", [5041, 5069])
+def test_pauses_for_higher_classes_cost_little_throughput_in_an_overload(seed):
+    case = random_case(seed, exact=False, classes=True)
+    direct = simulate_direct(case.requests, case.engine).rows
+    ours = simulate(case.requests, case.engine, Fair(CONFIG)).rows
+    assert any(row.pauses for row in ours)
+    assert max(map(ended_s, direct)) > 0.96 * max(map(ended_s, ours))
