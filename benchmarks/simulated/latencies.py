@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from scipy.stats import kendalltau
 
+from benchmarks.fleet_simulated import TRACES
 from benchmarks.simulated.runs import ENGINE, Data, Table, run
 from policies.config import UNLIMITED, PauseConfig
 from policies.job import ServiceClass
@@ -155,7 +156,7 @@ def warmth(_: Data) -> Table:
 def traces(data: Data) -> Table:
     policies, engine = ("fair", "sjf", ORACLE), replace(ENGINE, slots=8, prefill_tokens_per_s=10_000)
     yield "Trace", "`fifo`: p50 / mean / p99", *(f"`{policy}`" for policy in policies)
-    for path in sorted(data.folder.glob("traces/*.gz")):
+    for path in sorted(data.folder / "traces" / trace.file for trace in TRACES.values()):
         requests = workload.at_load(read_source([str(path)], Settings()).requests, LOAD, engine)
         fifo, *others = (latency(run(policy, requests, engine).rows) for policy in ("fifo", *policies))
         ratios = (

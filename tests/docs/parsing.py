@@ -17,7 +17,7 @@ from sidecar.cli import main
 from tests.docs.pages import CHECKOUT
 
 _FOLDERS = ("DATA/test", "DATA/lengths", "TRACES", "DIR")
-_FILES = ("runs.json", "FILE")
+_FILES = ("runs.json", "FILE", "TRACES/azure_2023_conv.csv.gz")
 
 
 def parse(command, folder):
