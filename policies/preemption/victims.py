@@ -147,10 +147,8 @@ def _pause_gain_s(waiter: Waiter, job: Job, cost: CostModel, policy: Policy, now
         return 0.0
     # Any answer's end would give the waiter a slot, and the resume stalls all who run beside it.
     beside = [each for each in waiter.holders if each is not job]
-    saved_s = min([left_s, *(remaining_s(each, cost, now_s) for each in beside)])
-    worth_it = (
-        saved_s > _ADVANTAGE * waiter.job.size_s + (_PRICE_WEIGHT + waiter.others + len(beside)) * price_s
-    )
+    least_s = _ADVANTAGE * waiter.job.size_s + (_PRICE_WEIGHT + waiter.others + len(beside)) * price_s
+    worth_it = left_s > least_s and all(remaining_s(each, cost, now_s) > least_s for each in beside)
     return left_s if worth_it else 0.0
 
 

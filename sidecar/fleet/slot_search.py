@@ -145,7 +145,7 @@ class SlotSearch:
         while loop.time() < until_s and (holders := self._running(queue_key)):
             typical_s = self._scheduler.cost_model(queue_key).typical_s
             sent_s = max(job.state.started_s or 0.0 for job in holders)
-            if sum(bool(job.progress.tokens) for job in holders) > slots or successes > 1:
+            if self._count_begun(queue_key) > slots or successes > 1:
                 self._prove(queue_key, slots + 1)
                 return _Finding.SPARE_SLOT
             if len(holders) <= slots or self._would_undo_a_load(queue_key):
@@ -201,6 +201,9 @@ class SlotSearch:
     def _running(self, queue_key: QueueKey) -> list[Job]:
         return list(self._scheduler.backend(self._backend).holders(queue_key))
 
+    def _count_begun(self, queue_key: QueueKey) -> int:
+        return sum(bool(job.progress.tokens) for job in self._running(queue_key))
+
     def _counter_of_ends(self, holders: list[Job]) -> Callable[[], int]:
         """One that is being paused has let go of its real slot before the scheduler hears of it."""
         attempts = [(job, job.state.started_s) for job in holders]
@@ -221,7 +224,7 @@ class SlotSearch:
 
     def _note_streams(self, queue_key: QueueKey) -> None:
         """Each that has begun holds a slot."""
-        begun = sum(bool(job.progress.tokens) for job in self._running(queue_key))
+        begun = self._count_begun(queue_key)
         if self._proven(queue_key) < begun <= self.engine.found_slots.get(queue_key, 1):
             self._prove(queue_key, begun)
 
@@ -234,7 +237,7 @@ class SlotSearch:
     def _holders(self, queue_key: QueueKey, *, in_doubt: bool, careful: bool) -> list[Job]:
         """The requests that fill the model queue's known slots, or none if this is no time to probe."""
         endpoint = self._scheduler.backend(self._backend)
-        holders = list(endpoint.holders(queue_key))
+        holders = self._running(queue_key)
         if in_doubt:  # a load would delay the probe, and so would those sent before the count was lowered
             is_time = endpoint.needs_no_load(queue_key) and len(holders) <= self.engine.found_slots[queue_key]
         else:
