@@ -76,8 +76,9 @@ async def test_a_lowered_count_is_found(ollama, file, clients, stream):
     ollama.handler = engine = Ollama(1)
     async with proxy_for(ollama, QUICK) as proxy:
         send(proxy, clients, stream)
-        while slots(proxy) > 1:
-            await eventually(lambda: len(engine.running + engine.waiting) > slots(proxy))
+        known = proxy.fleet.backends["backend-1"].engine.known_slots  # without one that is only on trial
+        while known() > 1:
+            await eventually(lambda: len(engine.running + engine.waiting) > known())
             answered = len(proxy.records)
             engine.finish()
             await proxy.record(answered)
