@@ -293,7 +293,8 @@ class Queues:
     def _watch_bound(self, job: Job) -> None:
         state = job.state
         if self.policy.bounds_waits and state.fcfs_wait_s is not None and not state.overdue:
-            state.alone_s = min((each.alone_s(job) for each in self._batches(job)), default=math.inf)
+            cost = self.costs.of(job.queue_key)
+            state.alone_s = min((each.alone_s(job, cost) for each in self._batches(job)), default=math.inf)
             self._overdue_at.push(job, job.arrival_s + self.policy.longest_wait_s(job))
 
     def _stop_watching(self, job: Job) -> None:

@@ -1,12 +1,16 @@
 """On random engines and traffic, the default scheduler is no worse than going direct."""
 
+import random
 import statistics
 
 import pytest
 
 from policies.config import PauseConfig, SchedulerConfig
+from policies.estimates.length import Length
 from policies.ordering import Fair
+from policies.simulation.batching_spec import BatchingSpec
 from policies.simulation.simulator import simulate, simulate_direct
+from policies.simulation.workload import Request
 from tests.policies.driving import ended_s
 from tests.policies.random_workloads import random_case
 
@@ -46,3 +50,17 @@ def test_pauses_for_higher_classes_cost_little_throughput_in_an_overload(seed):
     ours = simulate(case.requests, case.engine, Fair(CONFIG)).rows
     assert any(row.pauses for row in ours)
     assert max(map(ended_s, direct)) > 0.96 * max(map(ended_s, ours))
+
+
+@pytest.mark.slow
+def test_the_bound_holds_on_an_engine_that_is_never_seen_to_decode_without_a_prefill():
+    rng, engine, arrival_s, requests = random.Random(1), BatchingSpec(), 0.0, []
+    for _ in range(1500):
+        arrival_s += rng.expovariate(30)
+        prompt_tokens = min(int(rng.lognormvariate(6.5, 1)) + 5, 7000)
+        answer = {"output_tokens": rng.randint(50, 350), "length": Length(100, 200, 300, 200)}
+        requests.append(Request(prompt_tokens=prompt_tokens, arrival_s=arrival_s, **answer))
+    direct = simulate_direct(requests, engine).rows
+    ours = simulate(requests, engine, Fair(CONFIG)).rows
+    for row, twin in zip(ours, direct, strict=True):
+        assert row.queue_s <= 3 * twin.latency_s + CONFIG.stretch * 3  # none takes 3 s alone

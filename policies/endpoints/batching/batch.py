@@ -10,7 +10,7 @@ from policies.endpoints.batching.inferred_queue import InferredQueue
 from policies.endpoints.batching.inter_token_latency import InterTokenLatency, Stalls
 from policies.endpoints.batching.prefills import Prefills
 from policies.endpoints.capacity import Capacity, Load
-from policies.estimates.cost_model import Served
+from policies.estimates.cost_model import CostModel, Served
 from policies.job import Job, ServiceClass
 
 LOOK_AGAIN_S = 0.05  # prefills and readings move on with no event
@@ -127,10 +127,12 @@ class Batch:
         """How many requests it is running, rather than holding in its queue."""
         return max(min(self._in_all, self.concurrency.peak or self._in_all), 1)
 
-    def alone_s(self, job: Job) -> float:
-        """On the idle engine, with a short (p10) answer. Infinite until its speed is known."""
+    def alone_s(self, job: Job, cost: CostModel) -> float:
+        """On the idle engine, with a short (p10) answer."""
         prefill_s = (job.prompt_tokens - job.cached_tokens) * self.prefills.s_per_token
-        return prefill_s + max(job.length.low * job.answers, 1) * self.itl.best_token_s
+        # A busy engine may never be seen to decode with no prefill in the way.
+        token_s = self.itl.best_token_s if self.itl.best_token_s < math.inf else cost.cost_s(0, 1)
+        return prefill_s + max(job.length.low * job.answers, 1) * token_s
 
     def seated_s(self, job: Job, elapsed_s: float) -> float:
         """The part of a job's time that it did not spend in the engine's queue, by Little's law."""

@@ -150,13 +150,20 @@ def test_a_pause_does_not_keep_the_limit_where_a_long_prefill_left_it(prompt_tok
 
 @pytest.mark.slow
 def test_late_requests_yield_to_those_that_can_still_be_on_time():
+    requests = stream(2000, 50, (1000, 1000), (50, 50))
+    direct = simulate_direct(requests, BatchingSpec()).rows
+
     def on_time(policy):
-        rows = simulate(stream(2000, 50, (1000, 1000), (50, 50)), BatchingSpec(), policy).rows
+        rows = simulate(requests, BatchingSpec(), policy).rows
         assert not any(row.error for row in rows)
+        # More could be on time if the late ones waited past their bound. Alone, one takes 0.5 s.
+        assert all(
+            row.queue_s <= 3 * twin.latency_s + 6 * 0.5 for row, twin in zip(rows, direct, strict=True)
+        )
         return statistics.fmean(row.ttft_s <= 2 for row in rows)
 
-    assert on_time(with_targets(ttft_s=2.0)) > 0.7
-    assert on_time(with_targets(Fifo, ttft_s=2.0)) < 0.3
+    assert on_time(with_targets(ttft_s=2.0)) > 0.5
+    assert on_time(with_targets(Fifo, ttft_s=2.0)) < 0.2
 
 
 def test_yielding_ends_at_the_longest_wait():
