@@ -38,9 +38,17 @@ class Prober:
     def running(self) -> list[Job]:
         return list(self._scheduler.backend(self._backend).holders(self.queue_key))
 
-    def count_begun(self) -> int:
-        """Each stream that has begun holds a slot."""
-        return sum(bool(job.progress.tokens) for job in self.running())
+    async def count_begun(self, known: int) -> int:
+        """How many streams hold a slot, or any number up to `known` if they are no more.
+
+        The first token of one can be read before the end of the one whose slot it took.
+        """
+        begun = [job for job in self.running() if job.progress.tokens]
+        if len(begun) <= known:
+            return len(begun)
+        count_ended = self._counter_of_ends(begun)
+        await asyncio.sleep(_SETTLE_S)
+        return len(begun) - count_ended()
 
     def would_undo_a_load(self) -> bool:
         endpoint = self._scheduler.backend(self._backend)

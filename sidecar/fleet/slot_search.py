@@ -81,7 +81,10 @@ class SlotSearch:
     async def _search(self, prober: Prober) -> None:
         loop, queue_key = asyncio.get_running_loop(), prober.queue_key
         unclear_probes = 0  # in a row
-        while (in_doubt := self._is_in_doubt(prober)) or self._is_wanted(prober):
+        while True:
+            await self._note_streams(prober)
+            if not ((in_doubt := self._is_in_doubt(prober)) or self._is_wanted(prober)):
+                break
             until_s, rest_s = self._rests.get(queue_key, (0.0, 0.0))
             holders = self._holders(prober, in_doubt=in_doubt, careful=rest_s > _CAREFUL_AFTER_REST_S)
             if not prober.would_outlast_an_answer():
@@ -116,7 +119,7 @@ class SlotSearch:
         queue_key = prober.queue_key
         finding, ended = await prober.probe(holders, self.patience_s)
         unclear_probes = unclear_probes + 1 if finding is Finding.UNCLEAR else 0
-        self._note_streams(prober)
+        await self._note_streams(prober)
         is_full = finding is Finding.FULL or unclear_probes > _UNCLEAR_TRIES * len(holders) or ended > 1
         if finding is Finding.SPARE_SLOT:
             self._prove(queue_key, len(holders) + 1)
@@ -140,7 +143,7 @@ class SlotSearch:
         until_s, finding, successes = loop.time() + self.patience_s, Finding.UNCLEAR, 0
         while loop.time() < until_s and (holders := prober.running()):
             sent_s = max(job.state.started_s or 0.0 for job in holders)
-            if prober.count_begun() > slots or successes > 1:
+            if await prober.count_begun(slots) > slots or successes > 1:
                 self._prove(queue_key, slots + 1)
                 return Finding.SPARE_SLOT
             if len(holders) <= slots or prober.would_undo_a_load():
@@ -173,14 +176,14 @@ class SlotSearch:
         self.engine.proven_slots[queue_key] = max(self._proven(queue_key), slots)
         found[queue_key] = max(found.get(queue_key, 1), slots)
 
-    def _note_streams(self, prober: Prober) -> None:
-        queue_key, begun = prober.queue_key, prober.count_begun()
+    async def _note_streams(self, prober: Prober) -> None:
+        queue_key = prober.queue_key
+        begun = await prober.count_begun(self._proven(queue_key))
         if self._proven(queue_key) < begun <= self.engine.found_slots.get(queue_key, 1):
             self._prove(queue_key, begun)
 
     def _is_in_doubt(self, prober: Prober) -> bool:
         """It has been sent more requests than it is known to run at once."""
-        self._note_streams(prober)
         slots = self.engine.found_slots.get(prober.queue_key, 1)
         return min(len(prober.running()), slots) > self._proven(prober.queue_key)
 
