@@ -28,7 +28,6 @@ from testbed.pausing import ESSAY, QUESTION
 
 Messages = list[dict[str, str]]
 
-GREEDY_ALLOWED = {"classes": {name: {"pause_despite": ["greedy"]} for name in ("standard", "batch")}}
 _CUT_POINT_TOKENS, _LATEST_CUT_FRAME, _RESTART_CHARS = 112, 30, 24
 _ESSAY_TOKENS, _ARRIVAL_FRAME = 800, 40
 
@@ -110,7 +109,6 @@ async def _compare_cuts(
         headway = servers.Headway(
             tap_url,
             flags=["--slots", "1", "--predictor", "testbed.pausing:AlwaysLong"],
-            config=GREEDY_ALLOWED,
             environment={"PYTHONPATH": str(Path(__file__).parents[1])},
         )
         with contextlib.ExitStack() as stack:
@@ -202,9 +200,7 @@ def first_token(repeats: int) -> None:
         with contextlib.ExitStack() as stack:
             ollama = stack.enter_context(servers.Ollama())
             ollama.load("smol")
-            front = (
-                stack.enter_context(servers.Headway(ollama.url, config=GREEDY_ALLOWED)) if proxied else ollama
-            )
+            front = stack.enter_context(servers.Headway(ollama.url)) if proxied else ollama
             return [asyncio.run(once(front.url)) for _ in range(repeats)]
 
     with ThreadPoolExecutor() as pool:

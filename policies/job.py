@@ -120,6 +120,10 @@ class Progress:
 
     tokens: float = 0  # over all attempts; but zero while the running one is still in its prefill
     interruption: Interruption = Interruption.NONE  # how it could be stopped now
+    unkept_since_s: float = math.inf  # a pause would lose its work from then on, as in a tool call
+
+    def unkept_s(self, now_s: float) -> float:
+        return max(now_s - self.unkept_since_s, 0.0)
 
 
 _NO_WAIT_REASONS = WaitReason(0)

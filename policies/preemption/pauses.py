@@ -99,7 +99,7 @@ class Pauses:
         """For the work that a stopped job will have to do again."""
         cost = self._costs.of(job.queue_key)
         if self.asked_of(job).how is Interruption.PAUSE:
-            redone_s = cost.resume_s(job.prompt_tokens + job.progress.tokens)
+            redone_s = victims.pause_price_s(job, cost, now_s)
         else:
             redone_s = (now_s - (job.state.started_s or 0.0)) / endpoint.slots.limit(job.queue_key)
         since_s = max(endpoint.redone_paid_s, now_s - _REDONE_SAVED_UP_S / _REDONE_SHARE)

@@ -80,13 +80,18 @@ def choose_stop(
 
 def pause(job: Job, endpoint: Endpoint, waiter: Job, cost: CostModel, policy: Policy, now_s: float) -> Paused:
     tokens = job.progress.tokens
-    price_s = cost.resume_s(job.prompt_tokens + tokens)
+    price_s = pause_price_s(job, cost, now_s)
     due_s = now_s + _allowance_s(job, waiter, cost, policy, now_s) - price_s
     job.state.pauses += 1
     job.state.resumed_tokens = job.prompt_tokens + tokens
     job.state.repeated_s += price_s
     job.size_s = price_s + cost.cost_s(0, job.length.remaining(tokens))
     return Paused(job, endpoint, now_s, due_s, price_s + cost.seconds(0, job.length.index(tokens)))
+
+
+def pause_price_s(job: Job, cost: CostModel, now_s: float) -> float:
+    """The work that it would have to do again."""
+    return cost.resume_s(job.prompt_tokens + job.progress.tokens) + job.progress.unkept_s(now_s)
 
 
 def yields_to(paused: Paused, first: Job, owed_s: float, now_s: float) -> bool:
@@ -131,9 +136,9 @@ def _restart_gain_s(waiter: Waiter, job: Job, cost: CostModel, decoding_s: float
 def _pause_gain_s(waiter: Waiter, job: Job, cost: CostModel, policy: Policy, now_s: float) -> float:
     """The wait that a pause would save, or zero if it would cost too much."""
     tokens = job.progress.tokens
-    if not tokens:
+    if not (tokens or job.progress.unkept_s(now_s)):
         return 0.0
-    price_s = cost.resume_s(job.prompt_tokens + tokens)
+    price_s = pause_price_s(job, cost, now_s)
     left_s = cost.seconds(0, job.length.index(tokens))
     own_work_s = cost.seconds(job.prompt_tokens, tokens) + left_s
     if job.state.repeated_s + price_s > _MAX_REPEATED_SHARE * own_work_s:

@@ -56,7 +56,7 @@ class ClassSettings(Section):
     token_s: Seconds | None
     """The target for mean inter-token latency. It defines goodput, and when a prefill is split off."""
     pause_despite: list[Tolerable] = []
-    """Reasons against pausing to waive, such as `tools`. The page on scheduling gives the risk of each."""
+    """Reasons against pausing to waive: `seed`, `logprobs` or `images`. The other values have no effect."""
 
     def rules(self) -> ClassConfig:
         return ClassConfig(

@@ -2,6 +2,8 @@
 
 import time
 from collections.abc import Callable, Coroutine, Hashable
+from enum import Enum, auto
+from typing import NamedTuple
 
 import httpx
 
@@ -10,6 +12,8 @@ from policies.endpoints.capacity import Capacity, Load, Sleep
 from policies.queue_key import DEFAULT_QUEUE, QueueKey
 from sidecar.engines.model_list import ModelList, full_name, read_model_list
 from sidecar.protocols import Json, Work
+from sidecar.protocols.continuations.base import Continuation
+from sidecar.protocols.continuations.words import Words
 from sidecar.protocols.reading import as_json, json_object
 from sidecar.protocols.unpausable import Unpausable
 
@@ -17,9 +21,32 @@ from sidecar.protocols.unpausable import Unpausable
 UNKNOWN_SLOTS = 256
 _VERDICT_S = 300.0
 _POST_TIMEOUT_S = 300.0  # Ollama may first have to load the model
+JSON_TYPE = b"application/json; charset=utf-8"
 
 
 SlotProbe = Callable[[QueueKey], Coroutine[None, None, bool]]
+
+
+class Call(NamedTuple):
+    path: str
+    body: Json
+
+
+class ResumeMethod(Enum):
+    """How an engine is given the answer so far."""
+
+    PREFILL = auto()  # in the request's own API: as an unfinished turn, or at the end of its prompt
+    TAGGED = auto()  # likewise, but with the thinking written into the text, between the model's own tags
+    TAGGED_UNTHINKING = auto()  # and with thinking turned off, so that the engine adds no tags
+    GENERATE = auto()  # after the rendered prompt, through `generate_call`
+
+    @property
+    def writes_tags(self) -> bool:
+        return self is not ResumeMethod.PREFILL
+
+    @property
+    def stops_thinking(self) -> bool:
+        return self is ResumeMethod.TAGGED_UNTHINKING
 
 
 class Unhealthy(Exception):
@@ -42,8 +69,10 @@ class Engine:
     stops_when_left = True  # closing a connection frees its slot, even before the answer has begun
     own_api: str | None = None  # the codec that only it understands, and whose requests therefore go to it
     own_queue: QueueKey | None = None  # likewise, a model queue that only it can serve
-    resumes = False  # it can render a prompt, and goes on from an open assistant turn
+    resumed_paths: tuple[str, ...] = ()  # on which it can go on with an answer, and render the proof of that
     resumes_thinking = False  # even from the middle of a thinking block
+    streams_all_of_a_reply = False  # so that `unstreamed_reply` can be made of a stream
+    withholds_calls = False  # its stream is silent while the model writes a tool call
     counts_without_a_slot = False
     transfers_kv = False  # it can hand a prompt's KV cache over, and take one
     reserves_limit = False  # it refuses a request whose prompt and token limit exceed its context
@@ -186,19 +215,33 @@ class Engine:
 
     def can_resume_from(self, source: "Engine", path: str) -> bool:
         """Whether it can carry on an answer that `source` began. Ollama's routes do not mix."""
-        return self.resumes and (self.kind == source.kind or not path.startswith("/api/"))
+        return path in self.resumed_paths and (self.kind == source.kind or not path.startswith("/api/"))
 
-    def sample_chat(self, model: str) -> tuple[str, Json]:
-        """The path and body of a chat request for a model in memory, which would load nothing."""
+    def sample_chat(self, model: str) -> Call:
+        """A chat request for a model in memory, which would load nothing."""
         body: Json = {"messages": [{"role": "user", "content": "Hello"}]}
-        return "/v1/chat/completions", body | ({"model": model} if model else {})
+        return Call("/v1/chat/completions", body | ({"model": model} if model else {}))
+
+    async def resume_methods(
+        self, original: Call, continuation: Continuation, words: Words
+    ) -> list[ResumeMethod]:
+        """Those worth trying for these words, best first."""
+        return [ResumeMethod.PREFILL] if words.text or self.resumes_thinking else []
+
+    def generate_call(self, original: Call, prompt: str) -> Call:
+        """For `ResumeMethod.GENERATE`: this prompt as it is, with the settings of the original."""
+        raise NotImplementedError
+
+    def unstreamed_reply(self, path: str, assembled: Json) -> tuple[bytes, Json]:
+        """The content type and the body, with whatever its streams say otherwise put right."""
+        return JSON_TYPE, assembled
 
     def continuation(self, body: Json) -> Json:
-        """A chat request that ends with the answer so far, with whatever makes this engine carry that on."""
+        """A request that ends with the answer so far, with whatever makes this engine carry that on."""
         return body
 
     async def render(self, path: str, body: Json) -> str | None:
-        """The prompt that a chat request would give the model; None if the server will not say."""
+        """The prompt that a request would give the model; None if the server will not say."""
         return None
 
     async def has_room_for(self, rendered: str, body: Json) -> bool:

@@ -9,9 +9,12 @@ from urllib.parse import urlencode
 import httpx
 
 from policies.endpoints.capacity import Capacity, Sleep
-from sidecar.engines.base import Engine, Unhealthy, object_in
+from sidecar.engines.base import JSON_TYPE, Engine, Unhealthy, object_in
 from sidecar.engines.model_list import entries_in
 from sidecar.engines.on_demand import AUTO_SLOTS, Size, llama_server_size, on_demand
+from sidecar.protocols.continuations.base import CHAT_PATH
+from sidecar.protocols.continuations.events import objects_in
+from sidecar.protocols.continuations.openai import first_choice
 from sidecar.protocols.reading import Json, positive_count, section
 
 
@@ -21,7 +24,11 @@ class LlamaCpp(Engine):
     takes_probes = True
     # With this header, an answer runs on after its client has left.
     withheld_headers = frozenset({b"x-conversation-id"})
-    resumes = resumes_thinking = counts_without_a_slot = True
+    resumed_paths = (
+        *(CHAT_PATH, "/chat/completions", "/v1/messages", "/v1/responses", "/responses"),
+        *("/v1/completions", "/completion", "/completions"),
+    )
+    resumes_thinking = streams_all_of_a_reply = counts_without_a_slot = True
     template_advice = "Start llama-server without --no-prefill-assistant, or give it another --chat-template."
     context_advice = "Raise --ctx-size."
 
@@ -72,8 +79,17 @@ class LlamaCpp(Engine):
         names = {key.model: name for name, key in reversed(self.model_list.queue_keys.items())}
         return sorted(name for model, name in names.items() if model in self.loaded)
 
+    def unstreamed_reply(self, path: str, assembled: Json) -> tuple[bytes, Json]:
+        for call in objects_in(section(first_choice(assembled), "message"), "tool_calls"):
+            call.pop("index", None)
+        if path.endswith("/responses") and "created_at" in assembled:
+            assembled["completed_at"] = assembled["created_at"]
+            for item in objects_in(assembled, "output"):
+                item.setdefault("status", "completed")
+        return JSON_TYPE, assembled
+
     async def render(self, path: str, body: Json) -> str | None:
-        rendered = (await self._ask("/apply-template", body)).get("prompt")
+        rendered = (await self._ask("/apply-template", body) if path == CHAT_PATH else body).get("prompt")
         return rendered if isinstance(rendered, str) else None
 
     async def has_room_for(self, rendered: str, body: Json) -> bool:

@@ -7,12 +7,18 @@ import orjson
 
 from policies.endpoints.capacity import Capacity
 from policies.queue_key import QueueKey
-from sidecar.engines.base import UNKNOWN_SLOTS, Engine, SlotProbe
+from sidecar.engines import ollama_resuming
+from sidecar.engines.base import JSON_TYPE, UNKNOWN_SLOTS, Call, Engine, ResumeMethod, SlotProbe
 from sidecar.engines.model_list import full_name
+from sidecar.engines.ollama_resuming import COMPLETIONS_PATH, GENERATE_PATH
 from sidecar.protocols import Json, Work
+from sidecar.protocols.continuations.base import CHAT_PATH, Continuation
+from sidecar.protocols.continuations.events import objects_in
+from sidecar.protocols.continuations.words import Words
 from sidecar.protocols.reading import positive_count, section
 
 _CLOUD_QUEUE = QueueKey("(cloud)")
+_FIRST_TURN = "This turn is dropped if the rest does not fit."
 
 
 class Ollama(Engine):
@@ -21,7 +27,8 @@ class Ollama(Engine):
     takes_probes = True
     own_api = "ollama"
     own_queue = _CLOUD_QUEUE
-    resumes = True  # but not inside thinking: its parser would take the rest of it for the answer
+    resumed_paths = ("/api/chat", GENERATE_PATH, CHAT_PATH, COMPLETIONS_PATH, "/v1/messages", "/v1/responses")
+    resumes_thinking = streams_all_of_a_reply = withholds_calls = True
     template_advice = (
         "Create the model with a TEMPLATE that writes no end marker after a last assistant message; "
         "see docs/scheduling.md."
@@ -74,11 +81,11 @@ class Ollama(Engine):
     def models_in_memory(self) -> list[str]:
         return sorted(self.loaded)
 
-    def sample_chat(self, model: str) -> tuple[str, Json]:
+    def sample_chat(self, model: str) -> Call:
         """Another context size than the loaded one would load the model again."""
         context_tokens = positive_count(self._running[model].get("context_length"))
         options = {"num_ctx": context_tokens} if context_tokens else {}
-        return "/api/chat", super().sample_chat(model)[1] | {"options": options}
+        return Call("/api/chat", super().sample_chat(model).body | {"options": options})
 
     def slot_probe(self) -> SlotProbe | None:
         return None if self.fixed_slots else self._generate_one_token
@@ -104,17 +111,42 @@ class Ollama(Engine):
         body["options"] = {**orjson.loads(options or "{}"), "num_predict": 1}
         return (await self.http.post("/api/generate", json=body, timeout=None)).is_success
 
+    async def resume_methods(
+        self, original: Call, continuation: Continuation, words: Words
+    ) -> list[ResumeMethod]:
+        if not (shown := await self.post("/api/show", {"model": original.body.get("model")})):
+            return []
+        takes_generate = continuation.takes_generate
+        return ollama_resuming.resume_methods(shown, original, words, takes_generate=takes_generate)
+
+    def generate_call(self, original: Call, prompt: str) -> Call:
+        return ollama_resuming.generate_call(original, prompt)
+
+    def unstreamed_reply(self, path: str, assembled: Json) -> tuple[bytes, Json]:
+        if path == "/v1/messages":
+            for block in objects_in(assembled, "content"):
+                block.pop("signature", None)
+        return JSON_TYPE if path.startswith("/api/") else b"application/json", assembled
+
     async def render(self, path: str, body: Json) -> str | None:
-        """Loads the model if it is not loaded. Drops the first messages of a prompt that does not fit."""
-        answer = await self.post(
-            path, _for_one_token(path, body) | {"_debug_render_only": True, "truncate": True}
-        )
+        """Loads the model if it is not loaded. Drops the first messages of a chat that does not fit."""
+        path, body = _for_one_token(path, body)
+        answer = await self.post(path, body | {"_debug_render_only": True, "truncate": True})
         rendered = section(answer, "_debug_info").get("rendered_template")
         return rendered if isinstance(rendered, str) else None
 
+    async def has_room_for(self, rendered: str, body: Json) -> bool:
+        """A chat that renders whole has room. A prompt is only cut as it runs, so it is tried as a chat."""
+        if "messages" in body:
+            return True
+        turns = ("user", _FIRST_TURN), ("assistant", "Yes."), ("user", rendered)
+        chat: Json = {key: body[key] for key in ("model", "options", "keep_alive") if key in body}
+        chat["messages"] = [{"role": role, "content": content} for role, content in turns]
+        return _FIRST_TURN in (await self.render("/api/chat", chat) or "")
+
     async def count_prompt(self, path: str, body: Json) -> int | None:
         """Ollama counts only what it runs. That is quick while the slot still has the prompt cached."""
-        answer = await self.post(path, _for_one_token(path, body))
+        answer = await self.post(*_for_one_token(path, body))
         return positive_count(
             answer.get("prompt_eval_count") or section(answer, "usage").get("prompt_tokens")
         )
@@ -128,8 +160,10 @@ class Ollama(Engine):
         }
 
 
-def _for_one_token(path: str, body: Json) -> Json:
+def _for_one_token(path: str, body: Json) -> Call:
+    if path == COMPLETIONS_PATH:  # it leaves the rendered prompt out of its reply
+        path, body = GENERATE_PATH, ollama_resuming.as_generate(Call(path, body))
     unstreamed = {key: value for key, value in body.items() if key != "stream_options"} | {"stream": False}
     if path.startswith("/api/"):
-        return unstreamed | {"options": section(body, "options") | {"num_predict": 1}}
-    return unstreamed | {"max_tokens": 1}
+        return Call(path, unstreamed | {"options": section(body, "options") | {"num_predict": 1}})
+    return Call(path, unstreamed | {"max_tokens": 1})

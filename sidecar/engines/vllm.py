@@ -10,6 +10,7 @@ from sidecar.engines.base import Engine
 from sidecar.engines.metered import MeteredEngine, MetricNames
 from sidecar.engines.metrics_parser import MetricsParser, total_of
 from sidecar.protocols import Json
+from sidecar.protocols.continuations.base import CHAT_PATH
 from sidecar.protocols.reading import json_object, positive_count, section
 
 # What shapes a chat prompt. /tokenize knows nothing of sampling.
@@ -42,7 +43,8 @@ class Vllm(MeteredEngine):
     kind = "vllm"
     newest_checked = "0.36.0"
     loads_adapters = True
-    resumes = counts_without_a_slot = transfers_kv = True
+    resumed_paths = (CHAT_PATH,)
+    counts_without_a_slot = transfers_kv = True
     priority_header = b"x-vllm-priority"
     names = MetricNames(
         running=("num_requests_running",),

@@ -3,6 +3,8 @@
 import re
 
 from sidecar.protocols.base import Codec, Ending, Usage, last_count, sse_frame
+from sidecar.protocols.continuations.anthropic import MessagesContinuation
+from sidecar.protocols.continuations.base import Continuation
 from sidecar.protocols.reading import Json
 
 _CAPPED = re.compile(rb'"stop_reason": ?"max_tokens"')
@@ -36,6 +38,9 @@ class Anthropic(Codec):
 
     def is_preamble(self, event: Json) -> bool:
         return event.get("type") in ("message_start", "ping")
+
+    def continuation(self, path: str) -> Continuation | None:
+        return MessagesContinuation() if path == "/v1/messages" else None
 
     def usage(self, sample: bytes) -> Usage:
         prompt_tokens = last_count(sample, b'"input_tokens"')

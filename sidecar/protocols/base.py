@@ -8,7 +8,7 @@ from enum import Enum, auto
 import orjson
 
 from predictor import Prompt
-from sidecar.protocols.continuation import Continuation
+from sidecar.protocols.continuations.base import Continuation
 from sidecar.protocols.reading import Json, estimate_prompt_tokens, json_object, positive_count, read_prompt
 
 _NUMBER = re.compile(rb"\s*:\s*(\d{1,15}(?:\.\d{1,15})?)")

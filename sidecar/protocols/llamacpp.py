@@ -3,6 +3,8 @@
 import re
 
 from sidecar.protocols.base import Ending, Usage, last_count
+from sidecar.protocols.continuations.base import Continuation
+from sidecar.protocols.continuations.llamacpp import LlamaCppContinuation
 from sidecar.protocols.openai import OpenAI, with_timings
 from sidecar.protocols.reading import Json
 
@@ -16,6 +18,9 @@ class LlamaCpp(OpenAI):
     pooling_paths = "/embedding /embeddings /rerank /reranking"
     limit_fields = ("n_predict", "max_tokens")
     envelope_frames = 1
+
+    def continuation(self, path: str) -> Continuation | None:
+        return LlamaCppContinuation() if path in ("/completion", "/completions") else None
 
     def usage(self, sample: bytes) -> Usage:
         usage = Usage(

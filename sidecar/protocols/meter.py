@@ -41,20 +41,20 @@ class FrameTooLarge(Exception):
 class Meter:
     __slots__ = (
         "_body",
-        "_end",
         "_first",
         "_last",
         "_partial",
         "_size_bytes",
         "codec",
         "frames",
+        "framing",
         "streams",
     )
 
     def __init__(self, codec: Codec, framing: Framing) -> None:
         self.codec = codec
         self.frames = 0
-        self._end = framing
+        self.framing = framing
         self.streams = framing is not Framing.NONE
         self._size_bytes = 0
         self._body = self._first = b""
@@ -73,37 +73,37 @@ class Meter:
 
     def passes(self, data: bytes) -> bool:
         """Counts it if it is whole frames with no error, as nearly all are. Not for a stream's first."""
-        if self._partial or not data.endswith(self._end) or data.find(b"error") >= 0:  # `in` is slower
+        if self._partial or not data.endswith(self.framing) or data.find(b"error") >= 0:  # `in` is slower
             return False
-        self.frames += data.count(self._end)
+        self.frames += data.count(self.framing)
         self._last.append(data)
         return True
 
     def cut(self, data: bytes) -> bytes:
         """Every frame of a stream that is now whole."""
-        return self._whole_frames(data) if self._partial or not data.endswith(self._end) else data
+        return self._whole_frames(data) if self._partial or not data.endswith(self.framing) else data
 
     def count(self, frames: bytes) -> bytes:
         """Notes whole frames as passed on."""
         if frames:
             if not self.frames:
                 self._first = frames[:_SAMPLE_BYTES]
-            self.frames += frames.count(self._end) or frames.count(b"\r\n\r\n")
+            self.frames += frames.count(self.framing) or frames.count(b"\r\n\r\n")
             self._last.append(frames)
         return frames
 
     def shows_output(self, frames: bytes) -> bool:
-        return self._end is not Framing.SSE or self.codec.shows_output(frames)
+        return self.framing is not Framing.SSE or self.codec.shows_output(frames)
 
     def split_at_error(self, frames: bytes) -> tuple[bytes, bytes]:
         """The frames before the backend's own report of an error, and the rest."""
         if b"error" not in frames or self.codec.ending(frames) is not Ending.ERROR:
             return frames, b""
         position = 0
-        for frame in frames.split(self._end):
+        for frame in frames.split(self.framing):
             if self.codec.ending(frame) is Ending.ERROR:
                 break
-            position += len(frame) + len(self._end)
+            position += len(frame) + len(self.framing)
         return frames[:position], frames[position:]
 
     def flush(self) -> bytes:
@@ -113,8 +113,8 @@ class Meter:
         return rest
 
     def error_frame(self, status: int, message: str) -> bytes:
-        if self._end is Framing.NDJSON:
-            return orjson.dumps(self.codec.error(status, message)) + self._end
+        if self.framing is Framing.NDJSON:
+            return orjson.dumps(self.codec.error(status, message)) + self.framing
         return self.codec.error_frame(status, message)
 
     def ending(self, rest: bytes = b"") -> Ending:
@@ -150,7 +150,7 @@ class Meter:
         scanned = max(len(partial) - 2, 0)
         partial += data
         cut = 0
-        for end in (self._end, b"\n\r\n") if self._end is Framing.SSE else (self._end,):
+        for end in (self.framing, b"\n\r\n") if self.framing is Framing.SSE else (self.framing,):
             if (position := partial.rfind(end, scanned)) >= 0:
                 cut = max(cut, position + len(end))
         whole = bytes(partial[:cut])

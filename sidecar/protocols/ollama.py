@@ -5,7 +5,8 @@ import re
 import orjson
 
 from sidecar.protocols.base import Codec, Ending, Usage, Work, last_count, last_number
-from sidecar.protocols.continuation import Continuation, Piece, decode_event, encode_event, text_of
+from sidecar.protocols.continuations.base import Continuation
+from sidecar.protocols.continuations.ollama import GenerateContinuation, OllamaChatContinuation
 from sidecar.protocols.reading import Json, section
 
 RUNNER_OPTIONS = ("num_ctx", "num_batch", "num_gpu", "main_gpu", "use_mmap", "num_thread")
@@ -47,7 +48,9 @@ class Ollama(Codec):
         return self.generates and body.get("stream") is not False
 
     def continuation(self, path: str) -> Continuation | None:
-        return OllamaContinuation() if path == "/api/chat" else None
+        if path == "/api/chat":
+            return OllamaChatContinuation()
+        return GenerateContinuation() if path == "/api/generate" else None
 
     def answers_in_sse(self, body: Json) -> bool:
         return False
@@ -71,45 +74,3 @@ class Ollama(Codec):
 
     def error(self, status: int, message: str) -> Json:
         return {"error": message}
-
-
-class OllamaContinuation(Continuation):
-    _latest: Json
-
-    def closing(self, last_frames: bytes) -> bytes:
-        if self.finished:
-            return b""
-        ending = {"message": {"role": "assistant", "content": ""}, "done": True, "done_reason": "length"}
-        return self._encode(self._latest | ending | {"eval_count": self.tokens})
-
-    def _delta(self, event: Json) -> Json:
-        return section(event, "message")
-
-    def _split(self, frames: bytes) -> list[bytes]:
-        return frames.splitlines(keepends=True)
-
-    def _decode(self, frame: bytes) -> Json | None:
-        return decode_event(frame)
-
-    def _encode(self, event: Json) -> bytes:
-        return encode_event(event) + b"\n"
-
-    def _piece(self, event: Json) -> Piece:
-        self._latest, message = event, self._delta(event)
-        text, thinking = text_of(message, "content"), text_of(message, "thinking")
-        return Piece(
-            text, thinking, bool(event.get("done")), bool(message.get("tool_calls")), "error" in event
-        )
-
-    def _mend(self, event: Json) -> bool:
-        self._move_tokens(event, "prompt_eval_count", "eval_count")
-        for field in ("eval_duration", "total_duration"):
-            if isinstance(event.get(field), int):
-                event[field] += round(self.earlier_decode_s * 1e9)
-        return True
-
-    def _thinking_field(self) -> str:
-        return "thinking"
-
-    def _with_limit_lowered(self, body: Json) -> Json:
-        return body | {"options": self._lowered(section(body, "options"), ("num_predict",))}

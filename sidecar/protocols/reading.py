@@ -31,10 +31,10 @@ def read_prompt(body: Json, limit_fields: Sequence[str] = ALL_LIMIT_FIELDS) -> P
     name = model[:_MAX_MODEL_CHARS] if isinstance(model, str) else ""
     prompt = Prompt(_turns(body), name, token_limit(body, limit_fields))
     if not _COMMON_FIELDS.issuperset(body):
-        tools, options = body.get("tools"), section(body, "options")
+        tools = body.get("tools")
         prompt.tool_count = len(tools) if isinstance(tools, list) else 0
-        prompt.json_output, prompt.thinking = _wants_json(body), _thinking(body)
-        prompt.stop = _strings(body.get("stop") or body.get("stop_sequences") or options.get("stop"))
+        prompt.json_output, prompt.thinking = wants_json(body), _thinking(body)
+        prompt.stop = stop_strings(body)[:16]
     return prompt
 
 
@@ -132,7 +132,7 @@ def token_limit(body: Json, fields: Sequence[str]) -> int | None:
     return None
 
 
-def _wants_json(body: Json) -> bool:
+def wants_json(body: Json) -> bool:
     if body.get("format") or body.get("json_schema") or body.get("grammar"):
         return True
     declared = (
@@ -156,7 +156,8 @@ def _thinking(body: Json) -> bool | None:
     return None
 
 
-def _strings(value: object) -> tuple[str, ...]:
+def stop_strings(body: Json) -> tuple[str, ...]:
+    value = body.get("stop") or body.get("stop_sequences") or section(body, "options").get("stop")
     if isinstance(value, list):
-        return tuple(item for item in value[:16] if isinstance(item, str))
+        return tuple(item for item in value if isinstance(item, str))
     return (value,) if isinstance(value, str) else ()

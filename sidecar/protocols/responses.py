@@ -3,6 +3,8 @@
 import re
 
 from sidecar.protocols.base import Ending, Usage, last_count, sse_frame
+from sidecar.protocols.continuations.base import Continuation
+from sidecar.protocols.continuations.responses import ResponsesContinuation
 from sidecar.protocols.openai import OpenAI
 from sidecar.protocols.reading import Json
 
@@ -29,6 +31,9 @@ class Responses(OpenAI):
 
     def is_preamble(self, event: Json) -> bool:
         return event.get("type") in ("response.created", "response.queued", "response.in_progress")
+
+    def continuation(self, path: str) -> Continuation | None:
+        return ResponsesContinuation() if path in ("/v1/responses", "/responses") else None
 
     def usage(self, sample: bytes) -> Usage:
         return Usage(

@@ -3,7 +3,13 @@
 from collections.abc import Iterator
 from enum import StrEnum, auto
 
-from sidecar.protocols.reading import Json, positive_count, section
+from sidecar.protocols.reading import Json, positive_count, section, stop_strings, wants_json
+
+_TEXT_PARTS = (
+    *("text", "input_text", "output_text", "refusal", "thinking", "reasoning_text"),
+    *("tool_use", "tool_result", "tool_reference"),
+)
+_MAX_STOP_CHARS = 4096  # all of them are compared with the answer at each cut point
 
 
 class Unpausable(StrEnum):
@@ -11,14 +17,13 @@ class Unpausable(StrEnum):
 
     OFF = auto()  # by the operator, or by the policy
     OPTED_OUT = auto()
-    API = auto()  # not chat, or an engine that we cannot resume on
-    NOT_STREAMED = auto()
+    API = auto()  # a route, or an engine, that we cannot resume on
+    NOT_STREAMED = auto()  # and we cannot assemble its reply
     GRAMMAR = auto()
     CHOICES = auto()
-    TOOLS = auto()
+    TOOLS = auto()  # the client has part of a call
     THINKING = auto()
     SEED = auto()
-    GREEDY = auto()
     STOP = auto()
     LOGPROBS = auto()
     IMAGES = auto()
@@ -30,35 +35,29 @@ class Unpausable(StrEnum):
 def unpausable_reasons(body: Json) -> Iterator[Unpausable]:
     """What in a request makes a resumed answer differ from an unbroken one, or breaks it."""
     settings = body | section(body, "options")
-    messages = body.get("messages")
-    if not (isinstance(messages, list) and messages and all(isinstance(each, dict) for each in messages)):
-        yield Unpausable.API
-        return
-    last = messages[-1]
-    if last.get("role") == "assistant" and not (
-        isinstance(last.get("content"), str) and last.keys() == {"role", "content"}
-    ):
-        yield Unpausable.API
-    forced_call = settings.get("tool_choice") not in (None, "auto", "none")
-    constrained = section(body, "response_format").get("type") not in (None, "text")
+    choice = section(body, "tool_choice").get("type", body.get("tool_choice"))
+    constrained = wants_json(body) or section(body, "response_format").get("type") not in (None, "text")
+    turns = body.get("messages") or body.get("input")
     found = {
-        Unpausable.GRAMMAR: forced_call
-        or constrained
-        or any(map(body.get, ("format", "grammar", "json_schema"))),
+        Unpausable.GRAMMAR: constrained or choice not in (None, "auto", "none"),
         Unpausable.CHOICES: (positive_count(body.get("n") or body.get("n_cmpl")) or 1) > 1,
-        Unpausable.TOOLS: body.get("tools") or body.get("functions"),
         Unpausable.SEED: settings.get("seed") not in (None, -1),
-        Unpausable.GREEDY: settings.get("temperature") == 0 or settings.get("top_k") == 1,
-        Unpausable.STOP: settings.get("stop"),
-        Unpausable.LOGPROBS: any(map(body.get, ("logprobs", "top_logprobs", "n_probs"))),
-        Unpausable.IMAGES: any(map(_has_media, messages)),
+        Unpausable.STOP: sum(map(len, stop_strings(body))) > _MAX_STOP_CHARS,
+        Unpausable.LOGPROBS: asks_for_logprobs(body),
+        Unpausable.IMAGES: body.get("images") or (isinstance(turns, list) and any(map(_has_media, turns))),
     }
     yield from (unpausable for unpausable, present in found.items() if present)
 
 
-def _has_media(message: Json) -> bool:
-    content = message.get("content")
-    parts = content if isinstance(content, list) else ()
-    return bool(message.get("images")) or any(
-        not isinstance(part, dict) or part.get("type") != "text" for part in parts
+def asks_for_logprobs(body: Json) -> bool:
+    return any(map(body.get, ("logprobs", "top_logprobs", "n_probs")))
+
+
+def _has_media(turn: object, depth: int = 0) -> bool:
+    """A tool's result has parts of its own."""
+    if not isinstance(turn, dict) or turn.get("images"):
+        return True
+    parts = turn.get("content") or turn.get("output")
+    return isinstance(parts, list) and any(
+        depth > 1 or _has_media(part, depth + 1) or part.get("type") not in _TEXT_PARTS for part in parts
     )

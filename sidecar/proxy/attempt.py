@@ -5,6 +5,7 @@ from collections.abc import Callable, Set
 from http import HTTPStatus
 
 from policies.job import Outcome
+from sidecar.engines.base import Call
 from sidecar.fleet.affinity import Affinity
 from sidecar.fleet.backend import Backend
 from sidecar.http.encoding import Decoder
@@ -13,13 +14,16 @@ from sidecar.http.upstream import UpstreamError
 from sidecar.protocols import Codec, Ending
 from sidecar.protocols.meter import MAX_FRAME_BYTES, FrameTooLarge, Framing, Meter, SideMeter, framing_of
 from sidecar.protocols.objects import Reference
+from sidecar.proxy.held_calls import HeldCalls
 from sidecar.proxy.lifecycle import State
 from sidecar.proxy.passthrough import Pipe
 from sidecar.proxy.request import Request
-from sidecar.proxy.retry import Interrupted, Rejected, RetryPolicy
+from sidecar.proxy.resuming import CannotResume
+from sidecar.proxy.retry import Interrupted, Rejected, RetryPolicy, Unfinished
 
 _MAX_REFUSAL_BYTES = 2048
 _MAX_PREAMBLE_BYTES = 2**20
+_COMMENT_EVERY_S = 5.0  # while a tool call is held back
 
 
 class Attempt(Pipe):
@@ -45,12 +49,22 @@ class Attempt(Pipe):
         self._preamble = b""  # frames that prove nothing of a transfer, held back with the head
         self._refusal: bytearray | None = None  # the body of a backend's error that came after our 200
         self._frames_came: asyncio.Future[None] | None = None
+        self._calls: HeldCalls | None = None
+        self._commented_s = 0.0
+        self._loop = asyncio.get_running_loop()
 
-    async def send(self, headers: Headers, body: bytes) -> Outcome:
-        """Raises Interrupted or UpstreamError."""
-        head = self.exchange.head
+    @property
+    def holds_a_call(self) -> bool:
+        return bool(self._calls and self._calls.count)
+
+    async def send(self, headers: Headers, body: bytes, call: Call | None = None) -> Outcome:
+        """`call` is given if the body is ours. Raises Interrupted or UpstreamError."""
+        head, continuation = self.exchange.head, self._response.continuation
+        target = call.path.encode() if call and call.path != head.path else head.target
+        if continuation and self.request.resumer.has_tools:
+            self._calls = HeldCalls(self.request.route.codec, continuation, self._progress)
         again = self.request.may_run_twice and not self.receives_kv  # a handoff is good for one sending
-        await self.backend.request(head.method, head.target, headers, body, self, may_run_twice=again)
+        await self.backend.request(head.method, target, headers, body, self, may_run_twice=again)
         self.backend.health.answered()
         return self._finish()
 
@@ -58,9 +72,9 @@ class Attempt(Pipe):
         """Makes `send` raise Interrupted. False if it has already ended."""
         return self.connection is not None and self.connection.interrupt(Interrupted())
 
-    async def next_frames(self) -> None:
-        self._frames_came, self._flowing = asyncio.get_running_loop().create_future(), False
-        await self._frames_came
+    async def next_frames(self, timeout_s: float) -> None:
+        self._frames_came, self._flowing = self._loop.create_future(), False
+        await asyncio.wait([self._frames_came], timeout=timeout_s)
 
     def on_head(self, head: ResponseHead) -> None:
         """The head is held back for as long as another attempt could still give the answer."""
@@ -75,8 +89,11 @@ class Attempt(Pipe):
 
     def on_body(self, data: bytes) -> None:
         if (meter := self._meter).streams:
-            if self._flowing and meter.passes(data):
-                self.exchange.write(data)
+            calls = self._calls
+            if self._flowing and not (calls and calls.marker in data) and meter.passes(data):
+                self._response.write(data)
+                if calls:
+                    calls.passed(self._loop.time())
                 self._progress.tokens = meter.frames
                 continuation = self._response.continuation
                 return continuation.delivered(data) if continuation else None
@@ -96,6 +113,7 @@ class Attempt(Pipe):
         if frames:
             self._deliver(frames)
         if error:
+            self._calls = None  # half a call is of no use to the client
             self._response.withheld_error = error
             self._ask_to_move(HTTPStatus.INTERNAL_SERVER_ERROR, "ended its stream with an error")
             self._deliver(error)
@@ -121,24 +139,39 @@ class Attempt(Pipe):
                 return
             frames, self._preamble = self._preamble + frames, b""
         self._commit()
-        continuation = response.continuation
-        if self._resumes and continuation and not (frames := continuation.mend(frames)):
-            return
-        response.withheld_error = b""
-        self.exchange.write(response.meter.count(frames))
+        is_first_output = lifecycle.decoding_since_s is None and self._meter.shows_output(frames)
+        self._pass_on(self._without_calls(self._calls, frames) if self._calls else frames)
         if lifecycle.decoding_since_s is None:
             self._note_stored_id()
-            if response.meter.shows_output(frames):
-                lifecycle.decoding_since_s = asyncio.get_running_loop().time()
+        if is_first_output:
+            lifecycle.decoding_since_s = self._loop.time()
+            if not response.assembly:
                 lifecycle.first_token_s = lifecycle.first_token_s or lifecycle.decoding_since_s
-                self._on_first_token(self)
+            self._on_first_token(self)
         if lifecycle.decoding_since_s is not None:
-            self._progress.tokens = response.meter.frames
-        if continuation:
+            self._progress.tokens = response.meter.frames + (self._calls.count if self._calls else 0)
+        if self._frames_came and not self._frames_came.done():
+            self._frames_came.set_result(None)
+        self._flowing = lifecycle.decoding_since_s is not None and not (self._resumes or self.holds_a_call)
+
+    def _without_calls(self, calls: HeldCalls, frames: bytes) -> bytes:
+        now_s = self._loop.time()
+        if frames := calls.filter(frames, now_s):
+            self._commented_s = now_s
+        elif now_s > max(self._commented_s, self._progress.unkept_since_s) + _COMMENT_EVERY_S:
+            self._commented_s = now_s
+            self._response.comment()
+        return frames
+
+    def _pass_on(self, frames: bytes) -> None:
+        response, continuation = self._response, self._response.continuation
+        if continuation and self._resumes:
+            frames = continuation.mend(frames)
+        elif continuation:
             continuation.delivered(frames)
-            if self._frames_came and not self._frames_came.done():
-                self._frames_came.set_result(None)
-        self._flowing = lifecycle.decoding_since_s is not None and not self._resumes
+        if frames:
+            response.withheld_error = b""
+            response.write(response.meter.count(frames))
 
     def _note_stored_id(self) -> None:
         """At once, since the client may ask for it before its answer has ended."""
@@ -153,19 +186,27 @@ class Attempt(Pipe):
         """The backend's response has ended in good order. Raises UpstreamError if its answer had not."""
         meter, response, status = self._meter, self._response, self._head.status
         rest = self._preamble + meter.flush()
+        if self._calls and self._calls.count:
+            rest = self._calls.release() + rest
+            self._require_an_end(meter.ending(rest))
         if self._resumes and response.continuation:
             rest = response.continuation.mend(rest)
         ending = (response.meter if self._resumes and meter.streams else meter).ending(rest)
-        # After a resume, an answer that just stops may be our doing, and must not pass for a short one.
-        if ending is Ending.MISSING or (ending is Ending.UNMARKED and self._resumes):
-            raise UpstreamError("ended its stream before the answer was finished")
+        self._require_an_end(ending)
         self._commit()
         if self._refusal is not None:
             message = f"the backend answered {status}: {self._refusal.decode(errors='replace')}"
+            if response.assembly and self.request.may_run_twice:
+                raise CannotResume(message)
             response.fail(HttpError(status, message), [])
             return Outcome.BACKEND_ERROR
         response.end(rest)
         return Outcome.BACKEND_ERROR if ending is Ending.ERROR or status >= 400 else Outcome.COMPLETED
+
+    def _require_an_end(self, ending: Ending) -> None:
+        # After a resume, an answer that just stops may be our doing, and must not pass for a short one.
+        if ending is Ending.MISSING or (ending is Ending.UNMARKED and self._resumes):
+            raise Unfinished("ended its stream before the answer was finished")
 
 
 def _meter_for(head: ResponseHead, codec: Codec) -> Meter:

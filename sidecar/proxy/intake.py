@@ -148,6 +148,7 @@ class Intake:
         if preempts or len(self._fleet.backends) > 1:
             tolerated = getattr(self._classes, job.service_class).pause_despite
             request.resumer.consider(exchange.head, codec, body, tolerated)
+            request.resumer.may_repeat = self._retries.are_on
         if not preempts:
             request.resumer.unpausable = Unpausable.OFF
 

@@ -4,7 +4,9 @@
                                            ^--------------------------'
 
 The line that matters is COMMIT. Before it the client has nothing of an answer, so the request can simply
-run again. After it, another attempt must continue the text that the client has. Any state can settle.
+run again. After it, another attempt must continue the text that the client has. An unstreamed request that
+we stream commits too, but its client has nothing yet, so it alone can DISCARD its answer, and be STARTING
+again. Any state can settle.
 """
 
 from enum import StrEnum, auto
@@ -26,6 +28,7 @@ class Event(StrEnum):
     SUBMIT = auto()
     START = auto()
     COMMIT = auto()  # the backend's response is passed to the client
+    DISCARD = auto()
     REQUEUE = auto()
     SETTLE = auto()
 
@@ -38,10 +41,15 @@ TRANSITIONS: dict[State, dict[Event, State]] = {
         Event.REQUEUE: State.WAITING,
         Event.SETTLE: State.SETTLED,
     },
-    State.ANSWERING: {Event.REQUEUE: State.SUSPENDED, Event.SETTLE: State.SETTLED},
+    State.ANSWERING: {
+        Event.DISCARD: State.STARTING,
+        Event.REQUEUE: State.SUSPENDED,
+        Event.SETTLE: State.SETTLED,
+    },
     State.SUSPENDED: {Event.START: State.RESUMING, Event.SETTLE: State.SETTLED},
     State.RESUMING: {
         Event.COMMIT: State.ANSWERING,
+        Event.DISCARD: State.STARTING,
         Event.REQUEUE: State.SUSPENDED,
         Event.SETTLE: State.SETTLED,
     },
@@ -81,6 +89,10 @@ class Lifecycle:
         self.backend = backend
         if self.state is State.STARTING:
             self.started_s = now_s
+
+    def discard(self) -> None:
+        self.advance(Event.DISCARD)
+        self.decoding_since_s = None
 
     def requeue(self) -> None:
         self.advance(Event.REQUEUE)

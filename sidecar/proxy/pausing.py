@@ -10,25 +10,27 @@ from policies.decisions import Stop
 from policies.estimates.cost_model import Served
 from policies.job import Interruption
 from sidecar.dispatcher import Dispatcher
-from sidecar.engines.resume_check import CONTEXT_MARGIN_TOKENS
-from sidecar.protocols.continuation import Continuation
+from sidecar.engines.resumption import CONTEXT_MARGIN_TOKENS
+from sidecar.protocols.continuations.base import Continuation
 from sidecar.protocols.unpausable import Unpausable
 from sidecar.proxy.attempt import Attempt
 from sidecar.proxy.request import Request
-from sidecar.proxy.resuming import PATIENCE_S
+from sidecar.proxy.resuming import MIN_TOKENS_LEFT, PATIENCE_S
 
 log = logging.getLogger("headway")
 
-_MIN_TOKENS_LEFT = 8
+_SILENCE_S = 0.25  # taken for a tool call, on an engine that withholds them
 
 
 class Pauser:
     def __init__(self, request: Request, dispatcher: Dispatcher) -> None:
         self.attempt: Attempt | None = None  # the latest
+        self.how = Interruption.NONE  # it was last asked to stop
         self._request, self._dispatcher = request, dispatcher
         self._stopping: asyncio.Task[None] | None = None
 
     def stop(self, decision: Stop) -> None:
+        self.how = decision.how
         self._stopping = asyncio.create_task(self._stop(decision.how))
 
     def abandon_stop(self) -> None:
@@ -62,11 +64,7 @@ class Pauser:
         request, dispatcher = self._request, self._dispatcher
         try:
             async with asyncio.timeout(PATIENCE_S):
-                ready = (
-                    not request.lifecycle.is_committed
-                    if how is Interruption.RESTART
-                    else await self._find_cut()
-                )
+                ready = not request.is_seen if how is Interruption.RESTART else await self._find_cut()
         except (httpx.HTTPError, TimeoutError):
             ready = False
         except Exception:
@@ -81,31 +79,36 @@ class Pauser:
         """True if the answer can be cut where it now stands."""
         request, attempt, resumer = self._request, self.attempt, self._request.resumer
         continuation = request.response.continuation
-        if not (attempt and continuation) or request.lifecycle.decoding_since_s is None:
+        if not (attempt and continuation):
             return False
         if resumer.verdict(attempt.backend.engine) is Unpausable.TEMPLATE:  # found since the attempt began
             return False
         if not await self._reach_cut_point(attempt, continuation):
             return False
-        in_thinking, checked_frames = not continuation.text, continuation.frames
-        if in_thinking and not resumer.cuts_thinking(attempt.backend.engine):
-            return False
-        if unpausable := await resumer.check(attempt.backend.engine, continuation):
-            if not in_thinking:  # else its text may yet be pausable
+        checked, checked_frames = continuation.words.trimmed(), continuation.frames
+        if not any(checked):
+            return resumer.may_repeat
+        if unpausable := await resumer.check(attempt.backend.engine, checked):
+            if checked.text:  # else its text may yet be pausable
                 resumer.unpausable = unpausable
             return False
         # The answer ran on during the check. The proof holds within the same part, and the margin.
         return (
             await self._reach_cut_point(attempt, continuation)
-            and in_thinking == (not continuation.text)
+            and bool(checked.text) == bool(continuation.words.trimmed().text)
             and continuation.frames - checked_frames < CONTEXT_MARGIN_TOKENS / 2
-            and request.job.length.limit - continuation.tokens >= _MIN_TOKENS_LEFT
+            and request.job.length.limit - continuation.tokens >= MIN_TOKENS_LEFT
         )
 
     async def _reach_cut_point(self, attempt: Attempt, continuation: Continuation) -> bool:
-        while not continuation.at_cut_point():
+        """Inside a tool call no more words will come, so the cut goes back to the last of them."""
+        request, loop = self._request, asyncio.get_running_loop()
+        while not (request.lifecycle.decoding_since_s is not None and continuation.at_cut_point()):
             if continuation.final:
-                self._request.resumer.unpausable = continuation.unpausable
+                request.resumer.unpausable = continuation.unpausable
                 return False
-            await attempt.next_frames()
+            is_silent = request.job.progress.unkept_s(loop.time()) > _SILENCE_S
+            if attempt.holds_a_call or (is_silent and attempt.backend.engine.withholds_calls):
+                return continuation.can_be_cut()
+            await attempt.next_frames(_SILENCE_S)
         return True

@@ -53,13 +53,24 @@ class Request:
         self.task = asyncio.current_task()  # None once it is too late to end it from outside
         self.ending: tuple[Outcome, HttpError] | None = None  # why we cancelled that task
 
+    @property
+    def is_seen(self) -> bool:
+        """The client has part of an answer, so no other can be given."""
+        return self.lifecycle.is_committed and not self.response.assembly
+
+    def start_over(self) -> None:
+        """Drops an answer that the client has not seen."""
+        self.response.discard()
+        self.resumer.give_up()
+        self.job.progress.tokens = 0
+
     def push_interruption(self) -> None:
         """Tells the scheduler how the running attempt could be stopped. Call when that may have changed."""
         resumer, backend, progress = self.resumer, self.lifecycle.backend, self.job.progress
         may_pause = not resumer.unpausable and self.response.continuation
         if may_pause and backend and resumer.verdict(backend.engine) is not Unpausable.TEMPLATE:
             progress.interruption = Interruption.PAUSE
-        elif resumer.unpausable in _NEVER_STOPPED or self.lifecycle.is_committed:
+        elif resumer.unpausable in _NEVER_STOPPED or self.is_seen:
             progress.interruption = Interruption.NONE
         else:
             may_restart = (

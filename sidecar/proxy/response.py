@@ -1,13 +1,16 @@
 """The client's side of a queued request. It outlives an attempt, and adds our own headers and errors."""
 
 import asyncio
+from collections.abc import Callable
 
 from policies.job import Job, Outcome
 from sidecar.forecasting.batcher import ForecastBatcher
 from sidecar.http.exchange import Exchange
 from sidecar.http.messages import Headers, HttpError, ResponseHead
-from sidecar.protocols import Codec, Ending
-from sidecar.protocols.continuation import Continuation
+from sidecar.protocols import Codec, Ending, Json
+from sidecar.protocols.continuations.assembly import Assembly
+from sidecar.protocols.continuations.base import Continuation
+from sidecar.protocols.continuations.events import encoded
 from sidecar.protocols.meter import Framing, Meter
 from sidecar.protocols.unknown import Unknown
 from sidecar.proxy.errors import send_error, signed
@@ -17,8 +20,12 @@ from sidecar.record import milliseconds
 _OURS = frozenset(
     {b"x-request-id", b"x-headway-queue-ms", b"x-headway-backend", b"x-headway-predicted-tokens"}
 )
+_OF_A_STREAM = frozenset({b"content-type", b"cache-control", b"x-accel-buffering"})
 _UNBUFFERED = (b"X-Accel-Buffering", b"no")
+_COMMENT = b": waiting\n\n"
 _NOTHING_YET = Meter(Unknown(), Framing.NONE)  # never fed, so all that wait can share it
+
+UnstreamedReply = Callable[[Json], tuple[bytes, Json]]
 
 
 class Response:
@@ -27,14 +34,28 @@ class Response:
     ) -> None:
         self.meter = _NOTHING_YET  # of all that the client is given
         self.continuation: Continuation | None = None  # set if the answer might be resumed
+        self.assembly: Assembly | None = None  # set while we stream what the client is to have whole
+        self.write: Callable[[bytes], None] = exchange.write
         self.is_an_answer = False  # and not the backend's refusal
         self.withheld_error = b""  # a backend's own error frame, while another may yet answer
         self.closed_at_tokens: int | None = None  # if we wrote its ending ourselves
         self._exchange, self._codec, self._job, self._lifecycle = exchange, codec, job, lifecycle
         self._batcher = batcher
         self._in_stream = False
+        self._unstreamed_reply: UnstreamedReply | None = None
+        self._stream_headers: Headers = []
         self._ping_interval_s = 0.0
         self._ping_timer: asyncio.TimerHandle | None = None
+
+    def assemble_with(self, unstreamed_reply: UnstreamedReply | None) -> None:
+        """Unless it is None, a stream that comes is for a client that asked for none."""
+        self._unstreamed_reply = unstreamed_reply
+
+    def discard(self) -> None:
+        """Forgets an answer that was being assembled."""
+        self._lifecycle.discard()
+        self.assembly, self.write, self.meter = None, self._exchange.write, _NOTHING_YET
+        self.is_an_answer, self.withheld_error = False, b""
 
     def commit(self, head: ResponseHead, meter: Meter) -> bool:
         """False if it cannot be passed on as it is, since a stream has begun and this is not one."""
@@ -42,8 +63,11 @@ class Response:
         if self._lifecycle.state is State.STARTING:
             self.meter, self.is_an_answer = meter, head.status < 400
             self.continuation = self.continuation if meter.streams else None
+            if self.continuation and self._unstreamed_reply:
+                self.assembly = self.continuation.assembly()
+                self.write, self._stream_headers = self.assembly.add, head.end_to_end(_OURS | _OF_A_STREAM)
         self._lifecycle.advance(Event.COMMIT)
-        if self._exchange.status is not None:
+        if self.assembly or self._exchange.status is not None:
             return meter.streams
         headers = head.end_to_end(_OURS) + self._own_headers()
         self._in_stream = meter.streams
@@ -53,8 +77,13 @@ class Response:
         return True
 
     def end(self, last_frames: bytes) -> None:
-        self._exchange.write(self.meter.count(last_frames))
-        self._exchange.end()
+        self.write(self.meter.count(last_frames))
+        if not (self.assembly and self._unstreamed_reply):
+            return self._exchange.end()
+        status, assembled = self.assembly.result()
+        content_type, reply = self._unstreamed_reply(assembled)
+        headers = [(b"Content-Type", content_type), *self._stream_headers, *self._own_headers()]
+        return self._exchange.respond(status, headers, encoded(reply))
 
     def close(self) -> Outcome:
         """Ends a stream that broke when there was no more to say."""
@@ -66,7 +95,9 @@ class Response:
     def fail(self, error: HttpError, cors: Headers) -> None:
         """Half an unstreamed body can hold no error, so it is left open, and the connection is cut."""
         exchange = self._exchange
-        if exchange.status is None:
+        if exchange.status is None and self.assembly and self.withheld_error:
+            self.end(self.withheld_error)
+        elif exchange.status is None:
             send_error(exchange, error, self._own_headers() + cors)
         elif self._in_stream and not exchange.ended:
             framer = self.meter if self._lifecycle.is_committed else self._codec
@@ -94,12 +125,17 @@ class Response:
             self._ping_timer.cancel()
             self._ping_timer = None
 
+    def comment(self) -> None:
+        """Shows an SSE client that its stream is alive."""
+        if self._in_stream and self.meter.framing is Framing.SSE:
+            self._exchange.write(_COMMENT)
+
     def _ping(self) -> None:
         if self._exchange.status is None:
             headers = [(b"Content-Type", b"text/event-stream"), _UNBUFFERED, *self._own_headers()]
             self._exchange.start(200, b"OK", headers, sized=False)
             self._in_stream = True
-        self._exchange.write(b": waiting\n\n")
+        self._exchange.write(_COMMENT)
         self._exchange.flush()
         self._ping_timer = None
         self.keep_pinging()

@@ -8,19 +8,22 @@ from collections.abc import Container
 import httpx
 
 from policies.job import Job
-from sidecar.engines.base import Engine
-from sidecar.engines.resume_check import why_not_resumable
+from sidecar.engines.base import Call, Engine
+from sidecar.engines.resumption import Resumption, find_resumption
 from sidecar.fleet.backend import Backend
 from sidecar.http.messages import RequestHead
 from sidecar.http.upstream import UpstreamError
 from sidecar.protocols import Codec, Json
-from sidecar.protocols.continuation import Continuation
-from sidecar.protocols.reading import token_limit
-from sidecar.protocols.unpausable import Unpausable, unpausable_reasons
+from sidecar.protocols.continuations.base import Continuation
+from sidecar.protocols.continuations.words import Words
+from sidecar.protocols.reading import as_json, stop_strings, token_limit
+from sidecar.protocols.unpausable import Unpausable, asks_for_logprobs, unpausable_reasons
 from sidecar.proxy.bodies import Body
 from sidecar.proxy.response import Response
 
 PATIENCE_S = 3.0  # for the check and a place to cut; and again for counting tokens
+MIN_TOKENS_LEFT = 8
+_OF_THE_MODEL = (Unpausable.TEMPLATE, Unpausable.THINKING)
 
 
 class CannotResume(UpstreamError):
@@ -30,36 +33,50 @@ class CannotResume(UpstreamError):
 class Resumer:
     def __init__(self, job: Job, response: Response, body: Body) -> None:
         self.unpausable: Unpausable | None = Unpausable.API
+        self.has_tools = False
+        self.may_repeat = False  # it may be cut before its first words, and so run again whole
         self._job, self._response, self._body = job, response, body
         self._path = ""
         self._continuation: Continuation | None = None
         self._token_limit: int | None = None
-        self._may_cut_thinking = self._has_tools = False
+        self._is_unstreamed = False
+        self._resumption: Resumption | None = None  # what the latest check found
         self._original_tokens: int | None = None
         self._began_on: Backend | None = None
-        self._cut_on: Backend | None = None  # which checked and counted the text so far
+        self._cut_on: Backend | None = None  # which checked and counted the words so far
 
     def consider(self, head: RequestHead, codec: Codec, body: Json, tolerated: Container[Unpausable]) -> None:
         """Decides what the request itself allows."""
         self._path, continuation = head.path, codec.continuation(head.path)
+        self._token_limit = token_limit(body, codec.limit_fields)
+        self._is_unstreamed = not codec.streams(body)
         if head.text(b"x-headway-preempt").lower() == "off":
             self.unpausable = Unpausable.OPTED_OUT
-        elif continuation is None or codec.has_an_effect(body):
+        elif continuation is None or not continuation.fits(body):
             self.unpausable = Unpausable.API
-        elif not codec.streams(body):
-            self.unpausable = Unpausable.NOT_STREAMED
         elif self._body.from_worker:
             self.unpausable = Unpausable.CONTEXT
         else:
             self.unpausable = next((each for each in unpausable_reasons(body) if each not in tolerated), None)
-        if self.unpausable is None:
-            self._continuation, self._token_limit = continuation, token_limit(body, codec.limit_fields)
-            self._may_cut_thinking = Unpausable.THINKING in tolerated
-            self._has_tools = bool(body.get("tools"))
+            if self._is_unstreamed and not self._is_worth_assembling(body):
+                self.unpausable = self.unpausable or Unpausable.NOT_STREAMED
+        if continuation and self.unpausable is None:
+            self._continuation, continuation.stops = continuation, stop_strings(body)
+            self.has_tools = bool(continuation.call_marker and body.get("tools"))
 
-    def begin_on(self, backend: Backend) -> None:
-        self._began_on = backend
-        self._response.continuation = self._continuation if backend.engine.resumes else None
+    def begin_on(self, backend: Backend) -> Call | None:
+        """For the answer's start. Returns what to send, unless the client's own body will do."""
+        self._began_on, engine, response = backend, backend.engine, self._response
+        response.continuation = None if self._why_not_on(engine) else self._continuation
+        if not self._is_unstreamed:
+            return None
+        self._job.streams = assembles = bool(response.continuation and as_json(self._request.body))
+        response.assemble_with(functools.partial(engine.unstreamed_reply, self._path) if assembles else None)
+        return self._request if assembles else None
+
+    def give_up(self) -> None:
+        """From now on the request goes as the client wrote it."""
+        self._continuation, self.unpausable = None, self.unpausable or Unpausable.NOT_STREAMED
 
     def why_never_paused(self) -> Unpausable | None:
         """As far as is known. None if it was paused, or could have been."""
@@ -67,12 +84,10 @@ class Resumer:
             return None
         if self.unpausable or self._began_on is None:
             return self.unpausable or Unpausable.UNCHECKED
-        if (continuation := self._response.continuation) is None:
-            return Unpausable.API
         engine = (self._cut_on or self._began_on).engine
-        if continuation.thinks() and not self.cuts_thinking(engine):
-            return Unpausable.THINKING
-        return self.verdict(engine)
+        if (continuation := self._response.continuation) is None:
+            return self._why_not_on(engine) or Unpausable.API
+        return self.verdict(engine, thinks=continuation.thinks())
 
     def is_over(self) -> bool:
         """The client has all of the answer, or all that its limit allows."""
@@ -84,69 +99,85 @@ class Resumer:
 
     def could_go_on(self, source: Backend, target: Backend) -> bool:
         """As far as can be told without asking `target`."""
-        if (continuation := self._response.continuation) is None:
+        continuation, engine = self._response.continuation, target.engine
+        if not (continuation and continuation.can_be_cut()):
             return False
-        continuation.catch_up()
-        engine, cut_point = target.engine, continuation.back_at_cut_point()
+        words = continuation.words.trimmed()
         return (
-            not continuation.final
-            and engine.can_resume_from(source.engine, self._path)
-            and (bool(cut_point.text) or not cut_point.thinking or self.cuts_thinking(engine))
-            and self.verdict(engine) is not Unpausable.TEMPLATE
+            engine.can_resume_from(source.engine, self._path)
+            and (bool(words.text) or not words.thinking or engine.resumes_thinking)
+            and self.verdict(engine, thinks=bool(words.thinking)) is not Unpausable.TEMPLATE
         )
 
-    def cuts_thinking(self, engine: Engine) -> bool:
-        return self._may_cut_thinking and engine.resumes_thinking
+    def verdict(self, engine: Engine, *, thinks: bool = False) -> Unpausable | None:
+        return engine.template_verdict((self._job.model, self._path, self.has_tools, thinks))
 
-    def verdict(self, engine: Engine) -> Unpausable | None:
-        return engine.template_verdict((self._job.model, self._has_tools))
-
-    async def check(self, engine: Engine, continuation: Continuation) -> Unpausable | None:
+    async def check(self, engine: Engine, words: Words) -> Unpausable | None:
         """Raises httpx.HTTPError."""
-        unpausable = await why_not_resumable(engine, self._path, self._request, continuation)
-        if unpausable is Unpausable.TEMPLATE and continuation.thinking:
-            return Unpausable.THINKING  # the template may do for answers that have none
-        if unpausable in (None, Unpausable.TEMPLATE):
-            engine.remember_template((self._job.model, self._has_tools), unpausable)
+        assert self._continuation
+        found = await find_resumption(engine, self._request, self._continuation, words)
+        unpausable, self._resumption = (None, found) if isinstance(found, Resumption) else (found, None)
+        if unpausable is None or unpausable in _OF_THE_MODEL:
+            key = self._job.model, self._path, self.has_tools, bool(words.thinking)
+            engine.remember_template(key, unpausable)
         return unpausable
 
     async def count_on(self, backend: Backend, continuation: Continuation) -> None:
-        """Frames undercount, since an engine holds back half a character or what may begin a stop string."""
-        self._cut_on, engine = backend, backend.engine
-        plain = continuation.text.isascii() and "<" not in continuation.text and not continuation.thinking
-        if plain and not engine.counts_without_a_slot:
+        """Frames undercount, since an engine holds back half a character, or the start of a tag."""
+        self._cut_on, engine, words = backend, backend.engine, continuation.words.trimmed()
+        is_plain = words.text.isascii() and "<" not in words.text and not words.thinking
+        frames_will_do = is_plain and not (
+            self.has_tools or continuation.stops or engine.counts_without_a_slot
+        )
+        if frames_will_do or not any(words) or self._resumption is None:
             return
         with contextlib.suppress(httpx.HTTPError, TimeoutError):
             async with asyncio.timeout(PATIENCE_S):
-                with_text = await engine.count_prompt(self._path, self._resumed(engine, continuation))
-                original = self._original_tokens or await engine.count_prompt(self._path, self._request)
+                with_words = await engine.count_prompt(*self._resumption.renderable(words))
+                original = self._original_tokens or await engine.count_prompt(*self._resumption.renderable())
                 self._original_tokens = original
-                if with_text and original:
-                    continuation.earlier_tokens = max(with_text - original, 1)
+                if with_words and original:
+                    continuation.earlier_tokens = max(with_words - original, 1)
 
-    async def body_for(self, backend: Backend) -> Json | None:
-        """None if the client's own body will do. Raises CannotResume if the answer might start again."""
+    async def resume_on(self, backend: Backend) -> Call | None:
+        """As `begin_on`, for the rest of the answer. Raises CannotResume if that might start again."""
         continuation, engine = self._response.continuation, backend.engine
-        assert continuation
-        cut_point, moved = continuation.back_at_cut_point(), backend is not self._cut_on
-        if not (cut_point.text or cut_point.thinking):
-            return None
+        assert continuation and self._began_on
+        if not self.could_go_on(self._began_on, backend):
+            raise CannotResume("cannot carry on this answer")
+        words, moved = continuation.words.trimmed(), backend is not self._cut_on
+        if not any(words):
+            continuation.expect()
+            return self._request if self._is_unstreamed else None
         # A server that has been away since the check may have changed.
-        if moved or self.verdict(engine) is not None:
+        is_checked = self._resumption is not None and self._resumption.engine is engine
+        if moved or not is_checked or self.verdict(engine, thinks=bool(words.thinking)) is not None:
             unpausable: Unpausable | None = Unpausable.UNCHECKED
             with contextlib.suppress(httpx.HTTPError):
-                unpausable = await self.check(engine, cut_point)
+                unpausable = await self.check(engine, words)
             if unpausable:
                 raise CannotResume(f"cannot carry on this answer ({unpausable})")
         if moved:
             self._original_tokens = None  # its template may differ
             await self.count_on(backend, continuation)
-        return self._resumed(engine, continuation)
+        resumption, self._resumption = self._resumption, None  # it holds only for words like these
+        assert resumption
+        return resumption.begin(words)
 
-    def _resumed(self, engine: Engine, continuation: Continuation) -> Json:
-        return engine.continuation(continuation.back_at_cut_point().resumed(self._request))
+    def _is_worth_assembling(self, body: Json) -> bool:
+        is_short = self._token_limit is not None and self._token_limit <= MIN_TOKENS_LEFT
+        return not (is_short or asks_for_logprobs(body)) and isinstance(body.get("stream"), bool | None)
+
+    def _why_not_on(self, engine: Engine) -> Unpausable | None:
+        if self._path not in engine.resumed_paths:
+            return Unpausable.API
+        if self._is_unstreamed and not engine.streams_all_of_a_reply:
+            return Unpausable.NOT_STREAMED
+        return Unpausable.TEMPLATE if self.verdict(engine) is Unpausable.TEMPLATE else None
 
     @functools.cached_property
-    def _request(self) -> Json:
-        """Kept from the first check on, so that the request which is resumed is the one that was checked."""
-        return self._body.parsed()
+    def _request(self) -> Call:
+        """Kept from its first use on, so that the request which is resumed is the one that was checked."""
+        assert self._continuation
+        body = self._body.parsed()
+        return Call(self._path, self._continuation.streamed(body) if self._is_unstreamed else body)

@@ -23,6 +23,7 @@ _WORTH_RETRYING = frozenset({429, 500, 502, 503, 504, 529})
 
 class Step(Enum):
     RESEND = auto()  # in the same slot, without the KV transfer that failed
+    RERUN = auto()  # in the same slot, unstreamed as the client asked, since its stream was of no use
     MOVE = auto()  # queue again for another backend: a retry, or once committed a failover
     YIELD = auto()  # queue again, as the scheduler asked: a pause, or before the commit a restart
     FINISH = auto()  # the client has the whole answer, and lacks only its ending
@@ -31,6 +32,10 @@ class Step(Enum):
 
 class Interrupted(Exception):
     """We ended an attempt, for another request's sake."""
+
+
+class Unfinished(UpstreamError):
+    """A stream ended in good order, but its answer did not. Unstreamed, the engine might have said why."""
 
 
 class Rejected(UpstreamError):
@@ -87,6 +92,9 @@ class RetryPolicy:
     ) -> Step:
         if isinstance(error, Interrupted):
             return Step.YIELD
+        may_rerun = bool(request.response.assembly) and request.may_run_twice
+        if may_rerun and isinstance(error, CannotResume):
+            return Step.RERUN
         committed, sent = request.lifecycle.is_committed, not isinstance(error, Unreachable | CannotResume)
         moves_to = error.moves_to if isinstance(error, Rejected) else frozenset()
         # The plain request shows whose fault a failed transfer was, unless the decoder itself seems down.
@@ -105,8 +113,10 @@ class RetryPolicy:
             moves_to = self._spend_a_move(request, backend, sent=sent)
         if not isinstance(error, Rejected | CannotResume):
             self._fleet.report_failure(backend, error)
-        if is_over or not moves_to:
-            return Step.FINISH if is_over else Step.FAIL
+        if is_over:
+            return Step.FINISH
+        if not moves_to:
+            return Step.RERUN if may_rerun and isinstance(error, Unfinished) else Step.FAIL
         self._note_move(request, error, moves_to)
         return Step.MOVE
 
@@ -162,7 +172,7 @@ class RetryPolicy:
         names = self._scheduler.having(job) - {current.name}
         if job.only_on is not None:
             names &= job.only_on
-        if request.lifecycle.is_committed:
+        if request.is_seen or (request.lifecycle.is_committed and not request.may_run_twice):
             names = {name for name in names if request.resumer.could_go_on(current, backends[name])}
         elif sent and not request.may_run_twice:
             return frozenset()

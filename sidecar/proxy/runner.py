@@ -3,10 +3,11 @@
 import asyncio
 import functools
 import logging
+import math
 
 from policies import events
 from policies.decisions import Decision, Refuse, Start, Stop
-from policies.job import Outcome, Phase
+from policies.job import Interruption, Outcome, Phase
 from sidecar.dispatcher import Dispatcher
 from sidecar.fleet.backend import Backend
 from sidecar.fleet.fleet import Fleet
@@ -98,6 +99,9 @@ class Runner:
                     self._prefiller.not_transferred(request, backend, error)
                     continue
                 pauser.abandon_stop()
+                if step is Step.RERUN:
+                    request.start_over()
+                    continue
                 if step is Step.FAIL:
                     raise
             if step is Step.FINISH:
@@ -111,17 +115,18 @@ class Runner:
         backend = self._fleet.dispatched_to(decision.backend)
         request.lifecycle.start(backend, self._loop.time())
         request.split_reason = request.split_reason or request.job.state.split_for
-        if not request.lifecycle.is_committed:
-            request.resumer.begin_on(backend)
-        request.push_interruption()
         return backend
 
     async def _run(self, attempt: Attempt) -> Outcome:
-        request, backend, resumed = attempt.request, attempt.backend, None
+        request, backend = attempt.request, attempt.backend
         if request.lifecycle.is_committed:
-            resumed = await request.resumer.body_for(backend)
+            call = await request.resumer.resume_on(backend)
             if request.resumer.is_over():  # by this backend's count
                 return request.response.close()
+        else:
+            call = request.resumer.begin_on(backend)
+        request.job.progress.unkept_since_s = self._silent_from_s(request, backend)
+        request.push_interruption()
         handoff = await self._prefiller.run(request) if request.job.state.prefill_worker else None
         priority = engine_priority(request.job, backend, self._dispatcher.view)
         if handoff:
@@ -131,14 +136,25 @@ class Runner:
             if attempt.receives_kv:
                 self._prefiller.transferred(request)
         else:
-            outcome = await attempt.send(*request.outgoing.to(backend, priority, resumed))
+            outcome = await attempt.send(*request.outgoing.to(backend, priority, call and call.body), call)
         if outcome is Outcome.COMPLETED:
             self._fleet.served(backend, request.job.state.started_s or 0.0)
             self._retry.blame_suspects(request)
         return outcome
 
+    def _silent_from_s(self, request: Request, backend: Backend) -> float:
+        """From when an attempt that has sent nothing is probably writing a tool call."""
+        job, engine = request.job, backend.engine
+        if not (request.resumer.has_tools and engine.withholds_calls and engine.has_loaded(job.model)):
+            return math.inf
+        return self._loop.time() + self._dispatcher.view.cost_model(job.queue_key).seconds(
+            job.prompt_tokens, 0
+        )
+
     async def _requeue(self, request: Request, pauser: Pauser, step: Step) -> None:
         """Gives the slot back. The request keeps its place."""
+        if step is Step.YIELD and pauser.how is Interruption.RESTART and request.lifecycle.is_committed:
+            request.start_over()
         served = await pauser.account_for_cut() if step is Step.YIELD else None
         request.decision = self._loop.create_future()
         if served:  # first, since the scheduler prices a pause by this attempt's tokens

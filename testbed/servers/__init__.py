@@ -7,6 +7,8 @@ Each takes a free loopback port, computes on one thread and writes only to a tem
 - `base`: the same weights, with a template that closes it
 - `smol-b`: `smol` in another file, so that Ollama must load it separately
 - `embed`: all-MiniLM-L6-v2
+
+`scripted`, which thinks and calls a tool, is made of `smol` when it is asked for.
 """
 
 from testbed.servers.engines import LlamaCppPython, LlamaServer, Ollama, Vllm

@@ -8,8 +8,9 @@ from typing import Literal
 
 import httpx
 
+from testbed.scripted_model import GO_TEMPLATE, write_scripted_model
 from testbed.servers.installation import LLAMA_CPP_PYTHON, LLAMA_SERVER, MODELS_DIR, OLLAMA, VLLM_DIR
-from testbed.servers.process import Server
+from testbed.servers.process import Server, clean_environment
 from testbed.servers.scraping import sample_values
 
 
@@ -29,6 +30,18 @@ class Ollama(Server):
         """Makes a chat model resident without putting a prompt in its cache."""
         body = {"model": model}
         httpx.post(f"{self.url}/api/generate", json=body, timeout=120, trust_env=False).raise_for_status()
+
+    def create(self, model: str, modelfile: str) -> None:
+        (path := self.folder / "Modelfile").write_text(modelfile)
+        command = [str(OLLAMA), "create", model, "--file", str(path)]
+        subprocess.run(
+            command, env=clean_environment() | self._environment(), check=True, capture_output=True
+        )
+
+    def create_scripted(self) -> None:
+        """Adds the model `scripted`."""
+        write_scripted_model(MODELS_DIR / "smol.gguf", weights := self.folder / "scripted.gguf")
+        self.create("scripted", f'FROM {weights}\nTEMPLATE """{GO_TEMPLATE}"""\nPARAMETER num_thread 1')
 
     def _prepare_folder(self) -> None:
         # A store of its own, so that creating or deleting a model leaves the installation alone.
@@ -58,7 +71,7 @@ class LlamaServer(Server):
     def __init__(
         self,
         *,
-        model: Literal["smol", "embed"] = "smol",
+        model: Literal["smol", "embed", "scripted"] = "smol",
         slots: int = 1,
         flags: Sequence[str] = (),
         unquantized: bool = False,
@@ -73,6 +86,8 @@ class LlamaServer(Server):
     def _command(self) -> list[str]:
         is_embedding = self._model == "embed"
         weights = MODELS_DIR / f"{self._model}.gguf"
+        if self._model == "scripted":
+            write_scripted_model(MODELS_DIR / "smol.gguf", weights := self.folder / "scripted.gguf")
         if self._unquantized:
             source, weights = weights, self.folder / "f32.gguf"
             quantize = LLAMA_SERVER.with_name("llama-quantize")

@@ -34,9 +34,8 @@ def pausing(server):
     One that has timed an answer knows the real speed, and pauses nothing to save under a second.
     """
     flags = ["--slots", "1", "--predictor", "testbed.pausing:AlwaysLong"]
-    config = {"classes": {"batch": {"pause_despite": ["greedy", "thinking"]}}}
     environment = {"PYTHONPATH": str(Path(__file__).parents[2])}
-    return Headway(server.url, flags=flags, config=config, environment=environment)
+    return Headway(server.url, flags=flags, environment=environment)
 
 
 @pytest.fixture(scope="module")
@@ -146,14 +145,12 @@ def test_the_ollama_client_sees_one_answer(on_ollama):
     assert [each["level"] for each in doctor(headway, server)] == ["ok"]
 
 
-def test_a_template_that_closes_the_turn_is_not_paused_and_doctor_says_so(on_ollama):
+def test_a_template_that_closes_the_turn_is_paused_too(on_ollama):
     server, headway = on_ollama
-    ollama_parts(headway, "closed", model="base")
-    record = headway.record("closed")
-    assert (record["pauses"], record["unpausable"]) == (0, "template")
-    (finding,) = doctor(headway, server)
-    assert "closes" in finding["found"]
-    assert "TEMPLATE" in finding["change"]
+    parts = ollama_parts(headway, "closed", model="base")
+    text = "".join(part.message.content for part in parts)
+    assert (headway.record("closed")["pauses"], text.count(text[:60])) == (1, 1)
+    assert [each["level"] for each in doctor(headway, server)] == ["ok"]
 
 
 def test_a_context_about_to_overflow_is_not_paused_and_doctor_says_so(on_ollama):

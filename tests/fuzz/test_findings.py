@@ -5,11 +5,13 @@ import json
 import httpx
 import pytest
 
-from sidecar.engines.resume_check import why_not_resumable
+from sidecar.engines.base import Call
+from sidecar.engines.resumption import find_resumption
 from sidecar.engines.sglang import SGLang
 from sidecar.engines.vllm import Vllm
-from sidecar.protocols.ollama import OllamaContinuation
-from sidecar.protocols.openai import OpenAIContinuation
+from sidecar.protocols.continuations.ollama import OllamaChatContinuation
+from sidecar.protocols.continuations.openai import ChatContinuation
+from sidecar.protocols.continuations.words import Words
 from sidecar.protocols.unpausable import Unpausable
 from tests.fuzz.targets import frames, http_requests, http_responses
 from tests.support.proxy import CHAT, chat
@@ -25,7 +27,7 @@ def engine_that_answers(kind, content):
 
 def after_two_tokens(kind):
     continuation = kind()
-    continuation.delivered(frames.OLLAMA if kind is OllamaContinuation else frames.OPENAI)
+    continuation.delivered(frames.OLLAMA if kind is OllamaChatContinuation else frames.OPENAI)
     continuation.cut(decode_s=1.0)
     return continuation
 
@@ -42,7 +44,7 @@ async def test_a_body_under_no_final_status_is_not_delivered(status):
 
 
 def test_a_resumed_count_may_outgrow_64_bits():
-    mended = after_two_tokens(OllamaContinuation).mend(
+    mended = after_two_tokens(OllamaChatContinuation).mend(
         b'{"prompt_eval_count":9,"eval_count":%d}\n' % (2**64 - 1)
     )
     assert json.loads(mended) == {"prompt_eval_count": 7, "eval_count": 2**64 + 1}
@@ -50,11 +52,11 @@ def test_a_resumed_count_may_outgrow_64_bits():
 
 def test_a_resumed_usage_that_is_not_numbers_is_left_alone():
     frame = b'data: {"usage":{"prompt_tokens":null,"prompt_tokens_details":{"cached_tokens":8}}}\n\n'
-    assert after_two_tokens(OpenAIContinuation).mend(frame) == frame
+    assert after_two_tokens(ChatContinuation).mend(frame) == frame
 
 
 @pytest.mark.parametrize(
-    ("kind", "framing"), [(OllamaContinuation, "%s\n"), (OpenAIContinuation, "data: %s\n\n")]
+    ("kind", "framing"), [(OllamaChatContinuation, "%s\n"), (ChatContinuation, "data: %s\n\n")]
 )
 def test_a_frame_too_deep_to_write_passes_as_it_is_and_ends_pausing(kind, framing):
     continuation, frame = after_two_tokens(kind), (framing % f'{{"a":{DEEP}}}').encode()
@@ -65,8 +67,11 @@ def test_a_frame_too_deep_to_write_passes_as_it_is_and_ends_pausing(kind, framin
 
 async def test_a_request_too_deep_to_write_is_not_paused():
     engine, deep = engine_that_answers(Vllm, b'{"tokens":[1],"prompt":"a"}'), json.loads(DEEP)
-    continuation = after_two_tokens(OpenAIContinuation)
-    assert await why_not_resumable(engine, CHAT, chat(unrendered=deep), continuation) is Unpausable.API
+    continuation = after_two_tokens(ChatContinuation)
+    assert (
+        await find_resumption(engine, Call(CHAT, chat(unrendered=deep)), continuation, Words(text="a"))
+        is Unpausable.API
+    )
     assert await engine.count_prompt(CHAT, chat(deep)) is None
 
 

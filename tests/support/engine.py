@@ -29,6 +29,7 @@ class FakeEngine:
         self.thinking = "thinking" if self.native else "reasoning_content"
         self.closes_turn, self.turn_end, self.shows_thinking = False, "", True  # the chat template
         self.render_status = 200
+        self.shown = {"modelfile": "PARSER cogito"}  # which rules out a raw prompt, and a cut in thinking
         self.checking, self.counting = asyncio.Event(), asyncio.Event()
         self.may_render, self.may_count = asyncio.Event(), asyncio.Event()
         self.may_render.set()
@@ -44,7 +45,9 @@ class FakeEngine:
 
     async def __call__(self, call):
         body = json.loads(gzip.decompress(call.body)) if call.header("content-encoding") else call.json
-        if call.target == "/api/generate":
+        if call.target == "/api/show":
+            call.reply(self.shown)
+        elif call.target == "/api/generate":
             self.probes.put_nowait(call)
         elif call.target == "/tokenize":
             tokens = self._tokenize(body.get("content") or self._render(body))

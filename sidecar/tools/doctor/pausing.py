@@ -7,9 +7,10 @@ import httpx
 from prometheus_client.parser import text_string_to_metric_families
 
 from sidecar.config import Settings
-from sidecar.engines.resume_check import CONTEXT_MARGIN_TOKENS, why_not_resumable
+from sidecar.engines.resumption import CONTEXT_MARGIN_TOKENS, find_resumption
 from sidecar.fleet.backend import Backend
-from sidecar.protocols.openai import OpenAIContinuation
+from sidecar.protocols import codec_of
+from sidecar.protocols.continuations.words import Words
 from sidecar.protocols.unpausable import Unpausable
 from sidecar.tools.doctor.finding import Finding, Level
 from sidecar.tools.doctor.proxy import get_local
@@ -19,7 +20,7 @@ _PATIENCE_S = 5.0
 
 async def examine_pausing(backend: Backend, lost_s: dict[str, float]) -> list[Finding]:
     engine = backend.engine
-    if not engine.resumes:
+    if not engine.resumed_paths:
         return []
     models = engine.models_in_memory()  # rendering would wake the server, or load a model and evict another
     findings = [finding for model in models if (finding := await _template(backend, model))]
@@ -30,12 +31,13 @@ async def examine_pausing(backend: Backend, lost_s: dict[str, float]) -> list[Fi
 
 
 async def _template(backend: Backend, model: str) -> Finding | None:
-    engine, subject, continuation = backend.engine, f"{backend.name} pausing", OpenAIContinuation()
-    path, body = engine.sample_chat(model)
-    continuation.text = "Once upon a time"
+    engine, subject = backend.engine, f"{backend.name} pausing"
+    sample = engine.sample_chat(model)
+    continuation = codec_of(sample.path).continuation(sample.path)
+    assert continuation
     try:
         async with asyncio.timeout(_PATIENCE_S):
-            unpausable = await why_not_resumable(engine, path, body, continuation)
+            unpausable = await find_resumption(engine, sample, continuation, Words(text="Once upon a time"))
     except (httpx.HTTPError, TimeoutError):
         return None
     what = model or "its model"
@@ -47,7 +49,7 @@ async def _template(backend: Backend, model: str) -> Finding | None:
         found = f"{what} is never paused: the server would not render a chat prompt for it"
         advice = "If it is a chat model, give the backend its api_key, or update the server."
         return Finding(Level.WARNING, subject, found, advice)
-    if unpausable:
+    if isinstance(unpausable, Unpausable):
         found = f"{what} is never paused: its template closes the last turn"
         return Finding(Level.WARNING, subject, found, engine.template_advice)
     return Finding(

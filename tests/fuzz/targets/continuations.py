@@ -21,22 +21,22 @@ def _continued(path, framing, first_attempt, second_attempt):
     for piece in first_attempt:
         continuation.delivered(meter.feed(piece))
         continuation.catch_up()
-    said = continuation.text, continuation.thinking, continuation.tokens, continuation.finished
+    said = continuation.words.text, continuation.words.thinking, continuation.tokens, continuation.finished
     if continuation.final or not continuation.tokens:
         return said, None
     assert (
         codec.ending(continuation.closing(meter.sample())) is Ending.COMPLETE or b"[DONE]" in meter.sample()
     )
     continuation.cut(decode_s=1.5)
-    resumed = orjson.loads(orjson.dumps(continuation.back_at_cut_point().resumed(_REQUEST)))
-    assert resumed["messages"][-1]["content"] == continuation.text.rstrip()
+    resumed = orjson.loads(orjson.dumps(continuation.resumed(_REQUEST, continuation.words.trimmed())))
+    assert resumed["messages"][-1]["content"] == continuation.words.text.rstrip()
     assert 1 <= resumed["max_tokens"] <= 9 and 1 <= resumed["options"]["num_predict"] <= 9
+    continuation.expect()
     meter = Meter(codec, framing)
-    mended = b"".join(continuation.mend(meter.feed(piece)) for piece in second_attempt)
-    continuation.delivered(mended)
-    continuation.catch_up()
-    assert continuation.text.startswith(said[0]) and continuation.thinking.startswith(said[1])
-    return said, (continuation.text, continuation.thinking, continuation.finished)
+    for piece in second_attempt:
+        continuation.mend(meter.feed(piece))
+    assert continuation.words.text.startswith(said[0]) and continuation.words.thinking.startswith(said[1])
+    return said, (continuation.words.text, continuation.words.thinking, continuation.finished)
 
 
 def check(data):

@@ -8,14 +8,16 @@ import httpx
 
 from policies.queue_key import QueueKey
 from sidecar.config import Settings
+from sidecar.engines.base import Call
 from sidecar.engines.llamacpp import LlamaCpp
 from sidecar.engines.ollama import Ollama
-from sidecar.engines.resume_check import why_not_resumable
+from sidecar.engines.resumption import find_resumption
 from sidecar.engines.sglang import SGLang
 from sidecar.engines.vllm import Vllm
 from sidecar.forecasting.forecaster import Forecaster
 from sidecar.protocols import codec_of
 from sidecar.protocols.blocks import MAX_BLOCKS, prompt_blocks
+from sidecar.protocols.continuations.words import Words
 from sidecar.protocols.objects import references
 from sidecar.protocols.reading import json_object
 from sidecar.protocols.splitting import may_split, prefill_request
@@ -83,11 +85,12 @@ async def check(data):
     assert len(prompt_blocks(body, "m")) <= MAX_BLOCKS
     # A field that the short cut does not expect, and which adds nothing, forces the general way.
     assert prompt_blocks(body, "m") == prompt_blocks({"images": None} | body, "m")
-    if Unpausable.API not in set(unpausable_reasons(body)):
-        continuation = codec_of(_CHAT).continuation(_CHAT)
-        continuation.text = "So far"
-        for engine in _engines()[:3]:
-            assert await why_not_resumable(engine, _CHAT, body, continuation), (
-                "it resumes what was never rendered"
-            )
+    assert all(isinstance(each, Unpausable) for each in unpausable_reasons(body))
+    for engine in _engines()[:3]:
+        for path in engine.resumed_paths:
+            if (continuation := codec_of(path).continuation(path)).fits(body):
+                continuation.as_chat(continuation.resumed(body, words := Words("Hmm", "So far")))
+                if continuation.as_chat(body):
+                    found = await find_resumption(engine, Call(path, body), continuation, words)
+                    assert isinstance(found, Unpausable), "it resumes what was never rendered"
     assert body == (json_object(data) or {}), "the body was changed"

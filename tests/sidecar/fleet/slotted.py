@@ -3,7 +3,7 @@
 from policies.queue_key import QueueKey
 from sidecar.fleet.timings import FleetTimings
 from tests.support.backend import NDJSON
-from tests.support.proxy import running_proxy
+from tests.support.proxy import chat, running_proxy
 
 MODEL = QueueKey("m:latest")
 TOKEN = b'{"message":{"content":"x"},"done":false}\n'
@@ -36,6 +36,11 @@ class Ollama:
             if call.json["stream"]:
                 call.start(NDJSON)
                 call.send(TOKEN)
+
+
+def ask(text, stream):
+    """With a seed it is never paused, and so reaches the engine unstreamed if it was sent so."""
+    return chat(text, stream=stream, **({} if stream else {"options": {"seed": 1}}))
 
 
 def proxy_for(backend, timings=PATIENT, learning=True):

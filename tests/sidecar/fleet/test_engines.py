@@ -6,10 +6,10 @@ import httpx
 import pytest
 
 from policies.queue_key import QueueKey
-from sidecar.engines.base import Unhealthy
+from sidecar.engines.base import Call, Unhealthy
 from sidecar.engines.registry import engine_class, queue_key_among
-from sidecar.engines.resume_check import why_not_resumable
-from sidecar.protocols.openai import OpenAIContinuation
+from sidecar.engines.resumption import find_resumption
+from sidecar.protocols.continuations.openai import ChatContinuation
 from sidecar.protocols.unpausable import Unpausable
 from tests.sidecar.fleet.canned import CAPTURES, captured_vllm, client_for, engine_for, listing, work_for
 
@@ -156,7 +156,7 @@ def captured_refusal(request):
 
 
 def captured_answer_cut_short():
-    continuation = OpenAIContinuation()
+    continuation = ChatContinuation()
     continuation.delivered(b"".join((CAPTURES / "chat.sse").read_bytes().splitlines(keepends=True)[:10]))
     assert continuation.at_cut_point()
     return continuation
@@ -174,15 +174,16 @@ def captured_answer_cut_short():
 )
 async def test_vllm_resumes_only_what_it_is_proved_to(pages, fields, unpausable):
     body = {"messages": [{"role": "user", "content": "Hi"}], **fields}
-    assert (
-        await why_not_resumable(await engine_for(pages), "", body, captured_answer_cut_short()) is unpausable
-    )
+    continuation = captured_answer_cut_short()
+    found = await find_resumption(await engine_for(pages), Call("", body), continuation, continuation.words)
+    assert (found if isinstance(found, Unpausable) else None) is unpausable
 
 
 async def test_what_vllm_is_sent_to_resume():
     body = {"messages": [{"role": "user", "content": "Hi"}], "min_tokens": 9, "echo": True}
     engine = await engine_for(captured_vllm())
-    assert engine.continuation(captured_answer_cut_short().resumed(body)) == {
+    continuation = captured_answer_cut_short()
+    assert engine.continuation(continuation.resumed(body, continuation.words)) == {
         "messages": [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Once upon a time"}],
         "add_generation_prompt": False,
         "continue_final_message": True,

@@ -6,8 +6,8 @@ import stat
 import pytest
 
 from sidecar.fleet.timings import FleetTimings
-from tests.sidecar.fleet.slotted import MODEL, Ollama, proxy_for, slots
-from tests.support.proxy import chat, eventually
+from tests.sidecar.fleet.slotted import MODEL, Ollama, ask, proxy_for, slots
+from tests.support.proxy import eventually
 
 QUICK = FleetTimings(healthy_probe_s=0.02, busy_scrape_s=0.01, slot_probe_s=0.05)
 ONLY_IF_CONTENDED = FleetTimings(healthy_probe_s=600, slot_probe_s=0.05)
@@ -27,7 +27,7 @@ def remember(file, backend, slots):
 
 def send(proxy, count, stream=False):
     for _ in range(count):
-        proxy.post(chat("900", stream=stream), "/api/chat")
+        proxy.post(ask("900", stream), "/api/chat")
 
 
 async def find_slots(backend, count, **options):

@@ -1,6 +1,6 @@
 import pytest
 
-from sidecar.engines.resume_check import continues
+from sidecar.engines.resumption import continues
 
 PROMPT = "<user>Hi<assistant>"
 
@@ -19,6 +19,8 @@ PROMPT = "<user>Hi<assistant>"
         ("Once", "Hmm", "Once", False),
         ("<think>HmmOnce", "Hmm", "Once", False),
         ("<think>Hmm</think><end><assistant>Once", "Hmm", "Once", False),
+        ("<|channel|>analysis<|message|>Hmm", "Hmm", "", True),
+        ("Hmm<|end|><|start|>assistant<|channel|>final<|message|>Once", "Hmm", "Once", True),
     ],
 )
 def test_only_the_answer_so_far_may_follow_the_prompt(added, thinking, text, expected):

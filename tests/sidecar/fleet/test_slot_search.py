@@ -3,13 +3,13 @@
 import pytest
 
 from sidecar.fleet.timings import FleetTimings
-from tests.sidecar.fleet.slotted import MODEL, Ollama, proxy_for, slots
-from tests.support.proxy import chat, eventually
+from tests.sidecar.fleet.slotted import MODEL, Ollama, ask, proxy_for, slots
+from tests.support.proxy import eventually
 
 
 def send_short(proxy, count, stream):
     for _ in range(count):
-        proxy.post(chat("1", stream=stream), "/api/chat")
+        proxy.post(ask("1", stream), "/api/chat")
 
 
 def known_slots(proxy):

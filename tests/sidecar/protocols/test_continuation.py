@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from sidecar.protocols.ollama import OllamaContinuation
+from sidecar.protocols.continuations.ollama import OllamaChatContinuation
 
 
 def frame(**message):
@@ -10,15 +10,15 @@ def frame(**message):
 
 
 def test_an_endless_answer_is_not_kept():
-    continuation = OllamaContinuation()
+    continuation = OllamaChatContinuation()
     for _ in range(3000):
         continuation.delivered(frame(content="x" * 1000))
     assert (continuation.at_cut_point(), continuation.unpausable) == (False, "context")
-    assert len(continuation.text) < 10**6
+    assert len(continuation.words.text) < 10**6
 
 
 def test_thinking_after_text_cannot_be_resumed():
-    continuation = OllamaContinuation()
+    continuation = OllamaChatContinuation()
     continuation.delivered(frame(content="Yes") + frame(thinking="Or") + frame(content=" no"))
     assert (continuation.at_cut_point(), continuation.unpausable) == (False, "thinking")
 
@@ -33,22 +33,23 @@ def test_thinking_after_text_cannot_be_resumed():
     ],
 )
 def test_whitespace_that_the_client_has_is_not_written_twice(next_attempt, whole):
-    continuation = OllamaContinuation()
+    continuation = OllamaChatContinuation()
     continuation.delivered(frame(content="One.") + frame(content="\n\n"))
     continuation.cut(0.0)
-    assert (continuation.back_at_cut_point().text, continuation.earlier_tokens) == ("One.", 1)
+    assert (continuation.words.trimmed().text, continuation.earlier_tokens) == ("One.", 1)
+    continuation.expect()
     for text in next_attempt:
-        continuation.delivered(continuation.mend(frame(content=text)))
+        continuation.mend(frame(content=text))
     continuation.catch_up()
-    assert continuation.text == whole
+    assert continuation.words.text == whole
 
 
 @pytest.mark.parametrize("count", [3, 3000, 30_000])
 def test_frames_that_were_packed_away_come_back_in_order(count):
-    continuation = OllamaContinuation()
+    continuation = OllamaChatContinuation()
     continuation.delivered(frame(thinking="Well"))
     for number in range(count):
         continuation.delivered(frame(content=f" {number}"))
     assert continuation.thinks()
     continuation.catch_up()
-    assert (continuation.text.split(), continuation.tokens) == (list(map(str, range(count))), count + 1)
+    assert (continuation.words.text.split(), continuation.tokens) == (list(map(str, range(count))), count + 1)

@@ -5,10 +5,10 @@ import pytest
 from sidecar.proxy.lifecycle import TRANSITIONS, Event, InvalidTransition, Lifecycle, State
 
 
-def reachable_from(state):
+def reachable_from(state, without=None):
     found, pending = set(), [state]
     while pending:
-        following = set(TRANSITIONS[pending.pop()].values()) - found
+        following = {to for event, to in TRANSITIONS[pending.pop()].items() if event is not without} - found
         found |= following
         pending += following
     return found
@@ -20,7 +20,7 @@ def test_every_state_can_be_reached_and_can_settle_once():
 
 
 def test_a_request_whose_client_has_part_of_an_answer_never_starts_afresh():
-    assert reachable_from(State.ANSWERING).isdisjoint({State.WAITING, State.STARTING})
+    assert reachable_from(State.ANSWERING, without=Event.DISCARD).isdisjoint({State.WAITING, State.STARTING})
 
 
 def test_an_event_out_of_turn_is_a_fault_that_changes_nothing():

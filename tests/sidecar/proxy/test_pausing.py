@@ -138,11 +138,9 @@ async def test_the_limit_is_lowered_by_what_was_sent(rig_with):
 @pytest.mark.parametrize(
     ("options", "unpausable"),
     [
-        ({"tools": [{}]}, "tools"),
+        ({"tools": [{}], "tool_choice": "required"}, "grammar"),
         ({"response_format": {"type": "json_object"}}, "grammar"),
         ({"options": {"seed": 0}}, "seed"),
-        ({"temperature": 0}, "greedy"),
-        ({"stop": ["x"]}, "stop"),
         ({"logprobs": True}, "logprobs"),
         ({"n": 2}, "choices"),
         ({"headers": BATCH | {"X-Headway-Preempt": "off"}}, "opted_out"),
@@ -158,10 +156,16 @@ async def test_what_is_not_known_to_be_safe_is_left_alone(rig_with, options, unp
     )
 
 
+@pytest.mark.parametrize("options", [{"tools": [{}]}, {"temperature": 0}, {"stop": ["never"]}])
+async def test_tools_greedy_sampling_and_stop_strings_are_paused(rig_with, options):
+    events, record = await (await rig_with()).run(**options)
+    assert (text_in(events), record.pauses) == (ANSWER, 1)
+
+
 async def test_the_operator_can_widen_it_for_a_class_or_turn_it_off(rig_with):
-    widened = await rig_with(classes={"batch": {"pause_despite": ["tools"]}})
-    assert (await widened.run(tools=[{}]))[1].pauses == 1
-    assert (await widened.run(tools=[{}], headers={}))[1].pauses == 0
+    widened = await rig_with(classes={"batch": {"pause_despite": ["seed"]}})
+    assert (await widened.run(seed=1))[1].pauses == 1
+    assert (await widened.run(seed=1, headers={}))[1].pauses == 0
     assert (await (await rig_with(preempt="off")).run())[1].unpausable == "off"
 
 

@@ -13,7 +13,6 @@ from tests.support.pausing_stage import Stage
 from tests.support.proxy import eventually
 
 CALL = {"tool_calls": [{"function": {"name": "look"}}]}
-WAIVED = {"batch": {"pause_despite": ["tools", "thinking"]}}
 on_ollama = pytest.mark.parametrize("stage", ["ollama"], indirect=True)
 on_llama = pytest.mark.parametrize("stage", ["llama.cpp"], indirect=True)
 
@@ -108,7 +107,7 @@ async def test_a_fault_in_the_check_still_answers_the_scheduler(stage, monkeypat
     async def broken(*_):
         raise RecursionError
 
-    monkeypatch.setattr(resuming, "why_not_resumable", broken)
+    monkeypatch.setattr(resuming, "find_resumption", broken)
     await stage.open()
     await stage.begin(*WORDS)
     stage.ask()
@@ -227,23 +226,24 @@ async def test_a_probe_that_gets_the_slot_of_an_answer_being_paused_has_found_no
 
 
 async def test_text_before_a_tool_call_is_resumed_and_the_call_arrives_once(stage):
-    await stage.open(classes=WAIVED)
+    await stage.open()
     await stage.begin(*WORDS, tools=[{}])
     await stage.pause_then(CALL)
     assert stage.attempt.json["tools"] == [{}]
-    stage.ask()
     events, record = await stage.end()
     assert (text_in(events), stage.content.count(b"tool_calls"), record.pauses) == (TEXT, 1, 1)
 
 
-async def test_a_tool_call_that_begins_during_the_check_is_not_cut(stage):
-    await stage.open(classes=WAIVED)
+async def test_a_tool_call_that_begins_during_the_check_is_cut_and_never_seen(stage):
+    await stage.open()
     await stage.begin(*WORDS, tools=[{}])
     await stage.ask_and_hold_the_check()
     await stage.say(CALL)
     stage.may_render.set()
-    record = (await stage.end())[1]
-    assert (record.pauses, record.unpausable) == (0, "tools")
+    (await stage.urgent_call()).reply({}, 400)
+    await stage.next_attempt(" end")
+    events, record = await stage.end()
+    assert (text_in(events), b"tool_calls" in stage.content, record.pauses) == (TEXT + " end", False, 1)
 
 
 async def test_thinking_that_has_finished_is_resumed_with_the_text(stage):
@@ -265,11 +265,10 @@ async def test_a_template_that_drops_the_thinking_is_not_paused(stage):
     assert (record.pauses, record.unpausable) == (0, "thinking")
 
 
-@pytest.mark.parametrize("waived", [False, True])
-async def test_unfinished_thinking_is_cut_only_on_llama_server_and_if_waived(stage, waived):
-    await stage.open(classes=WAIVED if waived else {})
+async def test_unfinished_thinking_is_cut_only_where_the_parser_allows(stage):
+    await stage.open()
     await stage.begin(*({stage.thinking: word} for word in WORDS))
-    if waived and not stage.native:
+    if not stage.native:
         await stage.pause_then("end")
         assert stage.attempt.json["messages"][-1] == {
             "role": "assistant",
@@ -284,7 +283,7 @@ async def test_unfinished_thinking_is_cut_only_on_llama_server_and_if_waived(sta
 
 @on_llama
 async def test_a_check_of_the_thinking_does_not_cover_text_that_begins_during_it(stage):
-    await stage.open(classes=WAIVED)
+    await stage.open()
     await stage.begin(*({stage.thinking: word} for word in WORDS))
     await stage.ask_and_hold_the_check()
     await stage.say("Yes")

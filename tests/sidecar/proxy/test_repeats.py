@@ -91,9 +91,11 @@ async def test_a_request_with_an_effect_does_not_move(start, backend, serve, pat
 @pytest.mark.parametrize(
     ("path", "body", "retries", "interruption"),
     [
-        *((*each, {}, Interruption.NONE) for each in WORK_WITH_AN_EFFECT),
-        (CHAT, chat(), RETRIES_OFF[0], Interruption.NONE),
-        (CHAT, chat(), {}, Interruption.RESTART),
+        *((*each, {}, Interruption.NONE) for each in WORK_WITH_AN_EFFECT[1:]),
+        (*WORK_WITH_AN_EFFECT[0], {}, Interruption.PAUSE),  # llama-server stores no response
+        (RESPONSES, {"input": "hi", "seed": 1}, {}, Interruption.NONE),
+        (CHAT, chat(seed=1), RETRIES_OFF[0], Interruption.NONE),
+        (CHAT, chat(seed=1), {}, Interruption.RESTART),
     ],
 )
 async def test_it_is_neither_restarted_nor_paused(start, serve, path, body, retries, interruption):

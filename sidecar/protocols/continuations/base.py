@@ -1,0 +1,281 @@
+"""What every API's continuation does: follow an answer, ask for its rest, and mend that onto it.
+
+It sees every frame that the client is given. It packs the first attempt's away, and decodes them only when
+asked or when thousands have piled up, so a stream that is never paused costs almost nothing.
+"""
+
+import re
+import zlib
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from sidecar.protocols.continuations.assembly import Assembly
+from sidecar.protocols.continuations.events import EventFormat, Lines
+from sidecar.protocols.continuations.words import OpenThinking, Repeat, Words, overlap
+from sidecar.protocols.reading import Json, positive_count
+from sidecar.protocols.unpausable import Unpausable
+
+CHAT_PATH = "/v1/chat/completions"
+_PACK_BYTES, _MAX_PACKS = 2**15, 16  # decoding them all holds the loop for some 10 ms
+_MAX_KEPT_CHARS = 2**19  # a server that shifts its context can go on for ever
+_FIRST_FRAMES_BYTES = 2**15
+_THINKING = re.compile(rb'"(?:thinking|reasoning|reasoning_content)": ?"[^"]|"type": ?"reasoning"')
+
+
+@dataclass(slots=True)
+class Piece:
+    """What one event adds to the answer."""
+
+    text: str = ""
+    thinking: str = ""
+    ends: bool = False
+    calls_tool: bool = False
+    fails: bool = False
+
+
+class Continuation(ABC):
+    format: EventFormat
+    call_marker = b""  # in every frame that begins a tool call; text cannot match, as its quotes are escaped
+    chat_path = CHAT_PATH  # where `as_chat` can be sent
+    takes_generate = False  # `_from_generate` is implemented
+
+    def __init__(self) -> None:
+        self.words = Words()
+        self.stops: tuple[str, ...] = ()
+        self.frames = 0  # that held text or thinking
+        self.final = False  # there will be no more cut points
+        self.finished = False  # the client has been told why the answer ended
+        self.unpausable: Unpausable | None = None  # why not, unless the answer is simply over
+        self.earlier_tokens = 0  # sent before the current attempt
+        self.earlier_decode_s = 0.0
+        self._frames_at_cut = 0
+        self._blank_frames = 0  # at the end, holding only whitespace
+        self._repeat = Repeat()
+        self._open_thinking: OpenThinking | None = None
+        self._reads_generate = False
+        self._packs: list[bytes] = []  # undecoded too, and a twentieth of the size
+        self._undecoded = bytearray()
+
+    # Requests
+
+    @abstractmethod
+    def fits(self, body: Json) -> bool:
+        """Whether `resumed` can be made of it, and would do nothing twice."""
+
+    @abstractmethod
+    def resumed(self, body: Json, words: Words) -> Json:
+        """The request that goes on from these words. Key order is kept, since it can shape the prompt."""
+
+    def as_chat(self, body: Json) -> Json | None:
+        """A chat request that an engine renders as it does this one. None if this one has no turns."""
+        return None
+
+    def without_thinking(self, body: Json) -> Json:
+        return body
+
+    def streamed(self, body: Json) -> Json:
+        """Asks for a stream that holds all of an unstreamed reply."""
+        return body | {"stream": True}
+
+    @abstractmethod
+    def assembly(self) -> Assembly: ...
+
+    # Following the answer
+
+    def delivered(self, frames: bytes) -> None:
+        """For the first attempt. `mend` follows the later ones."""
+        if not self.final:
+            self._undecoded += frames
+            if len(self._undecoded) > _PACK_BYTES:
+                self._pack()
+
+    def catch_up(self) -> None:
+        """Brings the public fields up to date."""
+        frames = b"".join([*map(zlib.decompress, self._packs), self._undecoded])
+        self._packs, self._undecoded = [], bytearray()
+        self._take_in(frames)
+
+    @property
+    def tokens(self) -> int:
+        """Sent so far. Those of the current attempt are counted by frames, and a frame may hold several."""
+        return self.earlier_tokens + self.frames - self._frames_at_cut
+
+    def thinks(self) -> bool:
+        """Whether the answer began with thinking, without decoding it."""
+        first = zlib.decompress(self._packs[0]) if self._packs else self._undecoded
+        return bool(self.words.thinking or _THINKING.search(first, 0, _FIRST_FRAMES_BYTES))
+
+    def split_at_call(self, frames: bytes) -> tuple[bytes, bytes]:
+        """The frames before the first tool call, and the rest."""
+        if self.call_marker in frames:
+            split = self.format.split(frames)
+            for place, event in enumerate(map(self.format.decode, split)):
+                if event and self._piece(event).calls_tool:
+                    return b"".join(split[:place]), b"".join(split[place:])
+        return frames, b""
+
+    def can_be_cut(self) -> bool:
+        """Whether it could go on from its last words. An engine would miss a stop string that spans them."""
+        self.catch_up()
+        latest = self.words.trimmed().latest
+        return not (self.final or latest.endswith("\ufffd") or any(overlap(latest, s) for s in self.stops))
+
+    def at_cut_point(self) -> bool:
+        """Whether it can be cut, with nothing to write again."""
+        return self.can_be_cut() and bool(self.words.latest[-1:].strip())
+
+    # Joining the attempts
+
+    def cut(self, decode_s: float) -> None:
+        """Ends an attempt. The next goes on from the last cut point, and writes later whitespace again."""
+        self.catch_up()
+        self.earlier_tokens = max(self.tokens - self._blank_frames, 0)
+        self._frames_at_cut = self.frames - self._blank_frames
+        self.earlier_decode_s += decode_s
+
+    def expect(self, *, closing_tag: str = "", generate: bool = False) -> None:
+        """Says how the next attempt will come.
+
+        With `closing_tag` its thinking comes as text, up to that tag. With `generate` it comes from Ollama's
+        /api/generate, whatever the client's API.
+        """
+        latest = self.words.latest
+        self._repeat = Repeat(latest[len(latest.rstrip()) :])
+        self._open_thinking = OpenThinking(closing_tag) if closing_tag else None
+        self._reads_generate = generate
+
+    def mend(self, frames: bytes) -> bytes:
+        """Makes a resumed attempt's whole frames read as the first attempt's, and takes them as delivered."""
+        if self._reads_generate:
+            events = filter(None, map(Lines().decode, frames.splitlines()))
+            frames = b"".join(map(self._from_generate, events))
+        mended = []
+        for frame in self.format.split(frames):
+            if (event := self.format.decode(frame)) is None:
+                self._take(None)
+                mended.append(frame)
+            else:
+                mended.append(self._written(self._mend(event, self._new_words(self._piece(event)))))
+        return b"".join(mended)
+
+    @abstractmethod
+    def closing(self, last_frames: bytes) -> bytes:
+        """What a broken stream still lacks, if its answer is finished or has reached its limit."""
+
+    @abstractmethod
+    def _piece(self, event: Json) -> Piece: ...
+
+    @abstractmethod
+    def _note(self, event: Json) -> None:
+        """Remembers what `_mend` needs to know of an event that the client has."""
+
+    @abstractmethod
+    def _mend(self, event: Json, words: Words) -> Iterator[Json]:
+        """The events to send for this one, with `words` for its own. Each is noted as it is given."""
+
+    def _from_generate(self, event: Json) -> bytes:
+        """The frames that Ollama would make of one of its own events."""
+        raise NotImplementedError
+
+    def _written(self, events: Iterator[Json]) -> bytes:
+        frames = []
+        for event in events:
+            self._take(event)
+            frames.append(self.format.encode(event))
+        return b"".join(frames)
+
+    def _new_words(self, piece: Piece) -> Words:
+        words = Words(piece.thinking, piece.text)
+        if self._open_thinking:
+            split = self._open_thinking.split(piece.text, is_last=piece.ends or piece.calls_tool)
+            words = Words(piece.thinking + split.thinking, split.text)
+        return Words(self._repeat.drop(words.thinking), self._repeat.drop(words.text))
+
+    def _pack(self) -> None:
+        self._packs.append(zlib.compress(self._undecoded, 1))
+        self._undecoded = bytearray()
+        if len(self._packs) > _MAX_PACKS:
+            self._take_in(zlib.decompress(self._packs.pop(0)))
+
+    def _take_in(self, frames: bytes) -> None:
+        for frame in self.format.split(frames):
+            self._take(self.format.decode(frame))
+
+    def _take(self, event: Json | None) -> None:
+        if event is not None:
+            self._note(event)
+        if self.final:
+            return
+        piece = None if event is None else self._piece(event)
+        self.unpausable = self._unpausable_after(piece)
+        if piece:
+            self._add(piece)
+        self.final = piece is None or piece.ends or piece.fails or self.unpausable is not None
+
+    def _add(self, piece: Piece) -> None:
+        self.finished = piece.ends and not piece.fails
+        if added := piece.text + piece.thinking:
+            self.words = Words(self.words.thinking + piece.thinking, self.words.text + piece.text)
+            self.frames += 1
+            self._blank_frames = self._blank_frames + 1 if added.isspace() else 0
+
+    def _unpausable_after(self, piece: Piece | None) -> Unpausable | None:
+        if piece is None:  # we no longer know what the client holds
+            return Unpausable.API
+        if piece.calls_tool:
+            return Unpausable.TOOLS
+        if piece.thinking and self.words.text.strip():  # a turn has one place for thinking, before its text
+            return Unpausable.THINKING
+        return Unpausable.CONTEXT if sum(map(len, self.words)) > _MAX_KEPT_CHARS else None
+
+    def _lowered(self, values: Json, *fields: str) -> Json:
+        """Never to zero, which means no limit to Ollama."""
+        limits = {field: limit for field in fields if (limit := positive_count(values.get(field)))}
+        return values | {field: max(limit - self.earlier_tokens, 1) for field, limit in limits.items()}
+
+    def _move_tokens(self, counts: Json, prompt_field: str, output_field: str) -> None:
+        """The last attempt counts the words already sent as prompt. Counts of zero are placeholders."""
+        prompt_tokens, output_tokens = counts.get(prompt_field), counts.get(output_field)
+        if isinstance(output_tokens, int) and (prompt_tokens or output_tokens):
+            counts[output_field] += self.earlier_tokens
+            if isinstance(prompt_tokens, int):
+                counts[prompt_field] = max(prompt_tokens - self.earlier_tokens, 0)
+
+    def _mend_usage(self, usage: Json, prompt_field: str, output_field: str) -> None:
+        """For OpenAI's APIs, which say how much of the prompt was cached."""
+        self._move_tokens(usage, prompt_field, output_field)
+        details, prompt_tokens = usage.get(f"{prompt_field}_details"), usage.get(prompt_field)
+        cached_tokens = details.get("cached_tokens") if isinstance(details, dict) else None
+        if details and isinstance(cached_tokens, int) and isinstance(prompt_tokens, int):
+            details["cached_tokens"] = min(cached_tokens, prompt_tokens)
+
+    def _mend_timings(self, timings: Json) -> None:
+        """llama.cpp's own counts, which split the prompt into cached and evaluated tokens."""
+        keys = ("cache_n", "prompt_n", "predicted_n", "predicted_ms")
+        if all(isinstance(timings.get(key), int | float) for key in keys):
+            prompt_tokens = max(timings["cache_n"] + timings["prompt_n"] - self.earlier_tokens, 0)
+            timings["cache_n"] = min(timings["cache_n"], prompt_tokens)
+            timings["prompt_n"] = prompt_tokens - timings["cache_n"]
+            timings["predicted_n"] += self.earlier_tokens
+            timings["predicted_ms"] += self.earlier_decode_s * 1000
+
+
+def takes_a_turn(body: Json) -> bool:
+    """Whether its `messages` can be given an unfinished turn."""
+    messages = body.get("messages")
+    if not (isinstance(messages, list) and messages and all(isinstance(each, dict) for each in messages)):
+        return False
+    last = messages[-1]
+    is_plain = isinstance(last.get("content"), str) and last.keys() == {"role", "content"}
+    return last.get("role") != "assistant" or is_plain
+
+
+def with_turn(body: Json, words: Words, thinking_field: str) -> Json:
+    messages = list(body["messages"])
+    # Engines refuse, or mangle, two assistant turns in a row.
+    opening = messages.pop()["content"] if messages[-1].get("role") == "assistant" else ""
+    turn = {"role": "assistant", "content": opening + words.text}
+    return body | {
+        "messages": [*messages, turn | ({thinking_field: words.thinking} if words.thinking else {})]
+    }

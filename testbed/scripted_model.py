@@ -1,0 +1,84 @@
+"""SmolLM2, scripted to think, write and call a tool, so that the engines' own parsers have work to do.
+
+One layer is left, which adds nothing. Each token of the script is new to the vocabulary, and its embedding
+selects the next. So it goes on from any place, as a trained model would. Its templates use Qwen3's tags.
+"""
+
+from pathlib import Path
+
+import gguf
+import numpy as np
+
+_WORDS_IN_EACH_PART = 12
+_THINKING, _TEXT, _ARGUMENT = ([f" {part}{n:03}" for n in range(_WORDS_IN_EACH_PART)] for part in "tac")
+THINKING, TEXT, ARGUMENT = "Well," + "".join(_THINKING), "So," + "".join(_TEXT), "".join(_ARGUMENT)
+TOOL = {
+    "name": "write",
+    "description": "Writes a file.",
+    "parameters": {"type": "object", "properties": {"text": {"type": "string"}}, "required": ["text"]},
+}
+_CALL = ["<tool_call>", '\n{"name": "write", "arguments": {"text": "', *_ARGUMENT, '"}}\n', "</tool_call>"]
+_SCRIPT = ["assistant\n", "<think>", "\nWell,", *_THINKING, "</think>", "\n\nSo,", *_TEXT, *_CALL]
+OUTPUT_TOKENS = len(_SCRIPT)  # without the first, which ends the prompt, and with the end of the turn
+_END = "<|im_end|>"
+
+_TOOLS_HEADING = "Call these with JSON between <tool_call> and </tool_call>:"
+JINJA_TEMPLATE = (
+    r"""
+{%- if tools %}{{ '<|im_start|>system\nHEADING\n' + tools | tojson + '<|im_end|>\n' }}{% endif %}
+{%- for m in messages %}{{ '<|im_start|>' + m.role + '\n' }}
+{%- if m.reasoning_content %}{{ '<think>\n' + m.reasoning_content.strip() + '</think>\n\n' }}{% endif %}
+{{- (m.content or '').lstrip() }}
+{%- for call in m.tool_calls or [] %}{% set f = call.function %}
+{{- '<tool_call>\n{"name": "' + f.name + '", "arguments": ' + f.arguments | tojson + '}\n</tool_call>' }}
+{%- endfor %}{{ '<|im_end|>\n' }}{% endfor %}
+{%- if add_generation_prompt %}{{ '<|im_start|>assistant\n' }}{% endif %}"""
+).replace("HEADING", _TOOLS_HEADING)
+GO_TEMPLATE = """{{ if .Tools }}<|im_start|>system
+HEADING
+{{ range .Tools }}{{ .Function }}{{ end }}<|im_end|>
+{{ end }}{{ range $i, $_ := .Messages }}{{ $last := eq (len (slice $.Messages $i)) 1 }}<|im_start|>{{ .Role }}
+{{ if .Thinking }}<think>
+{{ .Thinking }}</think>
+
+{{ end }}{{ .Content }}{{ if .ToolCalls }}<tool_call>
+{{ range .ToolCalls }}{"name": "{{ .Function.Name }}", "arguments": {{ .Function.Arguments }}}
+{{ end }}</tool_call>{{ end }}{{ if not (and $last (eq .Role "assistant")) }}<|im_end|>
+{{ if $last }}<|im_start|>assistant
+{{ end }}{{ end }}{{ end }}""".replace("HEADING", _TOOLS_HEADING)
+
+
+def write_scripted_model(smol: Path, target: Path) -> None:
+    reader, writer = gguf.GGUFReader(smol), gguf.GGUFWriter(target, "llama")
+    values = {name: field.contents() for name, field in reader.fields.items()}
+    tokens = values["tokenizer.ggml.tokens"]
+    ids = [*range(len(tokens), len(tokens) + len(_SCRIPT)), tokens.index(_END)]
+    tokens += _SCRIPT
+    values["tokenizer.ggml.token_type"] += [int(gguf.TokenType.USER_DEFINED)] * len(_SCRIPT)
+    values |= {"llama.vocab_size": len(tokens), "llama.block_count": 1}
+    values.pop("tokenizer.chat_template", None)
+    values.pop("tokenizer.ggml.scores", None)
+    for name, field in reader.fields.items():
+        if name in values and name != "general.architecture" and not name.startswith("GGUF."):
+            writer.add_key_value(name, values[name], field.types[0], sub_type=field.types[-1])
+    writer.add_chat_template(JINJA_TEMPLATE)
+
+    # A dimension for each place in the script. Any other token leads to the start of the thinking.
+    width = values["llama.embedding_length"]
+    embedding, output = np.zeros((2, len(tokens), width), np.float32)
+    embedding[: ids[0], 1] = 1
+    embedding[ids[:-1], range(len(_SCRIPT))] = 1
+    output[ids[1:], range(len(_SCRIPT))] = 4
+    q8 = gguf.GGMLQuantizationType.Q8_0
+    writer.add_tensor("token_embd.weight", gguf.quantize(embedding, q8), raw_dtype=q8)
+    writer.add_tensor("output.weight", gguf.quantize(output, q8), raw_dtype=q8)
+    writer.add_tensor("output_norm.weight", np.ones(width, np.float32))
+    for tensor in reader.tensors:
+        if tensor.name.startswith("blk.0."):
+            adds_to_the_stream = tensor.name.endswith(("attn_output.weight", "ffn_down.weight"))
+            data = np.zeros_like(tensor.data) if adds_to_the_stream else tensor.data
+            writer.add_tensor(tensor.name, data, raw_dtype=tensor.tensor_type)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()

@@ -1,0 +1,156 @@
+"""Thinking, text and tool calls are cut and resumed through the engines' own parsers, in every API."""
+
+import asyncio
+import contextlib
+import functools
+from dataclasses import replace
+
+import httpx
+import pytest
+
+from testbed import scripted_model as script
+from testbed import sdks
+from testbed.servers import LlamaServer, Ollama
+from tests.support.gate import Gate
+from tests.support.proxy import chat, eventually, running_proxy
+
+IN_THINKING, IN_TEXT, AFTER_TEXT, IN_CALL = b" t004", b" a004", b" a011", b" c004"
+LONG = "900000 words, please.\n"
+CLOSED = script.GO_TEMPLATE.replace('(and $last (eq .Role "assistant"))', "false")
+bare_responses = functools.partial(sdks.responses, helper=False)
+
+
+@pytest.fixture(scope="module")
+def real_ollama(real_servers):
+    with Ollama() as server:
+        server.create_scripted()
+        server.create("closed", f'FROM scripted\nTEMPLATE """{CLOSED}"""')
+        # This parser wants its calls in XML, so the answer stops before the script's.
+        modelfile = "FROM scripted\nRENDERER qwen3.5\nPARSER qwen3.5\nPARAMETER stop <tool_call>"
+        server.create("built-in", modelfile)
+        yield server
+
+
+@pytest.fixture(scope="module")
+def real_llama(real_servers):
+    with LlamaServer(model="scripted") as server:
+        yield server
+
+
+@contextlib.asynccontextmanager
+async def proxy_before(server):
+    async with Gate(server.url) as gate:
+        entry = {"url": gate.url, "kind": "ollama" if isinstance(server, Ollama) else "llama.cpp"}
+        async with running_proxy(backends=[entry]) as proxy:
+            yield gate, proxy
+
+
+async def paused_at(stops, server, answering, model):
+    """What `answering` gets, given the proxy's URL, when an urgent request comes at each of the stops."""
+    async with proxy_before(server) as (gate, proxy):
+        gate.stops = list(stops)
+        answer = asyncio.create_task(answering(proxy.headway.url))
+        for _ in stops:
+            await asyncio.wait_for(gate.stalled.get(), 60)
+            urgent = chat("1", max_tokens=1) | {"model": model}
+            (await proxy.post(urgent, headers={"X-Headway-Class": "interactive"})).raise_for_status()
+        result = await answer
+        await eventually(lambda: len(proxy.records) > len(stops))
+        assert max(record.pauses for record in proxy.records) == len(stops)
+        return result
+
+
+async def compared(server, api, stops, model="scripted", **fields):
+    """The paused answer, once it has been found to equal the engine's own."""
+    ask = sdks.Ask(server.url, model, LONG, 3000, **fields)
+    # Before a call, Ollama's own Responses stream never finishes its text, and the SDK's helper refuses it.
+    direct = await (sdks.chat if api is sdks.responses and ask.tool else api)(ask)
+    paused = await paused_at(stops, server, lambda url: api(replace(ask, url=url)), model)
+    assert paused == direct
+    return paused
+
+
+def assert_is_the_script(answer):
+    assert (answer.thinking.strip(), answer.text.strip()) == (script.THINKING, script.TEXT)
+    assert answer.calls == [("write", {"text": script.ARGUMENT})]
+
+
+@pytest.mark.parametrize(
+    "api", [sdks.chat, sdks.messages, bare_responses], ids=["chat", "messages", "responses"]
+)
+async def test_llama_server_is_cut_in_its_thinking_its_text_and_its_call(real_llama, api):
+    assert_is_the_script(await compared(real_llama, api, [IN_THINKING, IN_TEXT, IN_CALL], tool=script.TOOL))
+
+
+@pytest.mark.parametrize("api", [sdks.ollama_chat, sdks.chat, sdks.messages, sdks.responses])
+async def test_ollama_is_cut_in_its_thinking_its_text_and_its_call(real_ollama, api):
+    assert_is_the_script(
+        await compared(real_ollama, api, [IN_THINKING, IN_TEXT, AFTER_TEXT], tool=script.TOOL)
+    )
+
+
+@pytest.mark.parametrize("api", [sdks.ollama_chat, sdks.ollama_generate, sdks.messages, sdks.responses])
+async def test_one_of_ollamas_built_in_parsers_is_cut_in_thinking_and_in_text(real_ollama, api):
+    answer = await compared(real_ollama, api, [IN_THINKING, IN_TEXT], "built-in")
+    assert answer.thinking.endswith("t011") and answer.text.startswith(script.TEXT)
+
+
+@pytest.mark.parametrize("api", [sdks.ollama_chat, sdks.chat, sdks.ollama_generate])
+async def test_a_template_that_closes_the_turn_is_resumed_as_a_raw_prompt(real_ollama, api):
+    answer = await compared(real_ollama, api, [IN_THINKING, IN_TEXT], "closed")
+    assert answer.thinking == script.THINKING and answer.text.startswith(script.TEXT)
+
+
+@pytest.mark.parametrize("api", [sdks.completions, sdks.llama_completion])
+async def test_a_plain_prompt_is_resumed_on_llama_server(real_llama, api):
+    assert script.TEXT in (await compared(real_llama, api, [IN_THINKING, IN_CALL])).text
+
+
+async def test_a_stop_string_after_the_cut_still_stops_it(real_llama):
+    answer = await compared(real_llama, sdks.chat, [IN_TEXT], sampling={"stop": ["a005 a006"]})
+    assert answer.text.endswith("a004 ")
+
+
+def shape_of(value):
+    """With all that differs between two runs of one request blanked."""
+    if isinstance(value, list):
+        return [*map(shape_of, value)]
+    if not isinstance(value, dict):
+        return value
+    varies = ("id", "call_id", "created", "created_at", "completed_at", "timings", "input_tokens")
+    return {
+        key: type(each) if key in varies or "duration" in key or "cache" in key else shape_of(each)
+        for key, each in value.items()
+    }
+
+
+TURNS = {"messages": [{"role": "user", "content": LONG}], "max_tokens": 3000}
+UNSTREAMED = {
+    "/api/chat": TURNS | {"tools": [{"type": "function", "function": script.TOOL}]},
+    "/api/generate": {"prompt": LONG},
+    "/v1/chat/completions": TURNS | {"tools": [{"type": "function", "function": script.TOOL}]},
+    "/v1/messages": TURNS | {"tools": [{"name": "write", "input_schema": script.TOOL["parameters"]}]},
+    "/v1/responses": {"input": LONG},
+    "/v1/completions": {"prompt": LONG, "max_tokens": 3000},
+    "/completion": {"prompt": LONG, "n_predict": 3000},
+}
+
+
+@pytest.mark.parametrize("stops", [[], [IN_TEXT]], ids=["whole", "paused"])
+@pytest.mark.parametrize(
+    ("engine", "path"),
+    [
+        *(("real_ollama", path) for path in list(UNSTREAMED)[:5]),
+        *(("real_llama", path) for path in list(UNSTREAMED)[2:]),
+    ],
+)
+async def test_an_unstreamed_reply_is_the_engines_own_field_for_field(request, engine, path, stops):
+    server = request.getfixturevalue(engine)
+
+    async def reply_of(url):
+        async with httpx.AsyncClient(timeout=60, trust_env=False, verify=False) as http:
+            body = UNSTREAMED[path] | {"model": "scripted", "stream": False}
+            reply = await http.post(url + path, json=body)
+        return reply.status_code, reply.headers["content-type"], shape_of(reply.json())
+
+    assert await paused_at(stops, server, reply_of, "scripted") == await reply_of(server.url)
