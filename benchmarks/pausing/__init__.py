@@ -1,0 +1,1 @@
+"""Pausing and resuming on real Ollama and llama-server, with one slot."""
