@@ -2,7 +2,7 @@ import asyncio
 
 import pytest
 
-from policies.job import Job, JobState
+from policies.job import Job, JobState, Progress
 from sidecar.fleet.outlier_detection import OutlierDetector
 from sidecar.fleet.timings import FleetTimings
 from tests.support.proxy import chat, eventually
@@ -119,7 +119,12 @@ def charged_at_s(judge, jobs_at, from_s=0, loading=False):
 
 @pytest.mark.parametrize(
     ("fields", "loading", "patience_s"),
-    [({}, False, 30), ({}, True, 120), ({"streams": False, "size_s": 40.0}, False, 400)],
+    [
+        ({}, False, 30),
+        ({}, True, 120),
+        ({"streams": False, "size_s": 40.0}, False, 400),
+        ({"progress": Progress(unkept_since_s=0.0), "size_s": 40.0}, False, 400),
+    ],
 )
 def test_a_cold_load_and_a_long_unstreamed_answer_get_more_patience(fields, loading, patience_s):
     job = held(**fields)
