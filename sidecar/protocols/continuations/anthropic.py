@@ -3,9 +3,11 @@
 from collections.abc import Iterator
 
 from sidecar.protocols.continuations.assembly import Assembly, Joined, reports_an_error
-from sidecar.protocols.continuations.base import Continuation, Piece, takes_a_turn, with_turn
+from sidecar.protocols.continuations.base import Continuation, Piece
 from sidecar.protocols.continuations.chat_form import assistant_turn, chat_form, text_in, tool_call
+from sidecar.protocols.continuations.counts import move_tokens, with_lower_limits
 from sidecar.protocols.continuations.events import NamedSse, encoded, objects_in, text_of
+from sidecar.protocols.continuations.turns import takes_a_turn, with_turn
 from sidecar.protocols.continuations.words import Words
 from sidecar.protocols.reading import Json, json_object, section
 
@@ -33,7 +35,7 @@ class MessagesContinuation(Continuation):
             turn = resumed["messages"][-1]
             text = [{"type": "text", "text": turn["content"]}] if turn["content"] else []
             turn["content"] = [{"type": "thinking", "thinking": words.thinking, "signature": ""}, *text]
-        return self._lowered(resumed, "max_tokens")
+        return with_lower_limits(resumed, self.earlier_tokens, "max_tokens")
 
     def as_chat(self, body: Json) -> Json:
         turns = [turn for message in body["messages"] for turn in _turns(message)]
@@ -88,7 +90,7 @@ class MessagesContinuation(Continuation):
                 yield event | {"index": self._indexes[index]}
         elif event.get("type") == "message_delta":
             yield from self._stop_open_blocks()
-            self._move_tokens(section(event, "usage"), "input_tokens", "output_tokens")
+            move_tokens(section(event, "usage"), self.earlier_tokens, "output_tokens", "input_tokens")
             yield event
         elif not (self._has_begun and event.get("type") == "message_start"):
             yield event

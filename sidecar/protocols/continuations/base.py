@@ -1,25 +1,22 @@
 """What every API's continuation does: follow an answer, ask for its rest, and mend that onto it.
 
-It sees every frame that the client is given. It packs the first attempt's away, and decodes them only when
-asked or when thousands have piled up, so a stream that is never paused costs almost nothing.
+It sees every frame that the client is given, and decodes the first attempt's only when asked about them.
 """
 
 import re
-import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 from sidecar.protocols.continuations.assembly import Assembly
+from sidecar.protocols.continuations.backlog import Backlog
 from sidecar.protocols.continuations.events import EventFormat, Lines
 from sidecar.protocols.continuations.words import OpenThinking, Repeat, Words, overlap
-from sidecar.protocols.reading import Json, positive_count
+from sidecar.protocols.reading import Json
 from sidecar.protocols.unpausable import Unpausable
 
 CHAT_PATH = "/v1/chat/completions"
-_PACK_BYTES, _MAX_PACKS = 2**15, 16  # decoding them all holds the loop for some 10 ms
 _MAX_KEPT_CHARS = 2**19  # a server that shifts its context can go on for ever
-_FIRST_FRAMES_BYTES = 2**15
 _THINKING = re.compile(rb'"(?:thinking|reasoning|reasoning_content)": ?"[^"]|"type": ?"reasoning"')
 
 
@@ -54,8 +51,7 @@ class Continuation(ABC):
         self._repeat = Repeat()
         self._open_thinking: OpenThinking | None = None
         self._reads_generate = False
-        self._packs: list[bytes] = []  # undecoded too, and a twentieth of the size
-        self._undecoded = bytearray()
+        self._backlog = Backlog()
 
     # Requests
 
@@ -85,16 +81,12 @@ class Continuation(ABC):
 
     def delivered(self, frames: bytes) -> None:
         """For the first attempt. `mend` follows the later ones."""
-        if not self.final:
-            self._undecoded += frames
-            if len(self._undecoded) > _PACK_BYTES:
-                self._pack()
+        if not self.final and (oldest := self._backlog.add(frames)):
+            self._take_in(oldest)
 
     def catch_up(self) -> None:
         """Brings the public fields up to date."""
-        frames = b"".join([*map(zlib.decompress, self._packs), self._undecoded])
-        self._packs, self._undecoded = [], bytearray()
-        self._take_in(frames)
+        self._take_in(self._backlog.drain())
 
     @property
     def tokens(self) -> int:
@@ -103,8 +95,7 @@ class Continuation(ABC):
 
     def thinks(self) -> bool:
         """Whether the answer began with thinking, without decoding it."""
-        first = zlib.decompress(self._packs[0]) if self._packs else self._undecoded
-        return bool(self.words.thinking or _THINKING.search(first, 0, _FIRST_FRAMES_BYTES))
+        return bool(self.words.thinking or _THINKING.search(self._backlog.oldest()))
 
     def split_at_call(self, frames: bytes) -> tuple[bytes, bytes]:
         """The frames before the first tool call, and the rest."""
@@ -192,12 +183,6 @@ class Continuation(ABC):
             words = Words(piece.thinking + split.thinking, split.text)
         return Words(self._repeat.drop(words.thinking), self._repeat.drop(words.text))
 
-    def _pack(self) -> None:
-        self._packs.append(zlib.compress(self._undecoded, 1))
-        self._undecoded = bytearray()
-        if len(self._packs) > _MAX_PACKS:
-            self._take_in(zlib.decompress(self._packs.pop(0)))
-
     def _take_in(self, frames: bytes) -> None:
         for frame in self.format.split(frames):
             self._take(self.format.decode(frame))
@@ -228,54 +213,3 @@ class Continuation(ABC):
         if piece.thinking and self.words.text.strip():  # a turn has one place for thinking, before its text
             return Unpausable.THINKING
         return Unpausable.CONTEXT if sum(map(len, self.words)) > _MAX_KEPT_CHARS else None
-
-    def _lowered(self, values: Json, *fields: str) -> Json:
-        """Never to zero, which means no limit to Ollama."""
-        limits = {field: limit for field in fields if (limit := positive_count(values.get(field)))}
-        return values | {field: max(limit - self.earlier_tokens, 1) for field, limit in limits.items()}
-
-    def _move_tokens(self, counts: Json, prompt_field: str, output_field: str) -> None:
-        """The last attempt counts the words already sent as prompt. Counts of zero are placeholders."""
-        prompt_tokens, output_tokens = counts.get(prompt_field), counts.get(output_field)
-        if isinstance(output_tokens, int) and (prompt_tokens or output_tokens):
-            counts[output_field] += self.earlier_tokens
-            if isinstance(prompt_tokens, int):
-                counts[prompt_field] = max(prompt_tokens - self.earlier_tokens, 0)
-
-    def _mend_usage(self, usage: Json, prompt_field: str, output_field: str) -> None:
-        """For OpenAI's APIs, which say how much of the prompt was cached."""
-        self._move_tokens(usage, prompt_field, output_field)
-        details, prompt_tokens = usage.get(f"{prompt_field}_details"), usage.get(prompt_field)
-        cached_tokens = details.get("cached_tokens") if isinstance(details, dict) else None
-        if details and isinstance(cached_tokens, int) and isinstance(prompt_tokens, int):
-            details["cached_tokens"] = min(cached_tokens, prompt_tokens)
-
-    def _mend_timings(self, timings: Json) -> None:
-        """llama.cpp's own counts, which split the prompt into cached and evaluated tokens."""
-        keys = ("cache_n", "prompt_n", "predicted_n", "predicted_ms")
-        if all(isinstance(timings.get(key), int | float) for key in keys):
-            prompt_tokens = max(timings["cache_n"] + timings["prompt_n"] - self.earlier_tokens, 0)
-            timings["cache_n"] = min(timings["cache_n"], prompt_tokens)
-            timings["prompt_n"] = prompt_tokens - timings["cache_n"]
-            timings["predicted_n"] += self.earlier_tokens
-            timings["predicted_ms"] += self.earlier_decode_s * 1000
-
-
-def takes_a_turn(body: Json) -> bool:
-    """Whether its `messages` can be given an unfinished turn."""
-    messages = body.get("messages")
-    if not (isinstance(messages, list) and messages and all(isinstance(each, dict) for each in messages)):
-        return False
-    last = messages[-1]
-    is_plain = isinstance(last.get("content"), str) and last.keys() == {"role", "content"}
-    return last.get("role") != "assistant" or is_plain
-
-
-def with_turn(body: Json, words: Words, thinking_field: str) -> Json:
-    messages = list(body["messages"])
-    # Engines refuse, or mangle, two assistant turns in a row.
-    opening = messages.pop()["content"] if messages[-1].get("role") == "assistant" else ""
-    turn = {"role": "assistant", "content": opening + words.text}
-    return body | {
-        "messages": [*messages, turn | ({thinking_field: words.thinking} if words.thinking else {})]
-    }

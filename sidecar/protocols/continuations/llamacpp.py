@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from sidecar.protocols.continuations.assembly import Assembly, Joined
 from sidecar.protocols.continuations.base import Continuation, Piece
+from sidecar.protocols.continuations.counts import mend_timings, move_tokens, with_lower_limits
 from sidecar.protocols.continuations.events import Sse, text_of
 from sidecar.protocols.continuations.words import Words
 from sidecar.protocols.reading import Json, positive_count, section
@@ -22,7 +23,8 @@ class LlamaCppContinuation(Continuation):
 
     def resumed(self, body: Json, words: Words) -> Json:
         self._resumed_with = words.text
-        return self._lowered(body, *_LIMIT_FIELDS) | {"prompt": body["prompt"] + words.text}
+        limited = with_lower_limits(body, self.earlier_tokens, *_LIMIT_FIELDS)
+        return limited | {"prompt": body["prompt"] + words.text}
 
     def assembly(self) -> Assembly:
         return _Assembly()
@@ -38,8 +40,8 @@ class LlamaCppContinuation(Continuation):
         self._latest = event
 
     def _mend(self, event: Json, words: Words) -> Iterator[Json]:
-        self._move_tokens(event, "tokens_evaluated", "tokens_predicted")
-        self._mend_timings(section(event, "timings"))
+        move_tokens(event, self.earlier_tokens, "tokens_predicted", "tokens_evaluated")
+        mend_timings(section(event, "timings"), self.earlier_tokens, self.earlier_decode_s)
         if event.get("content"):
             event["content"] = words.text
         if prompt := text_of(event, "prompt"):

@@ -4,8 +4,10 @@ from abc import abstractmethod
 from collections.abc import Iterator
 
 from sidecar.protocols.continuations.assembly import Assembly, Joined
-from sidecar.protocols.continuations.base import Continuation, Piece, takes_a_turn, with_turn
+from sidecar.protocols.continuations.base import Continuation, Piece
+from sidecar.protocols.continuations.counts import move_tokens, with_lower_limits
 from sidecar.protocols.continuations.events import Lines, objects_in, text_of
+from sidecar.protocols.continuations.turns import takes_a_turn, with_turn
 from sidecar.protocols.continuations.words import Words
 from sidecar.protocols.reading import Json, section
 
@@ -18,7 +20,7 @@ class _Native(Continuation):
     _latest: Json
 
     def resumed(self, body: Json, words: Words) -> Json:
-        options = self._lowered(section(body, "options"), "num_predict")
+        options = with_lower_limits(section(body, "options"), self.earlier_tokens, "num_predict")
         return self._with(body, words) | {"options": options}
 
     def without_thinking(self, body: Json) -> Json:
@@ -40,7 +42,7 @@ class _Native(Continuation):
         self._latest = event
 
     def _mend(self, event: Json, words: Words) -> Iterator[Json]:
-        self._move_tokens(event, "prompt_eval_count", "eval_count")
+        move_tokens(event, self.earlier_tokens, "eval_count", "prompt_eval_count")
         for field in ("eval_duration", "total_duration"):
             if isinstance(event.get(field), int):
                 event[field] += round(self.earlier_decode_s * 1e9)

@@ -6,8 +6,10 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from sidecar.protocols.continuations.assembly import Assembly, Joined
-from sidecar.protocols.continuations.base import Continuation, Piece, takes_a_turn, with_turn
+from sidecar.protocols.continuations.base import Continuation, Piece
+from sidecar.protocols.continuations.counts import mend_timings, mend_usage, with_lower_limits
 from sidecar.protocols.continuations.events import Sse, objects_in, text_of
+from sidecar.protocols.continuations.turns import takes_a_turn, with_turn
 from sidecar.protocols.continuations.words import Words
 from sidecar.protocols.reading import Json, positive_count, section
 
@@ -28,7 +30,7 @@ class _Choices(Continuation):
 
     def resumed(self, body: Json, words: Words) -> Json:
         self._wants_usage = section(body, "stream_options").get("include_usage") is True
-        return self._lowered(self._with(body, words), *_LIMIT_FIELDS)
+        return with_lower_limits(self._with(body, words), self.earlier_tokens, *_LIMIT_FIELDS)
 
     def streamed(self, body: Json) -> Json:
         return super().streamed(body) | {"stream_options": {"include_usage": True}}
@@ -43,8 +45,10 @@ class _Choices(Continuation):
 
     def _mend(self, event: Json, words: Words) -> Iterator[Json]:
         event.update({key: value for key, value in self._envelope.items() if key in event})
-        self._mend_usage(usage := section(event, "usage"), "prompt_tokens", "completion_tokens")
-        self._mend_timings(section(event, "timings"))
+        mend_usage(
+            usage := section(event, "usage"), self.earlier_tokens, "completion_tokens", "prompt_tokens"
+        )
+        mend_timings(section(event, "timings"), self.earlier_tokens, self.earlier_decode_s)
         self._put(first_choice(event), words)
         if usage or not (self._envelope and only_names_role(event)):
             yield event

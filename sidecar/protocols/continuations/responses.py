@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from sidecar.protocols.continuations.assembly import Assembly, reports_an_error
 from sidecar.protocols.continuations.base import Continuation, Piece
 from sidecar.protocols.continuations.chat_form import assistant_turn, chat_form, text_in, tool_call
+from sidecar.protocols.continuations.counts import mend_timings, mend_usage, with_lower_limits
 from sidecar.protocols.continuations.events import NamedSse, objects_in, text_of
 from sidecar.protocols.continuations.words import Words
 from sidecar.protocols.reading import Json, section
@@ -63,7 +64,7 @@ class ResponsesContinuation(Continuation):
         if words.text:
             content = [{"type": "output_text", "text": words.text}]
             items.append({"type": "message", "role": "assistant", "content": content})
-        return self._lowered(body, "max_output_tokens") | {"input": items}
+        return with_lower_limits(body, self.earlier_tokens, "max_output_tokens") | {"input": items}
 
     def as_chat(self, body: Json) -> Json:
         tools = [each for tool in objects_in(body, "tools") for each in objects_in(tool, "tools") or [tool]]
@@ -128,7 +129,7 @@ class ResponsesContinuation(Continuation):
             yield event | {"output_index": self._indexes.get(index, len(self._items) - 1)}
         elif piece.ends or piece.fails:
             yield from self._finish_open_items() if piece.ends else ()
-            self._mend_timings(section(event, "timings"))
+            mend_timings(section(event, "timings"), self.earlier_tokens, self.earlier_decode_s)
             self._mend_response(section(event, "response"))
             yield event
         elif kind in _OPENINGS and not self._items and (not self._first or self._is_first(event)):
@@ -140,7 +141,7 @@ class ResponsesContinuation(Continuation):
     def _mend_response(self, response: Json) -> None:
         response |= {key: self._first[key] for key in _FIRST_ATTEMPTS_FIELDS if key in self._first}
         response["output"] = [item.fields for item in self._items]
-        self._mend_usage(section(response, "usage"), "input_tokens", "output_tokens")
+        mend_usage(section(response, "usage"), self.earlier_tokens, "output_tokens", "input_tokens")
 
     def _open(self, item_type: object) -> _Item | None:
         unfinished = (item for item in self._items if not item.is_done)
