@@ -63,3 +63,10 @@ def test_the_limit_rises_although_every_reading_catches_a_request_between_two_st
     for reading in range(40):
         limit.read(limit.limit - 1, 1, sent=limit.limit, ended=4, now_s=reading / 4)
     assert limit.limit >= 256
+
+
+def test_gauges_that_stand_still_through_a_long_first_step_are_no_sign_of_room():
+    limit = ConcurrencyLimit(256, seats=2)
+    for reading, running in enumerate((0, 0, 0, 1, 1, 1)):
+        limit.read(running, 0, sent=limit.limit, ended=0, now_s=reading / 4)
+    assert limit.limit == 3
