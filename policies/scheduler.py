@@ -19,6 +19,7 @@ from policies.estimates.cost_model import CostModels, Served
 from policies.job import Interruption, Job, Phase, Reason, SplitReason, Wait, WaitReason
 from policies.offer import Offer
 from policies.ordering import Policy
+from policies.preemption.overbooking import Overbooking
 from policies.preemption.pauses import Pauses
 from policies.preemption.victims import Waiter
 from policies.queueing.queues import Queues
@@ -40,6 +41,7 @@ class Scheduler:
         self.running_count = 0
         self._starts = itertools.count(1)
         self.pauses = Pauses(self.pool, self.costs)
+        self._overbooking = Overbooking(self.pool)
         self._arrivals = itertools.count()
         self._look_at_s = math.inf  # when a waiting job may start, though no event has come
 
@@ -229,7 +231,11 @@ class Scheduler:
     def _pick(self, offer: Offer, now_s: float) -> Pick | Wait:
         if self.pauses.paused and (resumed := self.pauses.next_on_free_slot(self.queues.first, now_s)):
             return self._with_split_decided(*resumed, offer, now_s)
-        return self._picker.pick(offer, now_s) if self._model_queues else Wait(math.inf)
+        result = self._picker.pick(offer, now_s) if self._model_queues else Wait(math.inf)
+        may_overbook = isinstance(result, Wait) and self.preempts and self.pool.has_preempting_engine
+        if may_overbook and (booked := self._overbooking.book(self.queues.firsts().values(), self.policy)):
+            return Pick(*booked)
+        return result
 
     def _with_split_decided(self, job: Job, endpoint: Endpoint, offer: Offer, now_s: float) -> Pick:
         """For a slot that a pause has freed. It is too dear to leave idle while the prefill pool is busy."""
@@ -294,6 +300,7 @@ class Scheduler:
             used_s = cost.cost_s(uncached_tokens, self._charged_output(job, served, now_s))
         job.state.backend, job.state.served_s = None, job.state.served_s + elapsed_s
         self.pauses.attempt_ended(job)
+        self._overbooking.attempt_ended(job)
         self._allocator.release(job, used_s)
         self.queues.ended(job, endpoint, used_s)
 

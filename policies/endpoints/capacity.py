@@ -47,6 +47,7 @@ class Capacity:
     reserves_limit: bool = False  # it refuses a request whose prompt and token limit exceed the context
     role: Role = Role.BOTH
     transfers_kv: bool = False  # its engine can hand a prompt's KV cache over, or take one
+    preempts_by_class: bool = False  # when full, it sets a lower class's answer aside for a new request
     healthy: bool = True
     sleep: Sleep = Sleep.AWAKE
     draining: bool = False  # it finishes what it has, and gets only what can run nowhere else

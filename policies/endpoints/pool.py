@@ -17,7 +17,7 @@ class Pool:
         self.version = 0  # changes whenever `serving` may
         self._serving: Recent[str, list[Endpoint]] = Recent()  # by model, in this version
         self._offers: object = None
-        self.has_prefill_pool = False
+        self.has_prefill_pool = self.has_preempting_engine = False
         self.contexts_differ = self.uses_prefixes = False
         self._divisor = 1
         self._divisors: Mapping[str, int] = {}
@@ -46,6 +46,7 @@ class Pool:
         self._offers = offers
         self._open = [each for each in self.endpoints.values() if not each.capacity.draining]
         self.has_prefill_pool = any(each.capacity.role is Role.PREFILL for each in self.endpoints.values())
+        self.has_preempting_engine = any(each.capacity.preempts_by_class for each in self.endpoints.values())
         self.uses_prefixes = len(self.endpoints) > 1 or any(each.batch for each in self.endpoints.values())
         contexts = [each.capacity.context_tokens for each in self.endpoints.values()]
         self.contexts_differ = any(each != contexts[0] for each in contexts)

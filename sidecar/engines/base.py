@@ -19,6 +19,7 @@ from sidecar.protocols.unpausable import Unpausable
 
 # Nothing says how many requests such a server batches. Too few would starve it, so this is vLLM's default.
 UNKNOWN_SLOTS = 256
+MIN_CLASS_GAP = 91  # between two classes' priorities, on an engine that `preempts_by_priority`
 _VERDICT_S = 300.0
 _POST_TIMEOUT_S = 300.0  # Ollama may first have to load the model
 JSON_TYPE = b"application/json; charset=utf-8"
@@ -31,6 +32,11 @@ class Call(NamedTuple):
     path: str
     body: Json
 
+    def as_completion(self, prompt: str) -> "Call":
+        """For the same model, with a prompt that already has its special tokens."""
+        model = {"model": self.body["model"]} if "model" in self.body else {}
+        return Call("/v1/completions", model | {"prompt": prompt, "add_special_tokens": False})
+
 
 class ResumeMethod(Enum):
     """How an engine is given the answer so far."""
@@ -39,10 +45,11 @@ class ResumeMethod(Enum):
     TAGGED = auto()  # likewise, but with the thinking written into the text, between the model's own tags
     TAGGED_UNTHINKING = auto()  # and with thinking turned off, so that the engine adds no tags
     GENERATE = auto()  # after the rendered prompt, through `generate_call`
+    TOKEN_IDS = auto()  # as a prefill, but `with_token_ids` of the whole prompt, which bypass the template
 
     @property
     def writes_tags(self) -> bool:
-        return self is not ResumeMethod.PREFILL
+        return self not in (ResumeMethod.PREFILL, ResumeMethod.TOKEN_IDS)
 
     @property
     def stops_thinking(self) -> bool:
@@ -73,6 +80,7 @@ class Engine:
     resumes_thinking = False  # even from the middle of a thinking block
     streams_all_of_a_reply = False  # so that `unstreamed_reply` can be made of a stream
     withholds_calls = False  # its stream is silent while the model writes a tool call
+    takes_a_bracket_for_a_call = False  # some of its tool parsers do, if an attempt begins with one
     counts_without_a_slot = False
     transfers_kv = False  # it can hand a prompt's KV cache over, and take one
     reserves_limit = False  # it refuses a request whose prompt and token limit exceed its context
@@ -213,6 +221,10 @@ class Engine:
     def remember_template(self, model: Hashable, unpausable: Unpausable | None) -> None:
         self._templates[model] = unpausable, time.monotonic()
 
+    def why_not_resumed(self, path: str, settings: Json) -> Unpausable | None:
+        """What it would do differently after a cut. `settings` is the request without its prompt."""
+        return None if path in self.resumed_paths else Unpausable.API
+
     def can_resume_from(self, source: "Engine", path: str) -> bool:
         """Whether it can carry on an answer that `source` began. Ollama's routes do not mix."""
         return path in self.resumed_paths and (self.kind == source.kind or not path.startswith("/api/"))
@@ -232,13 +244,21 @@ class Engine:
         """For `ResumeMethod.GENERATE`: this prompt as it is, with the settings of the original."""
         raise NotImplementedError
 
+    async def reads_token_ids(self, original: Call, prompt: str) -> bool:
+        """Whether it would heed `with_token_ids`, and the ids of this rendered prompt are the original's."""
+        return False
+
+    async def with_token_ids(self, call: Call, prompt: str) -> Call | None:
+        """For `ResumeMethod.TOKEN_IDS`. None if the server will not tokenise it."""
+        raise NotImplementedError
+
     def unstreamed_reply(self, path: str, assembled: Json) -> tuple[bytes, Json]:
         """The content type and the body, with whatever its streams say otherwise put right."""
         return JSON_TYPE, assembled
 
-    def continuation(self, body: Json) -> Json:
+    def continuation(self, call: Call, earlier_tokens: int) -> Json:
         """A request that ends with the answer so far, with whatever makes this engine carry that on."""
-        return body
+        return call.body
 
     async def render(self, path: str, body: Json) -> str | None:
         """The prompt that a request would give the model; None if the server will not say."""
@@ -255,10 +275,14 @@ class Engine:
         return object_in(await self.http.get(path))
 
     async def post(self, path: str, body: Json) -> Json:
-        headers = {"Content-Type": "application/json"}
+        return _json_of(await self.ask(path, body))
+
+    async def ask(self, path: str, body: Json) -> httpx.Response:
+        """As `post`, for a caller that wants to read a refusal."""
         if not (content := as_json(body)):
-            return {}
-        return _json_of(await self.http.post(path, content=content, headers=headers, timeout=_POST_TIMEOUT_S))
+            return httpx.Response(httpx.codes.BAD_REQUEST)
+        headers = {"Content-Type": "application/json"}
+        return await self.http.post(path, content=content, headers=headers, timeout=_POST_TIMEOUT_S)
 
 
 def object_in(response: httpx.Response) -> Json:

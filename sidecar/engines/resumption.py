@@ -24,7 +24,11 @@ _TAG = r"(?:<[^<>\s]{1,32}>|\[[^\[\]\s]{1,32}\])"
 _HARMONY = r"(?:<\|end\|><\|start\|>assistant)?<\|channel\|>(?:analysis|final)<\|message\|>"
 _MARKUP = re.compile(rf"\s*(?:{_TAG}|{_HARMONY})?\s*")
 _ENDS_IN_A_TAG = re.compile(rf"{_TAG}\s*\Z")
-_SAMPLE_FIELDS = ("model", "options", "keep_alive", "think", "reasoning", "reasoning_effort")
+_THINK = "<think>"
+_SAMPLE_FIELDS = (
+    *("model", "options", "keep_alive"),
+    *("think", "reasoning", "reasoning_effort", "chat_template_kwargs"),
+)
 _SAMPLE_QUESTION, _SAMPLE_WORDS = "Hello", Words("Pondering", "Replying")
 
 
@@ -67,19 +71,24 @@ class Resumption:
             body = continuation.without_thinking(body)
         if self.method.writes_tags and words.thinking:
             words = Words(text=self.tags.opened_by_prompt + self.tags.around(words))
-        return Call(path, self.engine.continuation(continuation.resumed(body, words)))
+        resumed = Call(path, continuation.resumed(body, words))
+        return Call(path, self.engine.continuation(resumed, continuation.earlier_tokens))
 
-    def begin(self, words: Words) -> Call:
-        """For the attempt itself. The continuation is told what will come of it."""
+    async def begin(self, words: Words) -> Call | None:
+        """For the attempt itself. The continuation is told what will come of it. Raises httpx.HTTPError."""
         thinks_as_text = self.method.writes_tags and words.thinking and not words.text
         self.continuation.expect(
             closing_tag=self.tags.closing.strip() if thinks_as_text else "",
             generate=self.method is ResumeMethod.GENERATE,
         )
+        if self.method is ResumeMethod.TOKEN_IDS:
+            return await self.engine.with_token_ids(self.call(words), self.prompt + self.tags.around(words))
         return self.call(words)
 
     def renderable(self, words: Words | None = None) -> Call:
         """With these words, or else the original, in a form that the engine will render and count."""
+        if words and self.method is ResumeMethod.TOKEN_IDS:
+            return self.original.as_completion(self.prompt + self.tags.around(words))
         call = self.original if words is None else self.call(words)
         chat = self.continuation.as_chat(call.body) if call.path == self.original.path else None
         return Call(self.continuation.chat_path, chat) if chat else call
@@ -105,6 +114,11 @@ async def find_resumption(
     failure = Unpausable.THINKING if words.thinking else Unpausable.TEMPLATE if methods else Unpausable.API
     for method in methods:
         resumption = replace(plain, method=method)
+        if method is ResumeMethod.TOKEN_IDS:
+            tags = await _tags_for_token_ids(plain, words)
+            if tags is None or not await engine.reads_token_ids(original, prompt):
+                continue
+            resumption = replace(resumption, tags=tags)
         if (unpausable := await _disproof(resumption, words)) is None:
             return resumption
         if unpausable is Unpausable.CONTEXT:
@@ -117,7 +131,7 @@ async def _disproof(resumption: Resumption, words: Words) -> Unpausable | None:
     call = resumption.renderable(padded)
     if (rendered := await engine.render(*call)) is None:
         return Unpausable.TEMPLATE
-    if resumption.method.writes_tags:
+    if resumption.method is not ResumeMethod.PREFILL:
         is_open = rendered == prompt + resumption.tags.around(padded)
     else:
         is_open = continues(prompt, rendered, *padded)
@@ -129,6 +143,22 @@ async def _disproof(resumption: Resumption, words: Words) -> Unpausable | None:
         if briefly and briefly.startswith(prompt):
             return Unpausable.CONTEXT
     return Unpausable.TEMPLATE
+
+
+async def _tags_for_token_ids(resumption: Resumption, words: Words) -> ThinkingTags | None:
+    """None unless the engine's parser, which takes its state from the prompt, would find its place."""
+    (path, body), prompt = resumption.original, resumption.prompt
+    if not words.thinking:
+        if words.text.lstrip().startswith(_THINK):  # nothing parses it
+            return ThinkingTags()
+        # The model may have closed an empty thinking block, which leaves no trace in its stream.
+        finished = await resumption.engine.render(path, resumption.continuation.resumed(body, words))
+        return ThinkingTags() if finished and finished.startswith(prompt + words.text) else None
+    tags = await _thinking_tags(resumption)
+    if prompt.rstrip().endswith(_THINK):  # many such templates drop the thinking from a finished turn
+        return tags or ThinkingTags(closing="\n</think>\n\n")
+    # Of the parsers for other tags, some must see the model open its thinking.
+    return tags if tags and tags.opening.strip() == _THINK else None
 
 
 async def _thinking_tags(resumption: Resumption) -> ThinkingTags | None:
@@ -155,7 +185,7 @@ def continues(original: str, resumed: str, thinking: str, text: str) -> bool:
     if not thinking:
         return resumed == original + text
     text = text.lstrip()  # a template has whitespace of its own after the thinking
-    if not resumed.startswith(original) or not resumed.endswith(text or thinking.strip()):
+    if not (thinking.strip() and resumed.startswith(original) and resumed.endswith(text or thinking.strip())):
         return False
     added = resumed[len(original) : len(resumed) - len(text)]
     opening, found, closing = added.partition(thinking.strip())

@@ -1,10 +1,12 @@
-"""SGLang. Its answers are never paused, since resuming has not been tried on a real one."""
+"""SGLang. We never pause its answers, since it can set one aside itself, and lose nothing of it."""
 
 import asyncio
 import contextlib
+import dataclasses
 
+from policies.endpoints.capacity import Capacity
 from policies.queue_key import DEFAULT_QUEUE, QueueKey
-from sidecar.engines.base import Unhealthy
+from sidecar.engines.base import MIN_CLASS_GAP, Unhealthy
 from sidecar.engines.metered import MeteredEngine, MetricNames, by_batch
 from sidecar.engines.metrics_parser import MetricsParser, total_of
 from sidecar.protocols import Json, Work
@@ -31,6 +33,8 @@ class SGLang(MeteredEngine):
     metrics_advice = "Start SGLang with --enable-metrics."
     priority_flag = "--enable-priority-scheduling"
 
+    _preempts_by_class = False
+
     async def refresh(self) -> None:
         await super().refresh()  # not /health, which makes it generate a token
         if not self.version:
@@ -38,6 +42,9 @@ class SGLang(MeteredEngine):
             with contextlib.suppress(TimeoutError, Unhealthy):
                 async with asyncio.timeout(_SETUP_TIMEOUT_S):
                     self._read_setup(await self.get("/server_info") or await self.get("/get_server_info"))
+
+    def capacity(self) -> Capacity:
+        return dataclasses.replace(super().capacity(), preempts_by_class=self._preempts_by_class)
 
     def takes_cache_salt(self, path: str) -> bool:
         """Some of its other routes refuse a field that they do not know."""
@@ -71,6 +78,11 @@ class SGLang(MeteredEngine):
             self.max_adapters = positive_count(setup.get("max_loras_per_batch"))
         if rank_tokens := positive_count(setup.get("max_total_num_tokens")):
             self.kv_tokens = self.kv_tokens or rank_tokens * (positive_count(setup.get("dp_size")) or 1)
+        threshold = setup.get("priority_scheduling_preemption_threshold")
+        preempts = bool(setup.get("enable_priority_scheduling")) and not setup.get(
+            "disable_priority_preemption"
+        )
+        self._preempts_by_class = preempts and isinstance(threshold, int) and threshold < MIN_CLASS_GAP
         if setup.get("enable_priority_scheduling"):
             is_reversed = setup.get("schedule_low_priority_values_first")
             self.priority_order = "lower-first" if is_reversed else "higher-first"

@@ -6,33 +6,21 @@ import contextlib
 import httpx
 
 from policies.endpoints.capacity import Sleep
-from sidecar.engines.base import Engine
+from sidecar.engines import vllm_resuming
+from sidecar.engines.base import Call, Engine, ResumeMethod
 from sidecar.engines.metered import MeteredEngine, MetricNames
 from sidecar.engines.metrics_parser import MetricsParser, total_of
 from sidecar.protocols import Json
-from sidecar.protocols.continuations.base import CHAT_PATH
+from sidecar.protocols.continuations.base import CHAT_PATH, Continuation
+from sidecar.protocols.continuations.words import Words
 from sidecar.protocols.reading import json_object, positive_count, section
+from sidecar.protocols.splitting import TRANSFER_FIELD
+from sidecar.protocols.unpausable import Unpausable
 
-# What shapes a chat prompt. /tokenize knows nothing of sampling.
-_PROMPT_FIELDS = (
-    "model",
-    "messages",
-    "tools",
-    "add_generation_prompt",
-    "continue_final_message",
-    "add_special_tokens",
-    "chat_template",
-)
-# A grammar or a beam search would start again, and truncation would drop more of a longer prompt.
-_UNRESUMABLE_FIELDS = (
-    "structured_outputs",
-    "guided_json",
-    "guided_regex",
-    "guided_choice",
-    "guided_grammar",
-    "use_beam_search",
-    "truncate_prompt_tokens",
-)
+_IDS_FIELD = "prompt_token_ids"
+# Refused either way, before it is queued: for its ids if they are read, and otherwise for its limits.
+_IDS_PROBE = {TRANSFER_FIELD: {_IDS_FIELD: [-1]}, "min_tokens": 2, "max_completion_tokens": 1}
+_HARMONY_PROMPT_END = "<|start|>assistant"  # gpt-oss, whose parser always expects a message's header next
 _CACHES = MetricsParser("vllm", ["cache_config_info"])
 _ADAPTERS = MetricsParser("vllm", ["lora_requests_info"])
 _SLEEP = MetricsParser("vllm", ["engine_sleep_state"])
@@ -43,8 +31,8 @@ class Vllm(MeteredEngine):
     kind = "vllm"
     newest_checked = "0.36.0"
     loads_adapters = True
-    resumed_paths = (CHAT_PATH,)
-    counts_without_a_slot = transfers_kv = True
+    resumed_paths = (CHAT_PATH, vllm_resuming.COMPLETIONS_PATH)
+    resumes_thinking = takes_a_bracket_for_a_call = counts_without_a_slot = transfers_kv = True
     priority_header = b"x-vllm-priority"
     names = MetricNames(
         running=("num_requests_running",),
@@ -54,7 +42,7 @@ class Vllm(MeteredEngine):
     )
     metrics_advice = "Start vLLM without --disable-log-stats."
     priority_flag = "--scheduling-policy priority"
-    template_advice = "Give vLLM another --chat-template."
+    template_advice = "Start vLLM with --enable-prompt-token-ids, or give it another --chat-template."
     context_advice = "Raise --max-model-len."
     wake_advice = "Send it POST /wake_up."
 
@@ -83,16 +71,48 @@ class Vllm(MeteredEngine):
     def takes_cache_salt(self, path: str) -> bool:
         return True
 
-    def continuation(self, body: Json) -> Json:
-        # A min_tokens above the lowered limit is refused, and echo would repeat the answer so far.
-        kept = {key: value for key, value in body.items() if key not in ("min_tokens", "echo")}
-        return kept | {"continue_final_message": True, "add_generation_prompt": False}
+    def why_not_resumed(self, path: str, settings: Json) -> Unpausable | None:
+        return super().why_not_resumed(path, settings) or vllm_resuming.unpausable(path, settings)
+
+    async def resume_methods(
+        self, original: Call, continuation: Continuation, words: Words
+    ) -> list[ResumeMethod]:
+        path, body = original
+        if path != CHAT_PATH:
+            return [ResumeMethod.PREFILL]
+        if body["messages"][-1].get("role") == "assistant":  # the answer joins that turn only if asked to
+            return [ResumeMethod.PREFILL] if body.get("continue_final_message") and words.text else []
+        methods = [ResumeMethod.PREFILL] if words.text else []
+        # A server may be set to leave such tools out of the prompt, which /tokenize never does.
+        is_rendered_alike = not (body.get("tools") and body.get("tool_choice") == "none")
+        return [*methods, ResumeMethod.TOKEN_IDS] if is_rendered_alike else methods
+
+    def continuation(self, call: Call, earlier_tokens: int) -> Json:
+        path, body = call
+        if least := positive_count(body.get("min_tokens")):
+            body = body | {"min_tokens": max(least - earlier_tokens, 0)}
+        is_chat = path == CHAT_PATH
+        return body | {"continue_final_message": True, "add_generation_prompt": False} if is_chat else body
+
+    async def reads_token_ids(self, original: Call, prompt: str) -> bool:
+        """Without --enable-prompt-token-ids or a KV connector, it ignores them and renders the messages."""
+        own_ids, our_ids, response = await asyncio.gather(
+            self._tokenize(*original),
+            self._tokenize(*original.as_completion(prompt)),
+            self.ask(original.path, original.body | _IDS_PROBE),
+        )
+        refused_for = section(json_object(response.content) or {}, "error").get("param")
+        return own_ids is not None and own_ids == our_ids and refused_for == f"{TRANSFER_FIELD}.{_IDS_FIELD}"
+
+    async def with_token_ids(self, call: Call, prompt: str) -> Call | None:
+        ids = await self._tokenize(*call.as_completion(prompt))
+        return Call(call.path, call.body | {TRANSFER_FIELD: {_IDS_FIELD: ids}}) if ids else None
 
     async def render(self, path: str, body: Json) -> str | None:
-        if any(map(body.get, _UNRESUMABLE_FIELDS)) or (tokens := await self._tokenize(body)) is None:
+        if (tokens := await self._tokenize(path, body)) is None:
             return None
         rendered = (await self.post("/detokenize", {"tokens": tokens})).get("prompt")
-        return rendered if isinstance(rendered, str) else None
+        return rendered if isinstance(rendered, str) and not rendered.endswith(_HARMONY_PROMPT_END) else None
 
     async def has_room_for(self, rendered: str, body: Json) -> bool:
         answer = await self.post("/tokenize", {"prompt": rendered, "add_special_tokens": False})
@@ -100,13 +120,10 @@ class Vllm(MeteredEngine):
         return bool(count and limit and count < limit)
 
     async def count_prompt(self, path: str, body: Json) -> int | None:
-        return len(await self._tokenize(body) or ()) or None
+        return len(await self._tokenize(path, body) or ()) or None
 
-    async def _tokenize(self, body: Json) -> list[int] | None:
-        prompt = {field: body[field] for field in _PROMPT_FIELDS if field in body}
-        if variables := _template_variables(body):
-            prompt["chat_template_kwargs"] = variables
-        tokens = (await self.post("/tokenize", prompt)).get("tokens")
+    async def _tokenize(self, path: str, body: Json) -> list[int] | None:
+        tokens = (await self.post("/tokenize", vllm_resuming.tokenize_request(path, body))).get("tokens")
         return tokens if isinstance(tokens, list) else None
 
     async def _says_asleep(self) -> bool:
@@ -127,15 +144,6 @@ class Vllm(MeteredEngine):
         # It keeps a line for every mix of adapters that it has ever run, and each gives the limit.
         for sample in _ADAPTERS.samples(page, most=1).get("lora_requests_info", ()):
             self.max_adapters = _count(sample.labels, "max_lora") or None
-
-
-def _template_variables(body: Json) -> Json:
-    """A chat request hands its template some fields that /tokenize takes only this way."""
-    variables = {field: body[field] for field in ("documents", "reasoning_effort") if body.get(field)}
-    thinks = (
-        {"enable_thinking": body["reasoning_effort"] != "none"} if "reasoning_effort" in variables else {}
-    )
-    return thinks | section(body, "chat_template_kwargs") | variables
 
 
 def _cache_tokens(cache: dict[str, str]) -> int:

@@ -125,6 +125,8 @@ class Backend:
         return dataclasses.replace(
             capacity,
             adaptive=capacity.adaptive and not self.health.is_absent,  # it may come back with another limit
+            preempts_by_class=capacity.preempts_by_class
+            and self.settings.priority == self.engine.priority_order,
             role=self.settings.role,
             healthy=self.problem is None,
             draining=self.draining,

@@ -24,6 +24,7 @@ class Unpausable(StrEnum):
     TOOLS = auto()  # the client has part of a call
     THINKING = auto()
     SEED = auto()
+    SAMPLING = auto()  # the engine's sampler would forget the answer so far
     STOP = auto()
     LOGPROBS = auto()
     IMAGES = auto()

@@ -55,6 +55,8 @@ class Outgoing:
         guarded |= bool(ours)
         plain: bytes | None = None
         if resumed is not None:
+            if TRANSFER_FIELD in resumed:  # token ids, which the resumer put there
+                ours[TRANSFER_FIELD] = resumed[TRANSFER_FIELD]
             plain = orjson.dumps(with_only(ours, resumed) if guarded else resumed)
         elif self._body.from_worker:  # too large to parse here, so its priority goes by header alone
             plain = self._checked(self._body.from_worker) if guarded else None

@@ -7,6 +7,7 @@ from datetime import UTC, datetime
 
 from policies.job import CLASS_RANK, Job
 from policies.view import BackendView, SchedulerView
+from sidecar.engines.base import MIN_CLASS_GAP
 from sidecar.fleet.backend import Backend
 
 # vLLM takes an int32, of which each class has a third. A finer clock would have to wrap around, and then
@@ -16,7 +17,7 @@ _MAX_KEY_S = _CLASS_STEP_S // 2 - 1
 _EPOCH_S = datetime(2045, 1, 1, tzinfo=UTC).timestamp()
 # SGLang stops a running request for a waiting one that is ahead by more than 10.
 _LEVELS = 10
-_CLASS_STEP_LEVELS = 100
+_CLASS_STEP_LEVELS = MIN_CLASS_GAP + _LEVELS - 1
 
 
 def engine_priority(job: Job, backend: Backend, scheduler: SchedulerView) -> int | None:

@@ -17,12 +17,14 @@ from sidecar.protocols import Codec, Json
 from sidecar.protocols.continuations.base import Continuation
 from sidecar.protocols.continuations.words import Words
 from sidecar.protocols.reading import as_json, stop_strings, token_limit
+from sidecar.protocols.splitting import TRANSFER_FIELD
 from sidecar.protocols.unpausable import Unpausable, asks_for_logprobs, unpausable_reasons
 from sidecar.proxy.bodies import Body
 from sidecar.proxy.response import Response
 
 PATIENCE_S = 3.0  # for the check and a place to cut; and again for counting tokens
 MIN_TOKENS_LEFT = 8
+_PROMPT_FIELDS = frozenset({"messages", "input", "prompt", "system", "tools"})
 _OF_THE_MODEL = (Unpausable.TEMPLATE, Unpausable.THINKING)
 
 
@@ -38,6 +40,7 @@ class Resumer:
         self._job, self._response, self._body = job, response, body
         self._path = ""
         self._continuation: Continuation | None = None
+        self._settings: Json = {}  # the rest of a parsed body is too large to keep
         self._token_limit: int | None = None
         self._is_unstreamed = False
         self._resumption: Resumption | None = None  # what the latest check found
@@ -62,12 +65,15 @@ class Resumer:
                 self.unpausable = self.unpausable or Unpausable.NOT_STREAMED
         if continuation and self.unpausable is None:
             self._continuation, continuation.stops = continuation, stop_strings(body)
+            self._settings = {key: body[key] for key in body.keys() - _PROMPT_FIELDS}
             self.has_tools = bool(continuation.call_marker and body.get("tools"))
 
     def begin_on(self, backend: Backend) -> Call | None:
         """For the answer's start. Returns what to send, unless the client's own body will do."""
         self._began_on, engine, response = backend, backend.engine, self._response
         response.continuation = None if self._why_not_on(engine) else self._continuation
+        if response.continuation:
+            response.continuation.cuts_at_punctuation = self.has_tools and engine.takes_a_bracket_for_a_call
         if not self._is_unstreamed:
             return None
         self._job.streams = assembles = bool(response.continuation and as_json(self._request.body))
@@ -105,6 +111,7 @@ class Resumer:
         words = continuation.words.trimmed()
         return (
             engine.can_resume_from(source.engine, self._path)
+            and not engine.why_not_resumed(self._path, self._settings)
             and (bool(words.text) or not words.thinking or engine.resumes_thinking)
             and self.verdict(engine, thinks=bool(words.thinking)) is not Unpausable.TEMPLATE
         )
@@ -162,15 +169,18 @@ class Resumer:
             await self.count_on(backend, continuation)
         resumption, self._resumption = self._resumption, None  # it holds only for words like these
         assert resumption
-        return resumption.begin(words)
+        with contextlib.suppress(httpx.HTTPError):
+            if call := await resumption.begin(words):
+                return call
+        raise CannotResume("would not tokenise this answer")
 
     def _is_worth_assembling(self, body: Json) -> bool:
         is_short = self._token_limit is not None and self._token_limit <= MIN_TOKENS_LEFT
         return not (is_short or asks_for_logprobs(body)) and isinstance(body.get("stream"), bool | None)
 
     def _why_not_on(self, engine: Engine) -> Unpausable | None:
-        if self._path not in engine.resumed_paths:
-            return Unpausable.API
+        if unpausable := engine.why_not_resumed(self._path, self._settings):
+            return unpausable
         if self._is_unstreamed and not engine.streams_all_of_a_reply:
             return Unpausable.NOT_STREAMED
         return Unpausable.TEMPLATE if self.verdict(engine) is Unpausable.TEMPLATE else None
@@ -179,5 +189,6 @@ class Resumer:
     def _request(self) -> Call:
         """Kept from its first use on, so that the request which is resumed is the one that was checked."""
         assert self._continuation
-        body = self._body.parsed()
+        # `Outgoing` takes this field of a `Call` for ours, so the client's must not get into one.
+        body = {key: value for key, value in self._body.parsed().items() if key != TRANSFER_FIELD}
         return Call(self._path, self._continuation.streamed(body) if self._is_unstreamed else body)

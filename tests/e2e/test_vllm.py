@@ -18,6 +18,7 @@ from sidecar.tools.doctor import examine
 from sidecar.tools.doctor.finding import Level
 from testbed.pausing import ESSAY, QUESTION
 from testbed.servers import Headway, Vllm
+from testbed.servers.installation import VLLM_DIR
 from tests.e2e.waiting import eventually
 
 pytestmark = pytest.mark.timeout(600)  # the first waits for the server
@@ -27,10 +28,13 @@ BATCH, INTERACTIVE = {"X-Headway-Class": "batch"}, {"X-Headway-Class": "interact
 
 
 @pytest.fixture(scope="module")
-def vllm(request):
+def vllm(request, tmp_path_factory):
     if not request.config.getoption("--vllm"):
         pytest.skip("needs real vLLM: run `make test-vllm`")
     flags = ["--scheduling-policy", "priority", "--enable-lora", "--max-loras", "2"]
+    flags += ["--tokenizer", str(write_thinking_tokenizer(tmp_path_factory.mktemp("tokenizer")))]
+    flags += ["--reasoning-parser", "qwen3", "--default-chat-template-kwargs", '{"enable_thinking": false}']
+    flags += ["--enable-auto-tool-choice", "--tool-call-parser", "hermes"]
     with Vllm(max_running=CEILING, flags=flags) as server:
         write_adapter(server.folder / "adapter")
         adapter = {"lora_name": "tuned", "lora_path": "adapter"}
@@ -51,6 +55,18 @@ def headway_for(*urls, **options):
             yield headway
         finally:
             print(headway.log)  # pytest shows it if the test fails
+
+
+def write_thinking_tokenizer(folder):
+    """SmolLM2 cannot think. Asked to, this template opens a block, which the model then never closes."""
+    for name in ("tokenizer.json", "tokenizer_config.json"):
+        text = (VLLM_DIR / "smol" / name).read_text()
+        text = text.replace("<repo_name>", "<think>").replace("<reponame>", "</think>")
+        opening = r"{{ '<|im_start|>assistant\n' }}"
+        (folder / name).write_text(
+            text.replace(opening, opening + r"{% if enable_thinking %}{{ '<think>\n' }}{% endif %}")
+        )
+    return folder
 
 
 def write_adapter(folder):
@@ -84,9 +100,11 @@ class Chat:
 
     def __init__(self, http, server, tokens, headers=None, **fields):
         self.chunks, self.first_chunk_s, self.id = [], None, None
-        body = {"model": "smol", "messages": ESSAY, "max_tokens": tokens, "ignore_eos": True}
+        body = {"model": "smol", "max_tokens": tokens, "ignore_eos": True}
+        body |= {} if "prompt" in fields else {"messages": ESSAY}
+        path = "/v1/completions" if "prompt" in fields else "/v1/chat/completions"
         body |= {"stream": True, "stream_options": {"include_usage": True}, **fields}
-        self.task = asyncio.create_task(self._read(http, f"{server.url}/v1/chat/completions", body, headers))
+        self.task = asyncio.create_task(self._read(http, server.url + path, body, headers))
 
     async def _read(self, http, url, body, headers):
         async with http.stream("POST", url, json=body, headers=headers) as response:
@@ -103,7 +121,18 @@ class Chat:
 
     @property
     def text(self):
-        return "".join(choice["delta"].get("content") or "" for choice in self.choices)
+        return "".join(
+            each.get("text") or each.get("delta", {}).get("content") or "" for each in self.choices
+        )
+
+    @property
+    def thinking(self):
+        return "".join(choice.get("delta", {}).get("reasoning") or "" for choice in self.choices)
+
+    @property
+    def fields(self):
+        """All that hold something, in a chunk or in a choice."""
+        return {key for each in (*self.chunks, *self.choices) for key, value in each.items() if value}
 
     async def leave(self):
         self.task.cancel()
@@ -185,27 +214,44 @@ async def test_our_order_becomes_the_engines_and_a_client_cannot_set_it(vllm, ht
     assert urgent.first_chunk_s < pushy.first_chunk_s
 
 
-@pytest.mark.parametrize("fields", [{}, {"model": "tuned", "min_tokens": 60}], ids=["base", "adapter"])
-async def test_a_paused_answer_goes_on_as_one(vllm, http, fields):
+@pytest.fixture(scope="module")
+def one_slot(vllm):
     flags = ["--slots", "1", "--predictor", "testbed.pausing:AlwaysLong"]
-    config = {"classes": {"batch": {"pause_despite": ["greedy"]}}}
     environment = {"PYTHONPATH": str(Path(__file__).parents[2])}
-    unbroken = Chat(http, vllm, 12, temperature=0)
-    await unbroken.task
-    with headway_for(vllm.url, flags=flags, config=config, environment=environment) as headway:
-        essay = Chat(http, headway, 60, BATCH, temperature=0, **fields)
-        await until(lambda: len(essay.chunks) > 12)
-        await Chat(http, headway, 1, INTERACTIVE, messages=QUESTION).task
-        assert not essay.task.done()
-        await essay.task
-        assert headway.record(essay.id)["pauses"] == 1
+    with headway_for(vllm.url, flags=flags, environment=environment) as headway:
+        yield headway
 
-    usage = essay.chunks[-1]["usage"]
-    assert essay.text.count(unbroken.text) == 1  # a new answer would open with the same words
+
+TOOL = {"type": "function", "function": {"name": "search", "parameters": {"type": "object"}}}
+PAUSED = {
+    "base": {},
+    "adapter": {"model": "tuned", "min_tokens": 80},
+    "tools": {"tools": [TOOL]},
+    "thinking": {"chat_template_kwargs": {"enable_thinking": True}},
+    "completion": {"prompt": "The history of the lighthouse begins"},
+}
+
+
+@pytest.mark.parametrize("shape", PAUSED)
+async def test_a_paused_answer_goes_on_as_one(vllm, one_slot, http, shape):
+    fields = PAUSED[shape] | {"temperature": 0}
+    unbroken = Chat(http, vllm, 12, **fields | {"min_tokens": 0})
+    await unbroken.task
+    essay = Chat(http, one_slot, 80, BATCH, **fields)
+    await until(lambda: len(essay.chunks) > 12)
+    await Chat(http, one_slot, 1, INTERACTIVE, messages=QUESTION).task
+    assert not essay.task.done()
+    await essay.task
+    assert one_slot.record(essay.id)["pauses"] == 1
+
+    usage, opening = essay.chunks[-1]["usage"], unbroken.thinking + unbroken.text
+    assert (bool(essay.thinking), bool(essay.text)) == (shape == "thinking", shape != "thinking")
+    assert (essay.thinking + essay.text).count(opening) == 1  # a new answer would open with the same words
+    assert essay.fields == unbroken.fields
     assert len({chunk["id"] for chunk in essay.chunks}) == 1
     assert [choice["finish_reason"] for choice in essay.choices if choice["finish_reason"]] == ["length"]
     assert usage["prompt_tokens"] == unbroken.chunks[-1]["usage"]["prompt_tokens"]
-    assert usage["completion_tokens"] == 60
+    assert usage["completion_tokens"] == 80
 
 
 async def test_a_tenant_reuses_only_its_own_groups_cached_prompts(vllm, http):

@@ -17,6 +17,7 @@ from sidecar.protocols.unpausable import Unpausable
 
 CHAT_PATH = "/v1/chat/completions"
 _MAX_KEPT_CHARS = 2**19  # a server that shifts its context can go on for ever
+_PUNCTUATED = re.compile(r"[\w)`*][.,:;?!\u3002\uff0c]")
 _THINKING = re.compile(rb'"(?:thinking|reasoning|reasoning_content)": ?"[^"]|"type": ?"reasoning"')
 
 
@@ -40,6 +41,7 @@ class Continuation(ABC):
     def __init__(self) -> None:
         self.words = Words()
         self.stops: tuple[str, ...] = ()
+        self.cuts_at_punctuation = False  # its text is cut only where no bracket will come next
         self.frames = 0  # that held text or thinking
         self.final = False  # there will be no more cut points
         self.finished = False  # the client has been told why the answer ended
@@ -52,6 +54,7 @@ class Continuation(ABC):
         self._open_thinking: OpenThinking | None = None
         self._reads_generate = False
         self._backlog = Backlog()
+        self._thinking_is_text: bool | None = False  # None until the attempt's first words show
 
     # Requests
 
@@ -109,7 +112,10 @@ class Continuation(ABC):
     def can_be_cut(self) -> bool:
         """Whether it could go on from its last words. An engine would miss a stop string that spans them."""
         self.catch_up()
-        latest = self.words.trimmed().latest
+        words = self.words.trimmed()
+        if self.cuts_at_punctuation and words.text and not _PUNCTUATED.fullmatch(words.text[-2:]):
+            return False
+        latest = words.latest
         return not (self.final or latest.endswith("\ufffd") or any(overlap(latest, s) for s in self.stops))
 
     def at_cut_point(self) -> bool:
@@ -135,6 +141,7 @@ class Continuation(ABC):
         self._repeat = Repeat(latest[len(latest.rstrip()) :])
         self._open_thinking = OpenThinking(closing_tag) if closing_tag else None
         self._reads_generate = generate
+        self._thinking_is_text = None if self.words.text.strip() else False
 
     def mend(self, frames: bytes) -> bytes:
         """Makes a resumed attempt's whole frames read as the first attempt's, and takes them as delivered."""
@@ -178,7 +185,12 @@ class Continuation(ABC):
 
     def _new_words(self, piece: Piece) -> Words:
         words = Words(piece.thinking, piece.text)
-        if self._open_thinking:
+        if self._thinking_is_text is None and any(words):
+            # Some parsers start in thinking even if the prompt has closed it, and wait for a tag for ever.
+            self._thinking_is_text = bool(words.thinking)
+        if self._thinking_is_text:
+            words = Words(text=piece.thinking + piece.text)
+        elif self._open_thinking:
             split = self._open_thinking.split(piece.text, is_last=piece.ends or piece.calls_tool)
             words = Words(piece.thinking + split.thinking, split.text)
         return Words(self._repeat.drop(words.thinking), self._repeat.drop(words.text))

@@ -9,6 +9,7 @@ from policies.queue_key import QueueKey
 from sidecar.engines.base import Call, Unhealthy
 from sidecar.engines.registry import engine_class, queue_key_among
 from sidecar.engines.resumption import find_resumption
+from sidecar.protocols.continuations.base import CHAT_PATH
 from sidecar.protocols.continuations.openai import ChatContinuation
 from sidecar.protocols.unpausable import Unpausable
 from tests.sidecar.fleet.canned import CAPTURES, captured_vllm, client_for, engine_for, listing, work_for
@@ -168,23 +169,25 @@ def captured_answer_cut_short():
         (tokenising(), {}, None),
         (tokenising(context_tokens=100), {}, Unpausable.CONTEXT),
         (tokenising(heeds_continuation=False), {}, Unpausable.TEMPLATE),
-        (tokenising(), {"structured_outputs": {"regex": "a+"}}, Unpausable.API),
         (tokenising() | {"/tokenize": captured_refusal}, {}, Unpausable.API),
     ],
 )
 async def test_vllm_resumes_only_what_it_is_proved_to(pages, fields, unpausable):
     body = {"messages": [{"role": "user", "content": "Hi"}], **fields}
     continuation = captured_answer_cut_short()
-    found = await find_resumption(await engine_for(pages), Call("", body), continuation, continuation.words)
+    found = await find_resumption(
+        await engine_for(pages), Call(CHAT_PATH, body), continuation, continuation.words
+    )
     assert (found if isinstance(found, Unpausable) else None) is unpausable
 
 
 async def test_what_vllm_is_sent_to_resume():
-    body = {"messages": [{"role": "user", "content": "Hi"}], "min_tokens": 9, "echo": True}
+    body = {"messages": [{"role": "user", "content": "Hi"}], "min_tokens": 9}
     engine = await engine_for(captured_vllm())
     continuation = captured_answer_cut_short()
-    assert engine.continuation(continuation.resumed(body, continuation.words)) == {
+    assert engine.continuation(Call(CHAT_PATH, continuation.resumed(body, continuation.words)), 4) == {
         "messages": [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Once upon a time"}],
+        "min_tokens": 5,
         "add_generation_prompt": False,
         "continue_final_message": True,
     }

@@ -7,7 +7,7 @@ import time
 
 import pytest
 
-from tests.support.proxy import chat
+from tests.support.proxy import chat, eventually
 
 HEADERS = {"X-Vllm-Priority": "-9", "x-override-priority": "9"}
 PLAIN = b'{"model":"m","priority":-9,"seed":123456789012345678901234567890,"kv_transfer_params":{"a":1}}'
@@ -124,3 +124,40 @@ async def test_order_holds_within_int32_over_decades_and_across_replicas(before,
     assert in_order == sorted(set(in_order))
     assert -(2**31) <= in_order[0] < in_order[-1] < 2**31
     assert by_time[1][0] - by_time[0][0] >= 86
+
+
+PREEMPTING = {
+    "version": "1.0.1",
+    "enable_priority_scheduling": True,
+    "priority_scheduling_preemption_threshold": 10,
+}
+
+
+@pytest.mark.parametrize(
+    ("setup", "priority", "passes"),
+    [
+        ({}, "higher-first", True),
+        ({"schedule_low_priority_values_first": True}, "lower-first", True),
+        ({}, "lower-first", False),
+        ({}, "none", False),
+        ({"enable_priority_scheduling": False}, "higher-first", False),
+        ({"disable_priority_preemption": True}, "higher-first", False),
+        ({"priority_scheduling_preemption_threshold": 100}, "higher-first", False),
+    ],
+)
+async def test_an_urgent_request_passes_our_limit_only_if_sglang_would_make_room(
+    before, backend, setup, priority, passes
+):
+    backend.probes["/server_info"] = PREEMPTING | setup
+    proxy = await before(slots=1, kind="sglang", priority=priority)
+    holder = await sent(proxy, backend, chat("9000"), answer=False, headers={"X-Headway-Class": "batch"})
+    urgent = proxy.post(chat("1"), headers={"X-Headway-Class": "interactive"})
+    if not passes:
+        await eventually(lambda: proxy.scheduler.waiting_count)
+        holder.reply()
+    call = await backend.next_call()
+    if passes:
+        lead = (call.json["priority"] - holder.json["priority"]) * (1 if priority == "higher-first" else -1)
+        assert lead > 10 and not holder.hung_up.is_set()
+    call.reply()
+    assert (await urgent).status_code == 200
