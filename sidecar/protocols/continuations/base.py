@@ -48,6 +48,7 @@ class Continuation(ABC):
         self.unpausable: Unpausable | None = None  # why not, unless the answer is simply over
         self.earlier_tokens = 0  # sent before the current attempt
         self.earlier_decode_s = 0.0
+        self._thinking_frames = self._earlier_thinking_frames = 0
         self._frames_at_cut = 0
         self._blank_frames = 0  # at the end, holding only whitespace
         self._repeat = Repeat()
@@ -130,6 +131,7 @@ class Continuation(ABC):
         self.earlier_tokens = max(self.tokens - self._blank_frames, 0)
         self._frames_at_cut = self.frames - self._blank_frames
         self.earlier_decode_s += decode_s
+        self._earlier_thinking_frames = self._thinking_frames
 
     def expect(self, *, closing_tag: str = "", generate: bool = False) -> None:
         """Says how the next attempt will come.
@@ -215,6 +217,7 @@ class Continuation(ABC):
         if added := piece.text + piece.thinking:
             self.words = Words(self.words.thinking + piece.thinking, self.words.text + piece.text)
             self.frames += 1
+            self._thinking_frames += bool(piece.thinking)
             self._blank_frames = self._blank_frames + 1 if added.isspace() else 0
 
     def _unpausable_after(self, piece: Piece | None) -> Unpausable | None:

@@ -48,6 +48,8 @@ class _Choices(Continuation):
         mend_usage(
             usage := section(event, "usage"), self.earlier_tokens, "completion_tokens", "prompt_tokens"
         )
+        if isinstance((details := section(usage, "completion_tokens_details")).get("reasoning_tokens"), int):
+            details["reasoning_tokens"] += min(self._earlier_thinking_frames, self.earlier_tokens)
         mend_timings(section(event, "timings"), self.earlier_tokens, self.earlier_decode_s)
         self._put(first_choice(event), words)
         if usage or not (self._envelope and only_names_role(event)):

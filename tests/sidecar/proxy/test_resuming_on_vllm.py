@@ -48,6 +48,8 @@ class StandIn:
         def send(delta, finish_reason=None):
             choice = {"text": delta.get("content", "")} if call.target == COMPLETIONS else {"delta": delta}
             event = {"id": "a", "choices": [choice | {"finish_reason": finish_reason}]}
+            if finish_reason:
+                event["usage"] = {"completion_tokens_details": {"reasoning_tokens": 1}}
             call.send(f"data: {json.dumps(event)}\n\n".encode())
 
         call.start()
@@ -148,6 +150,11 @@ async def test_token_ids_go_where_the_template_cannot(rig, template, deltas, wri
 async def test_an_answer_that_might_go_on_wrongly_is_not_cut(rig, setup, deltas, fields):
     vars(rig).update(setup)
     await refused(rig, deltas, **fields)
+
+
+async def test_usage_counts_the_thinking_on_both_sides_of_the_cut(rig):
+    events = await paused(rig, THINKING)
+    assert events[-1]["usage"]["completion_tokens_details"] == {"reasoning_tokens": len(THINKING) + 1}
 
 
 async def test_a_clients_own_token_ids_never_reach_the_engine(rig):
