@@ -119,6 +119,8 @@ class _Connection(asyncio.Protocol):
         if not content:
             return self._write(_response(_PAGES.get(target), b"200 OK" if target in _PAGES else b"404 No"))
         body = orjson.loads(content)
+        if target == b"/api/show":  # this parser rules out resuming by /api/generate, which we lack
+            return self._write(_response({"modelfile": "PARSER olmo3"}))
         if body.get("_debug_render_only"):
             first, *rest = body["messages"]
             rendered = f"<user>{first['content']}<assistant>" + "".join(turn["content"] for turn in rest)

@@ -84,6 +84,7 @@ class OllamaChatContinuation(_Native):
         return section(event, "message")
 
     def _from_generate(self, event: Json) -> bytes:
+        event.pop("context", None)
         if "response" in event:
             event["message"] = {"role": "assistant", "content": event.pop("response")}
         return self.format.encode(event)

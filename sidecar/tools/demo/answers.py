@@ -7,11 +7,12 @@ import hashlib
 import math
 import random
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from predictor import Prompt
+from predictor import Prompt, Turn
 
 _TOKEN = re.compile(r"\S{1,12}")  # each word of an answer is one token
+_ROLE_TAG = re.compile("<(system|user|assistant|tool)>")
 _TEMPLATE_TOKENS = 4  # around each turn
 _WORDS = re.findall(
     r"\w+",
@@ -73,6 +74,13 @@ def render(prompt: Prompt) -> str:
     """Its chat template, which leaves a last assistant turn open."""
     rendered = "".join(f"<{role}>{text}" for role, text in prompt.turns)
     return rendered if prompt.turns and prompt.turns[-1].role == "assistant" else f"{rendered}<assistant>"
+
+
+def unrender(prompt: Prompt) -> Prompt:
+    """The turns of a prompt whose one text has been through `render` already."""
+    _, *parts = _ROLE_TAG.split("".join(text for _, text in prompt.turns))
+    turns = list(map(Turn, parts[::2], parts[1::2]))
+    return replace(prompt, turns=turns) if turns else prompt
 
 
 def embedding(text: str) -> list[float]:

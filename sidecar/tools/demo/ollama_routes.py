@@ -71,6 +71,8 @@ class _Routes:
         body = await read_json(request)
         model = self._models[0] if reply_type is LlamaCppCompletion else self._model_of(body)
         prompt = read_prompt(body)
+        if body.get("template"):  # taken for one that passes the prompt on as it is
+            prompt = answers.unrender(prompt)
         if body.get("_debug_render_only"):
             return JSONResponse({"_debug_info": {"rendered_template": answers.render(prompt)}})
         answer = answers.answer(prompt, body.get("output_tokens"))

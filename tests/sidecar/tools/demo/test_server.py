@@ -223,6 +223,23 @@ async def test_an_answer_that_headway_pauses_is_the_one_given_directly(start, ht
     assert (text_in(events), events[-1]["eval_count"]) == (direct["message"]["content"], direct["eval_count"])
 
 
+@pytest.mark.parametrize("path", ["/api/generate", "/api/chat"])
+async def test_so_is_an_unstreamed_one(start, http, path):
+    essay = "9000: write a 200-word essay."
+    turns = {"prompt": essay} if "generate" in path else {"messages": [{"role": "user", "content": essay}]}
+    body = {"model": MODEL, "stream": False} | turns
+    direct = (await http.post(path, json=body)).json()
+    async with SimulatedServer(EngineSpec(decode_tokens_per_s=200)) as server:
+        proxy = await start(server)
+        long = proxy.post(body, path)
+        await eventually(lambda: any(job.progress.tokens for job in proxy.scheduler.running()))
+        await proxy.post({"model": MODEL, "prompt": "1: yes or no?"}, "/api/generate")
+        paused = (await long).json()
+    assert (await proxy.record(1)).pauses == 1
+    for field in ("response", "message", "prompt_eval_count", "eval_count"):
+        assert paused.get(field) == direct.get(field)
+
+
 @pytest.mark.parametrize(("name", "status"), [(MODEL, 200), ("absent", 404), ("", 400)])
 async def test_a_model_is_shown_by_name_as_ollamas_own_command_asks(http, name, status):
     assert (await http.post("/api/show", json={"model": "", "name": name})).status_code == status
