@@ -21,11 +21,12 @@ from sidecar.admin.drained import drained_routes
 from sidecar.admin.guards import Access, BrowserRules
 from sidecar.admin.live import EventStream
 from sidecar.admin.metrics import Metrics, WithoutTenants
+from sidecar.admin.pausable import pausable_view
 from sidecar.admin.policy import policy_routes
 from sidecar.admin.predictor import predictor_routes
 from sidecar.admin.queue import queue_view
 from sidecar.admin.requests import request_routes
-from sidecar.admin.views import History, Snapshot
+from sidecar.admin.views import History, PausableView, Snapshot
 from sidecar.dispatcher import Dispatcher
 from sidecar.fleet.fleet import Fleet
 from sidecar.forecasting.learning.learner import Learner
@@ -126,6 +127,11 @@ def create_app(
     async def benefit() -> BenefitView:
         """Latency as served, beside an estimate of the same traffic first come, first served."""
         return await dashboard.benefit.view()
+
+    @api.get("/api/v1/pausable")
+    async def pausable() -> PausableView:
+        """What share of backend time could be paused, and why the rest could not."""
+        return pausable_view(dashboard.journal.backend_s)
 
     @api.get("/api/v1/gpus")
     async def gpus() -> dict[str, object]:

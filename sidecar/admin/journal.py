@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections import Counter, deque
+from collections import Counter, defaultdict, deque
 
 from policies.bounded import Recent
 from policies.job import Job, Outcome, SplitReason
@@ -13,6 +13,7 @@ from sidecar.admin.rows import finished_row
 from sidecar.admin.sums import Series, Sums, Tenants
 from sidecar.admin.timeline import Timeline
 from sidecar.admin.views import Changes, FinishedRequest, ForecastPoint
+from sidecar.protocols.unpausable import Unpausable
 from sidecar.proxy.authentication import Authenticator
 from sidecar.proxy.records import Records
 from sidecar.record import Record
@@ -27,6 +28,7 @@ class Journal:
         self._epoch_s = time.time() - self._loop.time()  # so that setting the clock bends no span
         self.started_at_s = self._sent_at_s = self.at_s()
         self.totals = Sums()
+        self.backend_s: defaultdict[Unpausable | None, float] = defaultdict(float)
         self.timeline = Timeline(scheduler)
         self.tenants = Tenants(authenticator.lists)
         self.splits: Recent[str, Counter[SplitReason]] = Recent()
@@ -80,6 +82,7 @@ class Journal:
     def observe(self, record: Record) -> None:
         job, at_s = record.job, self.at_s(record.ended_s)
         self.totals.add(record)
+        self.backend_s[record.unpausable] += record.backend_s
         self._series.add(record, at_s)
         if job.tenant:  # else it never said who it was
             self.tenants.add(job, record, at_s)

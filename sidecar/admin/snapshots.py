@@ -9,6 +9,7 @@ from policies.view import SchedulerView
 from predictor.learning.accuracy import Accuracy
 from sidecar.admin.backends import BackendViews
 from sidecar.admin.journal import Journal
+from sidecar.admin.pausable import pausable_view
 from sidecar.admin.policy import PolicySwitch
 from sidecar.admin.predictor import predictor_view
 from sidecar.admin.rows import live_row
@@ -80,6 +81,7 @@ class Snapshots:
             "tenant_window_s": journal.tenants.window_s,
             "tenants": journal.tenants.rows(scheduler, [*running, *waiting], at_s),
             "backends": self._backends.all(),
+            "pausable": pausable_view(journal.backend_s),
             "predictor": predictor_view(self._learner, self._accuracy),
         }
 

@@ -10,6 +10,7 @@
     POST /api/v1/backends/{name}/drain      BackendView; also /undrain
     GET  /api/v1/predictor                  PredictorView
     POST /api/v1/predictor/rollback         PredictorView
+    GET  /api/v1/pausable                   PausableView
     GET  /api/v1/benefit                    `benefit.BenefitView`
     GET  /api/v1/cluster                    `cluster_views.ClusterView`
     GET  /api/v1/queue, /api/v1/gpus, /api/v1/openapi.json
@@ -38,6 +39,7 @@ from policies.endpoints.capacity import Condition, Load, Role
 from policies.job import Outcome, ServiceClass, SplitReason
 from predictor.learning.accuracy import Ranking
 from sidecar.forecasting.lineage import Counts
+from sidecar.protocols.unpausable import Unpausable
 
 _Classed = TypedDict("_Classed", {"class": ServiceClass})
 
@@ -250,6 +252,27 @@ class History(Changes):
     bucket_s: float
 
 
+class Obstacle(View):
+    reason: Unpausable
+    share: float
+    why: str
+    advice: str
+    """Empty if nothing can be done. Names of settings and commands are between backticks."""
+
+
+class PausableView(View):
+    """Finished requests' backend time since the start. The three shares add up to 1, or are null."""
+
+    backend_s: float
+    pausable_share: float | None
+    """Of requests that were paused, or were like one that passed the check. Their prefills count too."""
+    unchecked_share: float | None
+    """Nothing ruled a pause out, but no check showed it to be safe."""
+    unpausable_share: float | None
+    obstacles: list[Obstacle]
+    """What is not pausable or not checked, largest first."""
+
+
 class Snapshot(Changes):
     """The four lists of `Changes` hold what is new since the last event; the rest replaces what was."""
 
@@ -270,6 +293,7 @@ class Snapshot(Changes):
     tenants: list[TenantView]
     """At most 20 and the row for the others, by backend time."""
     backends: list[BackendView]
+    pausable: PausableView
     predictor: PredictorView
 
 

@@ -234,6 +234,9 @@ class Engine:
         body: Json = {"messages": [{"role": "user", "content": "Hello"}]}
         return Call("/v1/chat/completions", body | ({"model": model} if model else {}))
 
+    async def is_known_to_think(self, model: str) -> bool:
+        return False
+
     async def resume_methods(
         self, original: Call, continuation: Continuation, words: Words
     ) -> list[ResumeMethod]:

@@ -30,7 +30,8 @@ class Ollama(Engine):
     resumed_paths = ("/api/chat", GENERATE_PATH, CHAT_PATH, COMPLETIONS_PATH, "/v1/messages", "/v1/responses")
     resumes_thinking = streams_all_of_a_reply = withholds_calls = True
     template_advice = (
-        "Create the model with a TEMPLATE that writes no end marker after a last assistant message; "
+        "Ollama can resume most closed templates, but not in a request with tools. Unless the model has a "
+        "RENDERER, create it with a TEMPLATE that writes no end marker after a last assistant message; "
         "see docs/scheduling.md."
     )
     context_advice = "Raise OLLAMA_CONTEXT_LENGTH, or num_ctx."
@@ -110,6 +111,9 @@ class Ollama(Engine):
         body = {"model": name, "prompt": "Hi", "raw": True, "stream": False}
         body["options"] = {**orjson.loads(options or "{}"), "num_predict": 1}
         return (await self.http.post("/api/generate", json=body, timeout=None)).is_success
+
+    async def is_known_to_think(self, model: str) -> bool:
+        return ollama_resuming.thinks(await self.post("/api/show", {"model": model}))
 
     async def resume_methods(
         self, original: Call, continuation: Continuation, words: Words

@@ -298,3 +298,16 @@ async def test_a_gpu_at_its_power_cap_is_not_shown_as_throttled(page, start, mon
     await show(page, "Backends")
     await expect(page.get_by_text("Throttled by")).to_have_count(1)
     await expect(page.get_by_text("thermal", exact=True)).to_be_visible()
+
+
+async def test_it_says_what_share_of_backend_time_is_not_pausable_and_why(page, start, backend):
+    proxy = await start(preempt="auto")
+    await page.goto(proxy.headway.admin_url)
+    pending = proxy.post(chat() | {"seed": 7})
+    (await backend.next_call()).reply(ANSWER)
+    await pending
+    await show(page, "Backends")
+    pausing = card(page, "Pausing")
+    await expect(pausing).to_contain_text("Pausable0%Not checked0%Not pausable100%")
+    await expect(pausing).to_contain_text("Seed, 100%. The request set a seed")
+    await expect(pausing.locator("code")).to_have_text(["seed", "pause_despite"])

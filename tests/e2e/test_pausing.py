@@ -93,7 +93,7 @@ def prompt_tokens(server, messages):
     ]["prompt_tokens"]
 
 
-def doctor(headway, server):
+def doctor(headway, server, about="pausing"):
     flags = [
         "--backend",
         server.url,
@@ -105,7 +105,7 @@ def doctor(headway, server):
     result = subprocess.run(
         [sys.executable, "-m", "sidecar", "doctor", "--json", *flags], capture_output=True
     )
-    return [each for each in json.loads(result.stdout)["findings"] if "pausing" in each["subject"]]
+    return [each for each in json.loads(result.stdout)["findings"] if about in each["subject"]]
 
 
 @pytest.mark.parametrize("engine", ["on_ollama", "on_llama"])
@@ -160,7 +160,8 @@ def test_a_context_about_to_overflow_is_not_paused_and_doctor_says_so(on_ollama)
     )
     record = headway.record("full")
     assert (record["pauses"], record["unpausable"]) == (0, "context")
-    assert any(each["level"] == "warning" and "num_ctx" in each["change"] for each in doctor(headway, server))
+    (finding,) = doctor(headway, server, "pausable time: context")
+    assert "num_ctx" in finding["change"]
 
 
 @pytest.mark.parametrize(
@@ -172,7 +173,8 @@ def test_llama_server_that_cannot_resume_is_not_paused(real_servers, flags, unpa
         record = headway.record("long")
         assert (record["pauses"], record["unpausable"]) == (0, unpausable)
         assert any(
-            each["level"] == "warning" and flags[0] in each["change"] for each in doctor(headway, server)
+            each["level"] == "warning" and flags[0] in each["change"]
+            for each in doctor(headway, server, "paus")
         )
 
 

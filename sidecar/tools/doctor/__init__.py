@@ -11,7 +11,8 @@ from sidecar.tools.doctor.backend import examine_backend
 from sidecar.tools.doctor.batching import examine_batching
 from sidecar.tools.doctor.finding import Finding, Level
 from sidecar.tools.doctor.gpus import examine_gpus
-from sidecar.tools.doctor.pausing import examine_pausing, unpausable_seconds
+from sidecar.tools.doctor.pausable_time import examine_pausable_time
+from sidecar.tools.doctor.pausing import examine_pausing
 from sidecar.tools.doctor.proxy import examine_ports, examine_predictor, examine_state
 
 
@@ -28,18 +29,20 @@ async def examine(settings: Settings, timings: TelemetryTimings = TelemetryTimin
         for name, source in sources.items()
         if source.problem
     ]
-    lost_s = await unpausable_seconds(settings)
+    engines = []
     for name, member in name_members(sources, {}).items():
         backend = Backend(name, member.settings, settings.timeouts, member.address)
         try:
             await backend.check()
             findings += examine_backend(backend)
             if not backend.problem:
+                engines.append(backend.engine)
                 findings += await examine_batching(backend)
             if settings.preempt == "auto" and not backend.problem:
-                findings += await examine_pausing(backend, lost_s)
+                findings += await examine_pausing(backend)
         finally:
             await backend.close()
+    findings += await examine_pausable_time(settings, engines)
     findings += await examine_gpus(settings, timings)
     if settings.redis:
         from sidecar.tools.doctor.cluster import examine_redis  # Redis's client is slow to import

@@ -137,7 +137,7 @@ async def test_a_render_that_fails_is_not_held_against_the_template(stage):
 async def test_doctor_tells_a_refusal_from_a_closed_template(stage, render_status, turn_end, found):
     await stage.open()
     stage.render_status, stage.turn_end = render_status, turn_end
-    (finding,) = await examine_pausing(stage.proxy.headway.fleet.backends["backend-1"], {})
+    (finding,) = await examine_pausing(stage.proxy.headway.fleet.backends["backend-1"])
     assert found in finding.found
 
 

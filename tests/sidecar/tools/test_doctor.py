@@ -12,7 +12,7 @@ from sidecar.tools.doctor.batching import examine_batching
 from sidecar.tools.doctor.finding import Level
 from tests.sidecar.fleet.canned import captured_vllm, engine_for, listing
 from tests.support.backend import ScriptedBackend
-from tests.support.proxy import settings_for
+from tests.support.proxy import chat, settings_for
 
 
 async def findings(*backends, **settings):
@@ -119,3 +119,17 @@ async def test_it_leaves_a_sleeping_server_asleep(serve):
     found = await findings(llama, vllm)
     assert llama.calls.empty() and vllm.calls.empty()
     assert ("backend-1 sleep" in found, "/wake_up" in found["backend-2 sleep"].change) == (False, True)
+
+
+async def test_it_says_what_share_of_a_running_headways_time_was_not_pausable(start, backend):
+    proxy = await start(preempt="auto", admin_token="s3")
+    running = {"admin_listen": proxy.headway.admin_url.removeprefix("http://")}
+    assert "pausable time" not in await findings(backend, **running)
+    pending = proxy.post(chat() | {"seed": 7})
+    (await backend.next_call()).reply()
+    await pending
+    await proxy.record(0)
+    found = await findings(backend, **running)
+    assert "0% was pausable, 100% was not, and 0% was not checked" in found["pausable time"].found
+    assert found["pausable time: seed"].level is Level.WARNING
+    assert "pause_despite" in found["pausable time: seed"].change

@@ -4,6 +4,7 @@ import { drain, undrain } from "../actions.js";
 import { el } from "../dom.js";
 import { UNKNOWN, count, gibibytes, ratio, sentence, words } from "../format.js";
 import { card, empty, facts, gauge, name, note, status, table } from "../parts.js";
+import { pausable } from "./pausable.js";
 
 const SPLIT_REASONS = {
   always: "Split: the mode is always",
@@ -19,7 +20,10 @@ const SPLIT_REASONS = {
 
 export function backends({ snapshot }) {
   if (snapshot.backends.length)
-    return snapshot.backends.map((each) => backendCard(each, snapshot.backends.length > 1));
+    return [
+      ...snapshot.backends.map((each) => backendCard(each, snapshot.backends.length > 1)),
+      pausable(snapshot),
+    ];
   return card(
     { title: "Backends" },
     empty("No backend yet", "Name one with ", el("code", "headway serve --backend URL"), "."),
