@@ -66,15 +66,15 @@ def _with_odd_json(data, chance):
         old = chance.choice(objects)
         with contextlib.suppress(ValueError, IndexError, RecursionError):
             value = json.loads(old[0])
-            parent, key = chance.choice(list(_places_in(value)))
+            parent, key = chance.choice(list(places_in(value)))
             parent[key] = chance.choice(_VALUES)
             new = json.dumps(value).replace(f'"{_DEEP}"', "[" * 300 + "]" * 300)
             return data[: old.start()] + new.encode() + data[old.end() :]
     return _with_odd_bytes(data, chance)
 
 
-def _places_in(value, depth=0):
+def places_in(value, depth=0):
     if isinstance(value, dict | list) and depth < 8:
         for key in value if isinstance(value, dict) else range(len(value)):
             yield value, key
-            yield from _places_in(value[key], depth + 1)
+            yield from places_in(value[key], depth + 1)

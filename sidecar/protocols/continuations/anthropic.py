@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from sidecar.protocols.continuations.assembly import Assembly, Joined, reports_an_error
+from sidecar.protocols.continuations.assembly import Assembly, Joined
 from sidecar.protocols.continuations.base import Continuation, Piece
 from sidecar.protocols.continuations.chat_form import assistant_turn, chat_form, text_in, tool_call
 from sidecar.protocols.continuations.counts import move_tokens, with_lower_limits
@@ -11,6 +11,7 @@ from sidecar.protocols.continuations.turns import takes_a_turn, with_turn
 from sidecar.protocols.continuations.words import Words
 from sidecar.protocols.reading import Json, json_object, section
 
+_PROMPT_FIELDS = ("input_tokens", "cache_creation_input_tokens", "cache_read_input_tokens")
 _WORDS = ("thinking", "text")  # each is a type of block, and the field that holds its words
 
 
@@ -64,9 +65,9 @@ class MessagesContinuation(Continuation):
         delta, block = section(event, "delta"), section(event, "content_block")
         ends, calls_tool = event.get("type") == "message_delta", block.get("type") not in (None, *_WORDS)
         words = text_of(delta, "text"), text_of(delta, "thinking")
-        return Piece(*words, ends, calls_tool, reports_an_error(event))
+        return Piece(*words, ends, calls_tool)
 
-    def _note(self, event: Json) -> None:
+    def _note(self, event: Json, piece: Piece) -> None:
         match event.get("type"):
             case "message_start":
                 self._has_begun = True
@@ -90,7 +91,7 @@ class MessagesContinuation(Continuation):
                 yield event | {"index": self._indexes[index]}
         elif event.get("type") == "message_delta":
             yield from self._stop_open_blocks()
-            move_tokens(section(event, "usage"), self.earlier_tokens, "output_tokens", "input_tokens")
+            move_tokens(section(event, "usage"), self.earlier_tokens, "output_tokens", *_PROMPT_FIELDS)
             yield event
         elif not (self._has_begun and event.get("type") == "message_start"):
             yield event
@@ -151,5 +152,6 @@ class _Assembly(Assembly):
         blocks = [each.whole() for each in self._blocks.values()]
         for block in blocks:
             if block.get("type") == "tool_use":
-                block["input"] = json_object(block.pop("partial_json", "").encode()) or {}
+                block["input"] = json_object(text_of(block, "partial_json").encode()) or {}
+                block.pop("partial_json", None)
         return self._message.whole() | {"content": blocks, "usage": self._usage.whole()}

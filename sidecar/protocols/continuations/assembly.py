@@ -3,18 +3,21 @@
 from abc import ABC, abstractmethod
 from http import HTTPStatus
 
-from sidecar.protocols.continuations.events import EventFormat
+from sidecar.protocols.continuations.events import EventFormat, reports_an_error
 from sidecar.protocols.reading import Json, section
 
 
 class Assembly(ABC):
     def __init__(self, event_format: EventFormat) -> None:
+        self.is_whole = True  # no frame was unreadable
         self._format = event_format
         self._error: Json | None = None
 
     def add(self, frames: bytes) -> None:
-        for event in filter(None, map(self._format.decode, self._format.split(frames))):
-            if reports_an_error(event):
+        for frame in self._format.split(frames):
+            if (event := self._format.decode(frame)) is None:
+                self.is_whole &= b"{" not in frame
+            elif reports_an_error(event):
                 self._error = event
             else:
                 self._add(event)
@@ -34,11 +37,6 @@ class Assembly(ABC):
 
     @abstractmethod
     def _reply(self) -> Json: ...
-
-
-def reports_an_error(event: Json) -> bool:
-    """In Anthropic's API llama-server sends its error bare."""
-    return "error" in event or event.get("type") == "error" or event.keys() >= {"code", "message"}
 
 
 class Joined:

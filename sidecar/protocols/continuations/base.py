@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from sidecar.protocols.continuations.assembly import Assembly
 from sidecar.protocols.continuations.backlog import Backlog
-from sidecar.protocols.continuations.events import EventFormat, Lines
+from sidecar.protocols.continuations.events import EventFormat, Lines, reports_an_error
 from sidecar.protocols.continuations.words import OpenThinking, Repeat, Words, overlap
 from sidecar.protocols.reading import Json
 from sidecar.protocols.unpausable import Unpausable
@@ -29,7 +29,6 @@ class Piece:
     thinking: str = ""
     ends: bool = False
     calls_tool: bool = False
-    fails: bool = False
 
 
 class Continuation(ABC):
@@ -51,7 +50,7 @@ class Continuation(ABC):
         self._thinking_frames = self._earlier_thinking_frames = 0
         self._frames_at_cut = 0
         self._blank_frames = 0  # at the end, holding only whitespace
-        self._repeat = Repeat()
+        self._repeats = Repeat(), Repeat()  # of thinking, and of text
         self._open_thinking: OpenThinking | None = None
         self._reads_generate = False
         self._backlog = Backlog()
@@ -139,8 +138,8 @@ class Continuation(ABC):
         With `closing_tag` its thinking comes as text, up to that tag. With `generate` it comes from Ollama's
         /api/generate, whatever the client's API.
         """
-        latest = self.words.latest
-        self._repeat = Repeat(latest[len(latest.rstrip()) :])
+        words, kept = self.words, self.words.trimmed()
+        self._repeats = Repeat(words.thinking[len(kept.thinking) :]), Repeat(words.text[len(kept.text) :])
         self._open_thinking = OpenThinking(closing_tag) if closing_tag else None
         self._reads_generate = generate
         self._thinking_is_text = None if self.words.text.strip() else False
@@ -152,8 +151,8 @@ class Continuation(ABC):
             frames = b"".join(map(self._from_generate, events))
         mended = []
         for frame in self.format.split(frames):
-            if (event := self.format.decode(frame)) is None:
-                self._take(None)
+            if (event := self.format.decode(frame)) is None or reports_an_error(event):
+                self._take(event)
                 mended.append(frame)
             else:
                 mended.append(self._written(self._mend(event, self._new_words(self._piece(event)))))
@@ -167,7 +166,7 @@ class Continuation(ABC):
     def _piece(self, event: Json) -> Piece: ...
 
     @abstractmethod
-    def _note(self, event: Json) -> None:
+    def _note(self, event: Json, piece: Piece) -> None:
         """Remembers what `_mend` needs to know of an event that the client has."""
 
     @abstractmethod
@@ -195,34 +194,37 @@ class Continuation(ABC):
         elif self._open_thinking:
             split = self._open_thinking.split(piece.text, is_last=piece.ends or piece.calls_tool)
             words = Words(piece.thinking + split.thinking, split.text)
-        return Words(self._repeat.drop(words.thinking), self._repeat.drop(words.text))
+        return Words(*map(Repeat.drop, self._repeats, words))
 
     def _take_in(self, frames: bytes) -> None:
         for frame in self.format.split(frames):
             self._take(self.format.decode(frame))
 
     def _take(self, event: Json | None) -> None:
-        if event is not None:
-            self._note(event)
-        if self.final:
-            return
-        piece = None if event is None else self._piece(event)
-        self.unpausable = self._unpausable_after(piece)
-        if piece:
-            self._add(piece)
-        self.final = piece is None or piece.ends or piece.fails or self.unpausable is not None
+        if event is None:  # we no longer know what the client holds
+            self._end(Unpausable.API)
+        elif reports_an_error(event):
+            self._end(None)
+        else:
+            self._note(event, piece := self._piece(event))
+            self.finished |= piece.ends
+            if not self.final:
+                self._add(piece)
+
+    def _end(self, unpausable: Unpausable | None) -> None:
+        if not self.final:
+            self.final, self.unpausable = True, unpausable
 
     def _add(self, piece: Piece) -> None:
-        self.finished = piece.ends and not piece.fails
+        if (unpausable := self._unpausable_after(piece)) or piece.ends:
+            self._end(unpausable)
         if added := piece.text + piece.thinking:
             self.words = Words(self.words.thinking + piece.thinking, self.words.text + piece.text)
             self.frames += 1
             self._thinking_frames += bool(piece.thinking)
             self._blank_frames = self._blank_frames + 1 if added.isspace() else 0
 
-    def _unpausable_after(self, piece: Piece | None) -> Unpausable | None:
-        if piece is None:  # we no longer know what the client holds
-            return Unpausable.API
+    def _unpausable_after(self, piece: Piece) -> Unpausable | None:
         if piece.calls_tool:
             return Unpausable.TOOLS
         if piece.thinking and self.words.text.strip():  # a turn has one place for thinking, before its text

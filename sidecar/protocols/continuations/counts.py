@@ -10,9 +10,10 @@ def with_lower_limits(values: Json, earlier_tokens: int, *fields: str) -> Json:
 
 
 def move_tokens(counts: Json, earlier_tokens: int, output_field: str, *prompt_fields: str) -> None:
-    """From the prompt, whose parts are listed last first, to the output. Zeros alone are placeholders."""
+    """From the prompt, whose parts are listed last first, to the output."""
     fields = [field for field in prompt_fields if isinstance(counts.get(field), int)]
-    if isinstance(counts.get(output_field), int) and any(map(counts.get, (output_field, *fields))):
+    is_placeholder = fields and not any(map(counts.get, (output_field, *fields)))
+    if isinstance(counts.get(output_field), int) and not is_placeholder:
         counts[output_field] += earlier_tokens
         for field in fields:
             moved = min(counts[field], earlier_tokens)

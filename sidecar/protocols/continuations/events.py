@@ -57,6 +57,12 @@ class NamedSse(Sse):
         return f"event: {name}\n".encode() + super().encode(event)
 
 
+def reports_an_error(event: Json) -> bool:
+    """In Anthropic's API llama-server sends its error bare."""
+    is_bare = "code" in event and "message" in event
+    return is_bare or event.get("error") is not None or event.get("type") == "error"
+
+
 def text_of(values: Json, key: str) -> str:
     value = values.get(key)
     return value if isinstance(value, str) else ""

@@ -22,9 +22,12 @@ class LlamaCppContinuation(Continuation):
         return is_plain and bool(text_of(body, "prompt"))
 
     def resumed(self, body: Json, words: Words) -> Json:
-        self._resumed_with = words.text
         limited = with_lower_limits(body, self.earlier_tokens, *_LIMIT_FIELDS)
         return limited | {"prompt": body["prompt"] + words.text}
+
+    def expect(self, *, closing_tag: str = "", generate: bool = False) -> None:
+        super().expect(closing_tag=closing_tag, generate=generate)
+        self._resumed_with = self.words.trimmed().text
 
     def assembly(self) -> Assembly:
         return _Assembly()
@@ -34,9 +37,9 @@ class LlamaCppContinuation(Continuation):
         return b"" if self.finished else self.format.encode(self._latest | ending)
 
     def _piece(self, event: Json) -> Piece:
-        return Piece(text_of(event, "content"), ends=event.get("stop") is True, fails="error" in event)
+        return Piece(text_of(event, "content"), ends=event.get("stop") is True)
 
-    def _note(self, event: Json) -> None:
+    def _note(self, event: Json, piece: Piece) -> None:
         self._latest = event
 
     def _mend(self, event: Json, words: Words) -> Iterator[Json]:

@@ -36,9 +36,9 @@ class _Native(Continuation):
     def _piece(self, event: Json) -> Piece:
         delta = self._delta(event)
         text, thinking = text_of(delta, self._text_field), text_of(delta, "thinking")
-        return Piece(text, thinking, bool(event.get("done")), bool(delta.get("tool_calls")), "error" in event)
+        return Piece(text, thinking, bool(event.get("done")), bool(delta.get("tool_calls")))
 
-    def _note(self, event: Json) -> None:
+    def _note(self, event: Json, piece: Piece) -> None:
         self._latest = event
 
     def _mend(self, event: Json, words: Words) -> Iterator[Json]:

@@ -39,21 +39,19 @@ class _Choices(Continuation):
         done = b"" if _DONE.search(last_frames) else _DONE_FRAME
         return done if self.finished else self._frame("", "length") + done
 
-    def _note(self, event: Json) -> None:
+    def _note(self, event: Json, piece: Piece) -> None:
         if not self._envelope.get("id"):
             self._envelope = {key: event[key] for key in _ENVELOPE_FIELDS if key in event}
 
     def _mend(self, event: Json, words: Words) -> Iterator[Json]:
         event.update({key: value for key, value in self._envelope.items() if key in event})
-        mend_usage(
-            usage := section(event, "usage"), self.earlier_tokens, "completion_tokens", "prompt_tokens"
-        )
+        usage = section(event, "usage")
+        mend_usage(usage, self.earlier_tokens, "completion_tokens", "prompt_tokens")
         if isinstance((details := section(usage, "completion_tokens_details")).get("reasoning_tokens"), int):
             details["reasoning_tokens"] += min(self._earlier_thinking_frames, self.earlier_tokens)
         mend_timings(section(event, "timings"), self.earlier_tokens, self.earlier_decode_s)
         self._put(first_choice(event), words)
-        if usage or not (self._envelope and only_names_role(event)):
-            yield event
+        yield event
 
     def _from_generate(self, event: Json) -> bytes:
         if "error" in event:
@@ -91,6 +89,7 @@ class ChatContinuation(_Choices):
     def __init__(self) -> None:
         super().__init__()
         self._thinks_in = _THINKING_FIELDS[0]
+        self._has_role = False
 
     def fits(self, body: Json) -> bool:
         # No engine that we resume on has the older `functions`, so their calls are not followed.
@@ -115,12 +114,21 @@ class ChatContinuation(_Choices):
         delta = section(choice, "delta")
         thinking = text_of(delta, _THINKING_FIELDS[0]) or text_of(delta, _THINKING_FIELDS[1])
         ends, calls_tool = bool(choice.get("finish_reason")), bool(delta.get("tool_calls"))
-        return Piece(text_of(delta, "content"), thinking, ends, calls_tool, "error" in event)
+        return Piece(text_of(delta, "content"), thinking, ends, calls_tool)
 
-    def _note(self, event: Json) -> None:
-        super()._note(event)
+    def _note(self, event: Json, piece: Piece) -> None:
+        super()._note(event, piece)
         delta = section(first_choice(event), "delta")
         self._thinks_in = next((field for field in _THINKING_FIELDS if delta.get(field)), self._thinks_in)
+        self._has_role |= "role" in delta
+
+    def _mend(self, event: Json, words: Words) -> Iterator[Json]:
+        for mended in super()._mend(event, words):
+            if self._has_role:  # the official client would join a second to the first
+                if only_names_role(mended) and not mended.get("usage"):
+                    continue
+                section(first_choice(mended), "delta").pop("role", None)
+            yield mended
 
     def _holding(self, text: str) -> Json:
         return {"delta": {"content": text} if text else {}}
@@ -146,7 +154,7 @@ class CompletionContinuation(_Choices):
 
     def _piece(self, event: Json) -> Piece:
         choice = first_choice(event)
-        return Piece(text_of(choice, "text"), ends=bool(choice.get("finish_reason")), fails="error" in event)
+        return Piece(text_of(choice, "text"), ends=bool(choice.get("finish_reason")))
 
     def _holding(self, text: str) -> Json:
         return {"text": text}

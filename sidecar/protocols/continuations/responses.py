@@ -3,11 +3,12 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from sidecar.protocols.continuations.assembly import Assembly, reports_an_error
+from sidecar.protocols.continuations.assembly import Assembly
 from sidecar.protocols.continuations.base import Continuation, Piece
-from sidecar.protocols.continuations.chat_form import assistant_turn, chat_form, text_in, tool_call
+from sidecar.protocols.continuations.chat_form import chat_form
 from sidecar.protocols.continuations.counts import mend_timings, mend_usage, with_lower_limits
 from sidecar.protocols.continuations.events import NamedSse, objects_in, text_of
+from sidecar.protocols.continuations.responses_input import input_items, turns_of
 from sidecar.protocols.continuations.words import Words
 from sidecar.protocols.reading import Json, section
 
@@ -17,6 +18,7 @@ _TEXT, _THINKING, _SUMMARY = (
 _WORDS = ("reasoning", "message")  # the types of item that hold thinking, and text
 _OPENINGS = ("response.created", "response.in_progress")
 _ENDINGS = ("response.completed", "response.incomplete")
+_FAILED = "response.failed"
 _FIRST_ATTEMPTS_FIELDS = ("id", "created_at", "max_output_tokens", "reasoning")
 _CLIENTS_TOOLS = ("function", "custom", "namespace")
 
@@ -28,11 +30,22 @@ class _Item:
     index: int
     fields: Json
     parts: list[str] = field(default_factory=list)
-    is_done: bool = False
+    events: set[str] = field(default_factory=set)  # the types that the client has had of it
+
+    @property
+    def is_done(self) -> bool:
+        return "response.output_item.done" in self.events
+
+    @property
+    def takes_words(self) -> bool:
+        return not any(kind.endswith(".done") for kind in self.events)
 
     @property
     def place(self) -> Json:
         return {"item_id": self.fields.get("id"), "output_index": self.index}
+
+    def unsent(self, events: list[Json]) -> list[Json]:
+        return [event for event in events if event["type"] not in self.events]
 
 
 class ResponsesContinuation(Continuation):
@@ -42,21 +55,20 @@ class ResponsesContinuation(Continuation):
     def __init__(self) -> None:
         super().__init__()
         self._first: Json = {}  # the response, as it was opened
-        self._items: list[_Item] = []
+        self._items: dict[str, _Item] = {}  # by id
         self._sequence_number: int | None = None  # llama-server numbers nothing
         self._thinks_in = _THINKING
-        self._indexes: dict[str, int] = {}  # the client's, by the attempt's, for its calls
 
     def fits(self, body: Json) -> bool:
         """Only engines that store no response resume one, so `store` does not matter."""
         if any(map(body.get, ("background", "conversation", "previous_response_id"))):
             return False
-        items, tools = _input_items(body), objects_in(body, "tools")
+        items, tools = input_items(body), objects_in(body, "tools")
         awaits_a_turn = items and (items[-1].get("role") not in (None, "assistant") or "output" in items[-1])
         return bool(awaits_a_turn) and all(tool.get("type") in _CLIENTS_TOOLS for tool in tools)
 
     def resumed(self, body: Json, words: Words) -> Json:
-        items = _input_items(body)
+        items = input_items(body)
         if words.thinking:  # Ollama reads it from the one field, and llama-server from the other
             content = [{"type": "reasoning_text", "text": words.thinking}]
             thinking = {"summary": [], "content": content, "encrypted_content": words.thinking}
@@ -68,7 +80,7 @@ class ResponsesContinuation(Continuation):
 
     def as_chat(self, body: Json) -> Json:
         tools = [each for tool in objects_in(body, "tools") for each in objects_in(tool, "tools") or [tool]]
-        turns, effort = list(_turns(_input_items(body))), section(body, "reasoning").get("effort")
+        turns, effort = list(turns_of(input_items(body))), section(body, "reasoning").get("effort")
         return chat_form(body, text_of(body, "instructions"), turns, tools, effort)
 
     def without_thinking(self, body: Json) -> Json:
@@ -92,23 +104,21 @@ class ResponsesContinuation(Continuation):
             added if kind in (f"{_THINKING}.delta", f"{_SUMMARY}.delta") else "",
             ends=kind in _ENDINGS,
             calls_tool=section(event, "item").get("type") not in (None, *_WORDS),
-            fails=kind == "response.failed" or reports_an_error(event),
         )
 
-    def _note(self, event: Json) -> None:
-        kind, item, piece = text_of(event, "type"), section(event, "item"), self._piece(event)
+    def _note(self, event: Json, piece: Piece) -> None:
+        kind, fields = text_of(event, "type"), section(event, "item")
         self._first = self._first or section(event, "response")
         if isinstance(number := event.get("sequence_number"), int):
             self._sequence_number = number
         if kind == "response.output_item.added":
-            self._items.append(_Item(len(self._items), item))
-        elif kind == "response.output_item.done" and (opened := self._open(item.get("type"))):
-            opened.fields, opened.is_done = item, True
-        elif piece.thinking and (opened := self._open("reasoning")):
+            self._items.setdefault(_item_id(event), _Item(len(self._items), fields))
+        if item := self._items.get(_item_id(event)):
+            item.events.add(kind)
+            item.fields = fields or item.fields
+            item.parts.append(piece.thinking + piece.text)
+        if piece.thinking:
             self._thinks_in = kind.removesuffix(".delta")
-            opened.parts.append(piece.thinking)
-        elif piece.text and (opened := self._open("message")):
-            opened.parts.append(piece.text)
 
     def _mend(self, event: Json, words: Words) -> Iterator[Json]:
         for each in self._events_for(event, words):
@@ -116,7 +126,7 @@ class ResponsesContinuation(Continuation):
             yield each if number is None else each | {"sequence_number": number + 1}
 
     def _events_for(self, event: Json, words: Words) -> Iterator[Json]:
-        kind, piece, index = text_of(event, "type"), self._piece(event), str(event.get("output_index"))
+        kind, piece = text_of(event, "type"), self._piece(event)
         if piece.thinking:
             self._thinks_in = kind.removesuffix(".delta")
         for item_type, added in zip(_WORDS, words, strict=True):
@@ -124,10 +134,10 @@ class ResponsesContinuation(Continuation):
                 yield from self._write(item_type, added)
         if piece.calls_tool and kind == "response.output_item.added":
             yield from self._finish_open_items()
-            self._indexes[index] = len(self._items)
         if piece.calls_tool or "_call" in kind:
-            yield event | {"output_index": self._indexes.get(index, len(self._items) - 1)}
-        elif piece.ends or piece.fails:
+            call = self._items.get(_item_id(event))
+            yield event | {"output_index": call.index if call else len(self._items)}
+        elif piece.ends or kind == _FAILED:
             yield from self._finish_open_items() if piece.ends else ()
             mend_timings(section(event, "timings"), self.earlier_tokens, self.earlier_decode_s)
             self._mend_response(section(event, "response"))
@@ -140,43 +150,41 @@ class ResponsesContinuation(Continuation):
 
     def _mend_response(self, response: Json) -> None:
         response |= {key: self._first[key] for key in _FIRST_ATTEMPTS_FIELDS if key in self._first}
-        response["output"] = [item.fields for item in self._items]
+        response["output"] = [item.fields for item in self._items.values()]
         mend_usage(section(response, "usage"), self.earlier_tokens, "output_tokens", "input_tokens")
 
-    def _open(self, item_type: object) -> _Item | None:
-        unfinished = (item for item in self._items if not item.is_done)
-        return next((item for item in unfinished if item.fields.get("type") == item_type), None)
-
     def _write(self, item_type: str, added: str) -> Iterator[Json]:
-        if self._open(item_type) is None:
+        alike = (item for item in self._items.values() if item.fields.get("type") == item_type)
+        if (item := next((each for each in alike if each.takes_words), None)) is None:
             yield from self._finish_open_items()
-            yield from self._begin_item(item_type)
-        yield self._words_event(self._open(item_type) or self._items[-1], "delta") | {"delta": added}
+            yield (event := self._new_item(item_type))
+            item = self._items[_item_id(event)]
+        yield from item.unsent(_part_events(item, "added", ""))
+        yield self._words_event(item, "delta") | {"delta": added}
 
-    def _begin_item(self, item_type: str) -> Iterator[Json]:
+    def _new_item(self, item_type: str) -> Json:
         index, is_text = len(self._items), item_type == "message"
         item_id = f"{'msg' if is_text else 'rs'}_{text_of(self._first, 'id').removeprefix('resp_')}_{index}"
         fields: Json = {"role": "assistant", "content": []} if is_text else {"summary": [], "content": []}
         item = {"id": item_id, "type": item_type, "status": "in_progress", **fields}
-        yield {"type": "response.output_item.added", "output_index": index, "item": item}
-        if is_text:
-            place = self._items[-1].place | {"content_index": 0}
-            yield {"type": "response.content_part.added", **place, "part": _text_part("")}
+        return {"type": "response.output_item.added", "output_index": index, "item": item}
 
     def _finish_open_items(self) -> Iterator[Json]:
-        for item in self._items:
+        """An attempt may have broken off between any two of an item's events."""
+        for item in self._items.values():
             if item.is_done or item.fields.get("type") not in _WORDS:
                 continue
             text = "".join(item.parts)
-            yield self._words_event(item, "done") | {"text": text}
             if item.fields["type"] == "message":
-                place, part = item.place | {"content_index": 0}, _text_part(text)
-                yield {"type": "response.content_part.done", **place, "part": part}
-                whole: Json = {"content": [part]}
+                whole: Json = {"content": [_text_part(text)]}
             elif self._thinks_in == _SUMMARY:  # Ollama's clients send this back, for it to read
                 whole = {"summary": [{"type": "summary_text", "text": text}], "encrypted_content": text}
             else:
                 whole = {"content": [{"type": "reasoning_text", "text": text}]}
+            words_done = self._words_event(item, "done") | {"text": text}
+            yield from item.unsent(
+                [*_part_events(item, "added", ""), words_done, *_part_events(item, "done", text)]
+            )
             done = item.fields | whole | ({"status": "completed"} if "status" in item.fields else {})
             yield {"type": "response.output_item.done", "output_index": item.index, "item": done}
 
@@ -187,34 +195,20 @@ class ResponsesContinuation(Continuation):
         return {"type": f"{self._thinks_in}.{stage}", **item.place, part_index: 0}
 
 
+def _item_id(event: Json) -> str:
+    """An older llama-server gives a call no other id than its `call_id`."""
+    item = section(event, "item")
+    return text_of(event, "item_id") or text_of(item, "id") or text_of(item, "call_id")
+
+
+def _part_events(item: _Item, stage: str, text: str) -> list[Json]:
+    """Only a message has a part."""
+    event = {"type": f"response.content_part.{stage}", **item.place, "content_index": 0}
+    return [event | {"part": _text_part(text)}] if item.fields.get("type") == "message" else []
+
+
 def _text_part(text: str) -> Json:
     return {"type": "output_text", "text": text, "annotations": [], "logprobs": []}
-
-
-def _input_items(body: Json) -> list[Json]:
-    text = text_of(body, "input")
-    return [{"type": "message", "role": "user", "content": text}] if text else objects_in(body, "input")
-
-
-def _turns(items: list[Json]) -> Iterator[Json]:
-    """The assistant's thinking, text and calls are items of their own, and make one turn."""
-    words, calls = Words(), list[Json]()
-    for item in items:
-        text = text_in(item.get("content"))
-        if item.get("type") == "reasoning":
-            words = words._replace(thinking=text or text_of(item, "encrypted_content"))
-        elif item.get("role") == "assistant":
-            words = words._replace(text=words.text + text)
-        elif "name" in item and "call_id" in item and "output" not in item:
-            calls.append(tool_call(*(text_of(item, key) for key in ("call_id", "name", "arguments"))))
-        else:
-            if any(words) or calls:
-                yield assistant_turn(words, calls)
-            words, calls = Words(), []
-            result = {"tool_call_id": text_of(item, "call_id"), "content": text_in(item.get("output"))}
-            yield {"role": item["role"], "content": text} if "role" in item else {"role": "tool", **result}
-    if any(words) or calls:
-        yield assistant_turn(words, calls)
 
 
 class _Assembly(Assembly):

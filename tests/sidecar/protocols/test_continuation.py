@@ -2,6 +2,7 @@ import json
 
 import pytest
 
+from sidecar.protocols.continuations.anthropic import MessagesContinuation
 from sidecar.protocols.continuations.ollama import OllamaChatContinuation
 
 
@@ -53,3 +54,23 @@ def test_frames_that_were_packed_away_come_back_in_order(count):
     assert continuation.thinks()
     continuation.catch_up()
     assert (continuation.words.text.split(), continuation.tokens) == (list(map(str, range(count))), count + 1)
+
+
+def test_thinking_and_text_each_have_their_own_whitespace():
+    continuation = OllamaChatContinuation()
+    continuation.delivered(frame(thinking="Well") + frame(thinking="\n") + frame(content="\n\n"))
+    continuation.cut(0.0)
+    continuation.expect()
+    continuation.mend(frame(thinking="\n") + frame(content="\n\n") + frame(content="Yes"))
+    assert continuation.words == ("Well\n", "\n\nYes")
+
+
+def test_the_answer_so_far_is_not_counted_as_cached_prompt():
+    continuation = MessagesContinuation()
+    continuation.earlier_tokens = 10
+    usage = {"input_tokens": 1, "cache_read_input_tokens": 29, "output_tokens": 5}
+    mended = continuation.mend(
+        b"data: %b\n\n" % json.dumps({"type": "message_delta", "usage": usage}).encode()
+    )
+    usage = json.loads(mended.partition(b"data:")[2])["usage"]
+    assert usage == {"input_tokens": 0, "cache_read_input_tokens": 20, "output_tokens": 15}
