@@ -23,7 +23,6 @@ from sidecar.proxy.retry import Interrupted, Rejected, RetryPolicy, Unfinished
 
 _MAX_REFUSAL_BYTES = 2048
 _MAX_PREAMBLE_BYTES = 2**20
-_COMMENT_EVERY_S = 5.0  # while a tool call is held back
 
 
 class Attempt(Pipe):
@@ -50,7 +49,6 @@ class Attempt(Pipe):
         self._refusal: bytearray | None = None  # the body of a backend's error that came after our 200
         self._frames_came: asyncio.Future[None] | None = None
         self._calls: HeldCalls | None = None
-        self._commented_s = 0.0
         self._loop = asyncio.get_running_loop()
 
     @property
@@ -63,6 +61,8 @@ class Attempt(Pipe):
         target = call.path.encode() if call and call.path != head.path else head.target
         if continuation and self.request.resumer.has_tools:
             self._calls = HeldCalls(self.request.route.codec, continuation, self._progress)
+        if self._response.needs_frames:
+            headers = [header for header in headers if header[0].lower() != b"accept-encoding"]
         again = self.request.may_run_twice and not self.receives_kv  # a handoff is good for one sending
         await self.backend.request(head.method, target, headers, body, self, may_run_twice=again)
         self.backend.health.answered()
@@ -78,7 +78,8 @@ class Attempt(Pipe):
 
     def on_head(self, head: ResponseHead) -> None:
         """The head is held back for as long as another attempt could still give the answer."""
-        self._head, self._meter = head, _meter_for(head, self.request.route.codec)
+        self._head = head
+        self._meter = _meter_for(head, self.request.route.codec, needs_frames=self._response.needs_frames)
         if b"x-headway-backend" in head.fields:
             self.backend.is_sidecar = True
         if head.status >= HTTPStatus.BAD_REQUEST or (self.receives_kv and head.status != HTTPStatus.OK):
@@ -140,7 +141,8 @@ class Attempt(Pipe):
             frames, self._preamble = self._preamble + frames, b""
         self._commit()
         is_first_output = lifecycle.decoding_since_s is None and self._meter.shows_output(frames)
-        self._pass_on(self._without_calls(self._calls, frames) if self._calls else frames)
+        frames = self._calls.filter(frames, self._loop.time()) if self._calls else frames
+        response.pass_on(frames, resumed=self._resumes)
         if lifecycle.decoding_since_s is None:
             self._note_stored_id()
         if is_first_output:
@@ -153,25 +155,6 @@ class Attempt(Pipe):
         if self._frames_came and not self._frames_came.done():
             self._frames_came.set_result(None)
         self._flowing = lifecycle.decoding_since_s is not None and not (self._resumes or self.holds_a_call)
-
-    def _without_calls(self, calls: HeldCalls, frames: bytes) -> bytes:
-        now_s = self._loop.time()
-        if frames := calls.filter(frames, now_s):
-            self._commented_s = now_s
-        elif now_s > max(self._commented_s, self._progress.unkept_since_s) + _COMMENT_EVERY_S:
-            self._commented_s = now_s
-            self._response.comment()
-        return frames
-
-    def _pass_on(self, frames: bytes) -> None:
-        response, continuation = self._response, self._response.continuation
-        if continuation and self._resumes:
-            frames = continuation.mend(frames)
-        elif continuation:
-            continuation.delivered(frames)
-        if frames:
-            response.withheld_error = b""
-            response.write(response.meter.count(frames))
 
     def _note_stored_id(self) -> None:
         """At once, since the client may ask for it before its answer has ended."""
@@ -196,10 +179,12 @@ class Attempt(Pipe):
         self._commit()
         if self._refusal is not None:
             message = f"the backend answered {status}: {self._refusal.decode(errors='replace')}"
-            if response.assembly and self.request.may_run_twice:
+            if self.request.can_start_over:
                 raise CannotResume(message)
             response.fail(HttpError(status, message), [])
             return Outcome.BACKEND_ERROR
+        if self.request.can_start_over and response.assembly and not response.assembly.is_whole:
+            raise CannotResume("sent a frame that cannot be read")
         response.end(rest)
         return Outcome.BACKEND_ERROR if ending is Ending.ERROR or status >= 400 else Outcome.COMPLETED
 
@@ -209,10 +194,10 @@ class Attempt(Pipe):
             raise Unfinished("ended its stream before the answer was finished")
 
 
-def _meter_for(head: ResponseHead, codec: Codec) -> Meter:
+def _meter_for(head: ResponseHead, codec: Codec, *, needs_frames: bool) -> Meter:
     fields = head.fields
     framing = framing_of(fields.get(b"content-type", b"")) if head.status == 200 else Framing.NONE
     coding = fields.get(b"content-encoding", b"")
-    if coding or (framing is not Framing.NONE and b"content-length" in fields):
+    if coding or (framing is not Framing.NONE and b"content-length" in fields and not needs_frames):
         return SideMeter(codec, framing, Decoder(coding))
     return Meter(codec, framing)

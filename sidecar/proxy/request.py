@@ -58,6 +58,11 @@ class Request:
         """The client has part of an answer, so no other can be given."""
         return self.lifecycle.is_committed and not self.response.assembly
 
+    @property
+    def can_start_over(self) -> bool:
+        """Its answer is being assembled, by an engine that does nothing but compute it."""
+        return bool(self.response.assembly) and self.resumer.may_repeat
+
     def start_over(self) -> None:
         """Drops an answer that the client has not seen."""
         self.response.discard()

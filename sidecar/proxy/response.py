@@ -1,6 +1,7 @@
 """The client's side of a queued request. It outlives an attempt, and adds our own headers and errors."""
 
 import asyncio
+import math
 from collections.abc import Callable
 
 from policies.job import Job, Outcome
@@ -20,9 +21,10 @@ from sidecar.record import milliseconds
 _OURS = frozenset(
     {b"x-request-id", b"x-headway-queue-ms", b"x-headway-backend", b"x-headway-predicted-tokens"}
 )
-_OF_A_STREAM = frozenset({b"content-type", b"cache-control", b"x-accel-buffering"})
+_OF_A_STREAM = frozenset({b"content-type", b"content-length", b"cache-control", b"x-accel-buffering"})
 _UNBUFFERED = (b"X-Accel-Buffering", b"no")
 _COMMENT = b": waiting\n\n"
+_COMMENT_EVERY_S = 5.0  # while frames come, and none is for the client
 _NOTHING_YET = Meter(Unknown(), Framing.NONE)  # never fed, so all that wait can share it
 
 UnstreamedReply = Callable[[Json], tuple[bytes, Json]]
@@ -44,8 +46,14 @@ class Response:
         self._in_stream = False
         self._unstreamed_reply: UnstreamedReply | None = None
         self._stream_headers: Headers = []
+        self._comment_at_s = math.inf
         self._ping_interval_s = 0.0
         self._ping_timer: asyncio.TimerHandle | None = None
+
+    @property
+    def needs_frames(self) -> bool:
+        """The next stream is to be assembled or mended, so it cannot pass as it comes."""
+        return self._unstreamed_reply is not None or self._lifecycle.is_committed
 
     def assemble_with(self, unstreamed_reply: UnstreamedReply | None) -> None:
         """Unless it is None, a stream that comes is for a client that asked for none."""
@@ -75,6 +83,18 @@ class Response:
             headers.append(_UNBUFFERED)
         self._exchange.start(head.status, head.reason, headers, sized=b"content-length" in head.fields)
         return True
+
+    def pass_on(self, frames: bytes, *, resumed: bool) -> None:
+        """There may be none, as while a tool call is held back."""
+        if self.continuation and resumed:
+            frames = self.continuation.mend(frames)
+        elif self.continuation:
+            self.continuation.delivered(frames)
+        if frames:
+            self.withheld_error, self._comment_at_s = b"", math.inf
+            self.write(self.meter.count(frames))
+        elif self._in_stream and self.meter.framing is Framing.SSE:
+            self._comment_if_due()
 
     def end(self, last_frames: bytes) -> None:
         self.write(self.meter.count(last_frames))
@@ -125,10 +145,12 @@ class Response:
             self._ping_timer.cancel()
             self._ping_timer = None
 
-    def comment(self) -> None:
-        """Shows an SSE client that its stream is alive."""
-        if self._in_stream and self.meter.framing is Framing.SSE:
+    def _comment_if_due(self) -> None:
+        now_s = asyncio.get_running_loop().time()
+        if now_s >= self._comment_at_s:
             self._exchange.write(_COMMENT)
+            self._comment_at_s = math.inf
+        self._comment_at_s = min(self._comment_at_s, now_s + _COMMENT_EVERY_S)
 
     def _ping(self) -> None:
         if self._exchange.status is None:

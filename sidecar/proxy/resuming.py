@@ -36,7 +36,7 @@ class Resumer:
     def __init__(self, job: Job, response: Response, body: Body) -> None:
         self.unpausable: Unpausable | None = Unpausable.API
         self.has_tools = False
-        self.may_repeat = False  # it may be cut before its first words, and so run again whole
+        self.may_repeat = False  # it may run again whole, if its client has seen no words
         self._job, self._response, self._body = job, response, body
         self._path = ""
         self._continuation: Continuation | None = None

@@ -92,8 +92,7 @@ class RetryPolicy:
     ) -> Step:
         if isinstance(error, Interrupted):
             return Step.YIELD
-        may_rerun = bool(request.response.assembly) and request.may_run_twice
-        if may_rerun and isinstance(error, CannotResume):
+        if request.can_start_over and isinstance(error, CannotResume):
             return Step.RERUN
         committed, sent = request.lifecycle.is_committed, not isinstance(error, Unreachable | CannotResume)
         moves_to = error.moves_to if isinstance(error, Rejected) else frozenset()
@@ -108,15 +107,17 @@ class RetryPolicy:
         request.doubted_transfer = None
         # A lone backend's own stream passes as it is, even if it breaks at the very end.
         may_mend = bool(request.job.state.pauses or request.failovers) or len(self._fleet.backends) > 1
-        is_over = committed and may_mend and request.resumer.is_over()
+        is_over = committed and may_mend and not request.can_start_over and request.resumer.is_over()
         if not (is_over or moves_to):
             moves_to = self._spend_a_move(request, backend, sent=sent)
+        if not moves_to and request.can_start_over and isinstance(error, Unfinished):
+            return Step.RERUN  # which shows whether the backend is at fault
         if not isinstance(error, Rejected | CannotResume):
             self._fleet.report_failure(backend, error)
         if is_over:
             return Step.FINISH
         if not moves_to:
-            return Step.RERUN if may_rerun and isinstance(error, Unfinished) else Step.FAIL
+            return Step.FAIL
         self._note_move(request, error, moves_to)
         return Step.MOVE
 

@@ -24,6 +24,7 @@ from sidecar.proxy.pausing import Pauser
 from sidecar.proxy.prefill import Prefiller
 from sidecar.proxy.priority import engine_priority
 from sidecar.proxy.request import Request
+from sidecar.proxy.resuming import CannotResume
 from sidecar.proxy.retry import Interrupted, RetryPolicy, Step
 from sidecar.proxy.settlement import Settlement
 
@@ -122,6 +123,8 @@ class Runner:
         if request.lifecycle.is_committed:
             call = await request.resumer.resume_on(backend)
             if request.resumer.is_over():  # by this backend's count
+                if request.can_start_over:  # an ending of ours would lack the usage that every reply has
+                    raise CannotResume("has no tokens left to go on with")
                 return request.response.close()
         else:
             call = request.resumer.begin_on(backend)

@@ -50,6 +50,8 @@ def _metered(request: Request, now_s: float, *, whole: bool) -> Charge:
         return Charge(Served(prompt_tokens, output_tokens, whole=False), estimated=True, capped=usage.capped)
     if output_tokens is None:
         output_tokens = request.response.closed_at_tokens or meter.estimated_tokens(complete=whole) or None
+        if request.response.continuation and not whole:  # its progress counts a call that was held back
+            output_tokens = max(output_tokens or 0, int(job.progress.tokens)) or None
     if output_tokens is None or not (prompt_tokens or output_tokens):
         return _uncounted(request, prompt_tokens)
     served = Served(prompt_tokens, output_tokens, usage.prefill_s, usage.decode_s, usage.load_s)

@@ -78,6 +78,18 @@ def test_who_is_paused(running, waiting, paused):
     assert bool(desk.stops) is paused
 
 
+@pytest.mark.parametrize(
+    ("tokens", "unkept_s", "paused"),
+    [(40, 0.5, True), (0, 0.5, True), (40, 15, False)],
+    ids=["a call just begun", "and no words before it", "a call that would be dear to write again"],
+)
+def test_the_tool_call_that_a_pause_would_lose_is_part_of_its_price(tokens, unkept_s, paused):
+    desk = PausingDesk()
+    desk.submit("long", 20, progress=Progress(tokens, Interruption.PAUSE, unkept_since_s=-unkept_s))
+    desk.submit("waiter", service_class=INTERACTIVE)
+    assert bool(desk.stops) is paused
+
+
 def test_fifo_never_pauses():
     desk = PausingDesk(Fifo)
     desk.submit("long", 20, progress=stream())
