@@ -22,10 +22,9 @@ _RESUME_TEXT = (
 )
 # With thinking turned off these begin in text, and leave a stray closing tag in it.
 _PASS_TAGS = (
-    *("", "glm-4.7", "lfm2-thinking", "nemotron-3-nano", "nemotron-3.5-nano", "ornith", "qwen3"),
-    *("qwen3-coder", "qwen3-thinking", "qwen3-vl-instruct", "qwen3.5"),
+    *("", "gemma4", "gemma4-no-thinking", "glm-4.7", "lfm2-thinking", "nemotron-3-nano", "nemotron-3.5-nano"),
+    *("ornith", "qwen3", "qwen3-coder", "qwen3-thinking", "qwen3-vl-instruct", "qwen3.5"),
 )
-_PASS_TEXT = (*_PASS_TAGS, "gemma4", "gemma4-no-thinking")
 # These renderers write a BOS token. Ollama removes it from a chat, but would double it in a prompt of ours.
 _WRITE_BOS = ("cogito", "cohere", "deepseek3.1", "glimmer", "laguna", "lfm2", "lfm2-thinking", "poolside-v1")
 # Unlike `{{ .Prompt }}`, this leaves out the turns that a Modelfile's MESSAGE lines put first.
@@ -79,8 +78,7 @@ def _generates_alike(model: _Model, original: Call, words: Words) -> bool:
     if original.path == COMPLETIONS_PATH:  # it has neither field
         thinking_is_off = False
     shows_all = not model.thinks or bool(words.thinking) or thinking_is_off
-    parses_alike = model.parser in (_PASS_TAGS if words.thinking else _PASS_TEXT)
-    reads_alike = _is_raw(original) or (parses_alike and model.renderer not in _WRITE_BOS)
+    reads_alike = _is_raw(original) or (model.parser in _PASS_TAGS and model.renderer not in _WRITE_BOS)
     return shows_all and reads_alike and not body.get("tools")
 
 

@@ -22,7 +22,8 @@ _PADDING = " a" * CONTEXT_MARGIN_TOKENS  # a token each, in every tokeniser that
 _TAG = r"(?:<[^<>\s]{1,32}>|\[[^\[\]\s]{1,32}\])"
 # A model wrote its own thinking tags, which we never saw; all else must match to the byte.
 _HARMONY = r"(?:<\|end\|><\|start\|>assistant)?<\|channel\|>(?:analysis|final)<\|message\|>"
-_MARKUP = re.compile(rf"\s*(?:{_TAG}|{_HARMONY})?\s*")
+_GEMMA = r"<\|channel>thought"
+_MARKUP = re.compile(rf"\s*(?:{_TAG}|{_HARMONY}|{_GEMMA})?\s*")
 _ENDS_IN_A_TAG = re.compile(rf"{_TAG}\s*\Z")
 _THINK = "<think>"
 _SAMPLE_FIELDS = (

@@ -1,9 +1,15 @@
 """Which ways of resuming are tried on Ollama. The rows follow what its parsers and renderers do in 0.33."""
 
+import json
+
+import httpx
 import pytest
 
 from sidecar.engines.base import Call
+from sidecar.engines.ollama import Ollama
 from sidecar.engines.ollama_resuming import generate_call, resume_methods
+from sidecar.engines.resumption import find_resumption
+from sidecar.protocols.continuations.ollama import OllamaChatContinuation
 from sidecar.protocols.continuations.words import Words
 
 TEXT, THINKING, BOTH = Words(text="So"), Words(thinking="Well"), Words("Well", "So")
@@ -54,7 +60,7 @@ def built_in(parser, renderer=None, thinks=True):
         (built_in("qwen3-thinking"), WITH_TOOLS, BOTH, "tagged_unthinking"),
         (built_in("glm-4.7"), CHAT, THINKING, "tagged_unthinking generate"),
         (built_in("gemma4"), UNTHINKING, TEXT, "prefill generate"),
-        (built_in("gemma4"), CHAT, THINKING, ""),
+        (built_in("gemma4"), CHAT, THINKING, "tagged tagged_unthinking generate"),
         # These drop the first space, or wait for a header.
         (built_in("laguna"), CHAT, BOTH, ""),
         (built_in("poolside-v1"), UNTHINKING, TEXT, ""),
@@ -77,3 +83,27 @@ def test_a_prompt_is_sampled_as_the_openai_route_would_have_it(path, top_p):
     options = generate_call(Call(path, body), "Hello").body["options"]
     assert options.items() >= {"temperature": 1, "top_p": top_p, "num_predict": 9}.items()
     assert list(options["stop"]) == ["."]
+
+
+def gemma4(request):
+    """Renders as Ollama 0.33 does. The Ollama that the real tests run leaves a turn's thinking out."""
+    if request.url.path == "/api/show":
+        return httpx.Response(200, json=built_in("gemma4"))
+    body, rendered = json.loads(request.content), ""
+    for turn in body.get("messages", ()):
+        thought = f"<|channel>thought\n{turn['thinking']}\n<channel|>" if "thinking" in turn else ""
+        rendered += (
+            f"<|turn>{turn['role'].replace('assistant', 'model')}\n{thought}{turn['content']}<turn|>\n"
+        )
+    rendered = body.get("prompt") or f"{rendered}<|turn>model\n"
+    return httpx.Response(200, json={"_debug_info": {"rendered_template": rendered}})
+
+
+@pytest.mark.parametrize(("words", "added"), [(THINKING, "Well"), (BOTH, "Well\n<channel|>So")])
+async def test_gemmas_thinking_is_written_back_between_its_own_tags(words, added):
+    original = Call("/api/chat", {"model": "m", "messages": [{"role": "user", "content": "Hi"}]})
+    async with httpx.AsyncClient(base_url="http://ollama", transport=httpx.MockTransport(gemma4)) as http:
+        resumption = await find_resumption(Ollama(http, 1), original, OllamaChatContinuation(), words)
+    path, body = resumption.call(words)
+    assert path == "/api/generate"
+    assert body["prompt"] == f"<|turn>user\nHi<turn|>\n<|turn>model\n<|channel>thought\n{added}"
