@@ -79,7 +79,7 @@ def choose_stop(
 
 
 def pause(job: Job, endpoint: Endpoint, waiter: Job, cost: CostModel, policy: Policy, now_s: float) -> Paused:
-    tokens = job.progress.tokens
+    tokens = _written_tokens(job)
     price_s = pause_price_s(job, cost, now_s)
     due_s = now_s + _allowance_s(job, waiter, cost, policy, now_s) - price_s
     job.state.pauses += 1
@@ -91,7 +91,12 @@ def pause(job: Job, endpoint: Endpoint, waiter: Job, cost: CostModel, policy: Po
 
 def pause_price_s(job: Job, cost: CostModel, now_s: float) -> float:
     """The work that it would have to do again."""
-    return cost.resume_s(job.prompt_tokens + job.progress.tokens) + job.progress.unkept_s(now_s)
+    return cost.resume_s(job.prompt_tokens + _written_tokens(job)) + job.progress.unkept_s(now_s)
+
+
+def _written_tokens(job: Job) -> float:
+    """An attempt that resumes into a silent tool call shows no progress, but the earlier ones' stands."""
+    return job.progress.tokens or max(job.state.resumed_tokens - job.prompt_tokens, 0)
 
 
 def yields_to(paused: Paused, first: Job, owed_s: float, now_s: float) -> bool:
@@ -135,10 +140,9 @@ def _restart_gain_s(waiter: Waiter, job: Job, cost: CostModel, decoding_s: float
 
 def _pause_gain_s(waiter: Waiter, job: Job, cost: CostModel, policy: Policy, now_s: float) -> float:
     """The wait that a pause would save, or zero if it would cost too much."""
-    tokens = job.progress.tokens
-    if not (tokens or job.progress.unkept_s(now_s)):
+    if not (job.progress.tokens or job.progress.unkept_s(now_s)):
         return 0.0
-    price_s = pause_price_s(job, cost, now_s)
+    tokens, price_s = _written_tokens(job), pause_price_s(job, cost, now_s)
     left_s = cost.seconds(0, job.length.index(tokens))
     own_work_s = cost.seconds(job.prompt_tokens, tokens) + left_s
     if job.state.repeated_s + price_s > _MAX_REPEATED_SHARE * own_work_s:
@@ -161,7 +165,7 @@ def _allowance_s(job: Job, waiter: Job, cost: CostModel, policy: Policy, now_s: 
     """How long the job's stream may fall silent now."""
     config = policy.config.pausing
     assert config and job.state.started_s is not None
-    tokens, allowance_s = job.progress.tokens, config.max_paused_s - job.state.paused_s
+    tokens, allowance_s = _written_tokens(job), config.max_paused_s - job.state.paused_s
     if job.service_class is waiter.service_class:
         ran_s = job.state.served_s + now_s - job.state.started_s  # may be far more than its size
         waited_s = now_s - job.arrival_s - ran_s

@@ -150,9 +150,9 @@ class Runner:
         job, engine = request.job, backend.engine
         if not (request.resumer.has_tools and engine.withholds_calls and engine.has_loaded(job.model)):
             return math.inf
-        return self._loop.time() + self._dispatcher.view.cost_model(job.queue_key).seconds(
-            job.prompt_tokens, 0
-        )
+        continuation, cost = request.response.continuation, self._dispatcher.view.cost_model(job.queue_key)
+        earlier_tokens = continuation.earlier_tokens if continuation else 0
+        return self._loop.time() + cost.seconds(job.prompt_tokens + earlier_tokens, 0)
 
     async def _requeue(self, request: Request, pauser: Pauser, step: Step) -> None:
         """Gives the slot back. The request keeps its place."""

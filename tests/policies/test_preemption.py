@@ -90,6 +90,17 @@ def test_the_tool_call_that_a_pause_would_lose_is_part_of_its_price(tokens, unke
     assert bool(desk.stops) is paused
 
 
+def test_an_answer_that_is_paused_again_in_a_silent_call_keeps_the_length_that_it_had():
+    desk = PausingDesk()
+    long = desk.submit("long", 200, progress=stream(tokens=400))
+    for _ in range(2):
+        waiter = desk.submit("waiter", service_class=INTERACTIVE)
+        desk.stop()
+        assert long.state.resumed_tokens == long.prompt_tokens + 400
+        desk.finish(waiter)
+        long.progress.tokens, long.progress.unkept_since_s = 0, desk.now_s - 0.5
+
+
 def test_fifo_never_pauses():
     desk = PausingDesk(Fifo)
     desk.submit("long", 20, progress=stream())
