@@ -130,6 +130,11 @@ class Ollama(Engine):
         if path == "/v1/messages":
             for block in objects_in(assembled, "content"):
                 block.pop("signature", None)
+        items = objects_in(assembled, "output")
+        if any(
+            item.get("type") == "function_call" for item in items
+        ):  # only its streams have text with calls
+            assembled["output"] = [item for item in items if item.get("type") != "message"]
         return JSON_TYPE if path.startswith("/api/") else b"application/json", assembled
 
     async def render(self, path: str, body: Json) -> str | None:

@@ -145,7 +145,7 @@ class Intake:
         request.outgoing = Outgoing(exchange.head, request.body, body, salt)
         request.may_run_twice = may_run_twice(self._retries, exchange.head, request.route, body)
         preempts = self._dispatcher.view.preempts
-        if preempts or len(self._fleet.backends) > 1:
+        if preempts or (len(self._fleet.backends) > 1 and self._retries.are_on):
             tolerated = getattr(self._classes, job.service_class).pause_despite
             request.resumer.consider(exchange.head, codec, body, tolerated)
             request.resumer.may_repeat = self._retries.are_on

@@ -234,7 +234,7 @@ UNSTREAMED = {
     "/api/generate": {"prompt": LONG},
     "/v1/chat/completions": TURNS | {"tools": [{"type": "function", "function": script.TOOL}]},
     "/v1/messages": TURNS | {"tools": [{"name": "write", "input_schema": script.TOOL["parameters"]}]},
-    "/v1/responses": {"input": LONG},
+    "/v1/responses": {"input": LONG, "tools": [{"type": "function", **script.TOOL}]},
     "/v1/completions": {"prompt": LONG, "max_tokens": 3000},
     "/completion": {"prompt": LONG, "n_predict": 3000},
 }

@@ -135,12 +135,16 @@ class _Assembly(Assembly):
     def __init__(self) -> None:
         super().__init__(NamedSse())
         self._message, self._usage = Joined(), Joined()
-        self._blocks: dict[str, Joined] = {}
+        self._words = {
+            kind: Joined(kind) for kind in _WORDS
+        }  # unstreamed, each is one block, before any call
+        self._blocks: dict[str, Joined] = {}  # by index
 
     def _add(self, event: Json) -> None:
         delta, index = section(event, "delta"), str(event.get("index"))
         if block := section(event, "content_block"):
-            self._blocks[index] = Joined(*_WORDS, "partial_json")
+            kind = text_of(block, "type")
+            self._blocks[index] = self._words[kind] if kind in _WORDS else Joined("partial_json")
             self._blocks[index].add(block)
         elif index in self._blocks:
             self._blocks[index].add({key: value for key, value in delta.items() if key != "type"})
@@ -149,7 +153,8 @@ class _Assembly(Assembly):
             self._usage.add(section(section(event, "message") or event, "usage"))
 
     def _reply(self) -> Json:
-        blocks = [each.whole() for each in self._blocks.values()]
+        in_order = dict.fromkeys([*self._words.values(), *self._blocks.values()])
+        blocks = [block for each in in_order if (block := each.whole())]
         for block in blocks:
             if block.get("type") == "tool_use":
                 block["input"] = json_object(text_of(block, "partial_json").encode()) or {}

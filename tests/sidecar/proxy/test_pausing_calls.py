@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+from dataclasses import replace
 
 import pytest
 
@@ -35,7 +36,8 @@ async def test_an_answer_is_paused_inside_its_call_and_goes_on_from_before_it(st
     resumed = await stage.pause()
     assert (b"One two three four" in resumed.body, b"half" in resumed.body) == (True, False)
     stage.finish(SCRIPT, skipped=len(SPEECH))
-    assert await stage.answer() == answer_of(SCRIPT)
+    drops_text = not stream and str(stage.dialect) == "ollama /v1/responses"  # as it does beside a call
+    assert await stage.answer() == replace(answer_of(SCRIPT), **({"text": ""} if drops_text else {}))
     record = await stage.record()
     assert (record.outcome, record.pauses, record.output_tokens) == (Outcome.COMPLETED, 1, len(SCRIPT))
 
@@ -74,6 +76,20 @@ async def test_a_call_that_ollama_writes_in_silence_is_paused_before_any_frame(s
     assert (await stage.pause()).body == first.body
     stage.finish(CALL)
     assert (await stage.answer(), (await stage.record()).pauses) == (answer_of(CALL), 1)
+
+
+@on(dialects("ollama", "/api/chat"))
+async def test_the_time_to_reread_a_long_answer_is_not_taken_for_a_call(stage):
+    stage.prompt_tokens = lambda body: 10_000 if len(body["messages"]) > 1 else 1
+    await stage.open()
+    await stage.begin(tools=True)
+    await stage.say(SCRIPT, until=b" four")
+    paused_s = asyncio.get_running_loop().time()
+    await stage.pause()
+    (job,) = stage.proxy.scheduler.running()
+    assert stage.progress.unkept_since_s > paused_s + stage.proxy.scheduler.cost_model(job.queue_key).seconds(
+        9000, 0
+    )
 
 
 @on(dialects("ollama", "/api/chat"))

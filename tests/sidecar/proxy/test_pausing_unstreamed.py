@@ -7,7 +7,7 @@ import pytest
 
 from policies.job import Outcome
 from tests.support.answers import answer_of
-from tests.support.dialect_stage import SPEECH, WITH_TURNS, DialectStage, dialects
+from tests.support.dialect_stage import CALL, SPEECH, WITH_TURNS, DialectStage, dialects
 from tests.support.dialects import DIALECTS, PROMPT_TOKENS
 from tests.support.proxy import CHAT
 
@@ -113,6 +113,22 @@ async def test_a_stream_that_just_stops_is_run_again_for_the_engines_own_verdict
     assert blamed == []
 
 
+@on(dialects("ollama", "/api/chat"))
+async def test_an_answer_that_ollama_ends_for_repeating_itself_is_the_reply_as_far_as_it_got(stage):
+    (await begun(stage)).end()
+    reply = (await stage.long).raise_for_status().json()
+    assert (reply["message"]["content"], reply["done"]) == ("One two", False)
+
+
+@on(dialects("ollama", "/v1/messages"))
+async def test_text_on_both_sides_of_a_call_is_one_block_before_it(stage):
+    await stage.open()
+    await stage.begin(stream=False, tools=True)
+    stage.finish([*SPEECH[:2], *CALL, *SPEECH[2:]])
+    blocks = (await stage.long).json()["content"]
+    assert [block.get("text") or block["name"] for block in blocks] == ["One two three four", "write"]
+
+
 @on(ON_CHAT)
 async def test_a_stream_with_an_unreadable_frame_is_run_again_and_no_word_is_lost(stage):
     await stage.open()
@@ -182,7 +198,13 @@ async def test_an_answer_that_breaks_before_its_usage_is_run_again_and_not_sent_
 @on(ON_CHAT)
 @pytest.mark.parametrize(
     ("settings", "fields"),
-    [({"preempt": "off"}, {}), ({}, {"seed": 1}), ({}, {"max_tokens": 8}), ({}, {"logprobs": True})],
+    [
+        ({"preempt": "off"}, {}),
+        ({"preempt": "off", "backends": 2, "retries": RETRIES_OFF}, {}),
+        ({}, {"seed": 1}),
+        ({}, {"max_tokens": 8}),
+        ({}, {"logprobs": True}),
+    ],
 )
 async def test_a_request_that_could_not_be_cut_goes_as_it_was_sent(stage, settings, fields):
     await stage.open(**settings)
