@@ -48,7 +48,7 @@ class ConcurrencyLimit:
         elif sent < self.limit:
             self.is_binding, self._step = False, 0
             self.limit = max(self._resting_limit(), sent + self.spare)
-        elif running + waiting < (self.seats or 0) and not ended:
+        elif self.seats and running + waiting < sent and not ended:
             return  # it has yet to count what we sent, since its gauges move only after a step
         elif not waiting:
             self._step = _RAMP * self._step or self.spare

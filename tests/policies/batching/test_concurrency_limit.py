@@ -65,8 +65,8 @@ def test_the_limit_rises_although_every_reading_catches_a_request_between_two_st
     assert limit.limit >= 256
 
 
-def test_gauges_that_stand_still_through_a_long_first_step_are_no_sign_of_room():
+def test_gauges_that_stand_still_through_a_long_step_are_no_sign_of_room():
     limit = ConcurrencyLimit(256, seats=2)
-    for reading, running in enumerate((0, 0, 0, 1, 1, 1)):
+    for reading, running in enumerate((0, 0, 1, 1, 2, 2)):
         limit.read(running, 0, sent=limit.limit, ended=0, now_s=reading / 4)
     assert limit.limit == 3
