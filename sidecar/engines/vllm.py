@@ -19,7 +19,12 @@ from sidecar.protocols.unpausable import Unpausable
 
 _IDS_FIELD = "prompt_token_ids"
 # Refused either way, before it is queued: for its ids if they are read, and otherwise for its limits.
-_IDS_PROBE = {TRANSFER_FIELD: {_IDS_FIELD: [-1]}, "min_tokens": 2, "max_completion_tokens": 1}
+_IDS_PROBE = {
+    TRANSFER_FIELD: {_IDS_FIELD: [-1]},
+    "min_tokens": 2,
+    "max_tokens": 1,
+    "max_completion_tokens": 1,
+}
 _HARMONY_PROMPT_END = "<|start|>assistant"  # gpt-oss, whose parser always expects a message's header next
 _CACHES = MetricsParser("vllm", ["cache_config_info"])
 _ADAPTERS = MetricsParser("vllm", ["lora_requests_info"])

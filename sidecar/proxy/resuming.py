@@ -73,7 +73,7 @@ class Resumer:
         self._began_on, engine, response = backend, backend.engine, self._response
         response.continuation = None if self._why_not_on(engine) else self._continuation
         if response.continuation:
-            response.continuation.cuts_at_punctuation = self.has_tools and engine.takes_a_bracket_for_a_call
+            response.continuation.avoids_brackets = self.has_tools and engine.takes_a_bracket_for_a_call
         if not self._is_unstreamed:
             return None
         self._job.streams = assembles = bool(response.continuation and as_json(self._request.body))

@@ -17,7 +17,8 @@ from sidecar.protocols.unpausable import Unpausable
 
 CHAT_PATH = "/v1/chat/completions"
 _MAX_KEPT_CHARS = 2**19  # a server that shifts its context can go on for ever
-_PUNCTUATED = re.compile(r"[\w)`*][.,:;?!\u3002\uff0c]")
+# No bracket comes straight after punctuation, or after a word that is never a variable's name.
+_BEFORE_NO_BRACKET = re.compile(r"(?:[\w)`*][.,:;?!\u3002\uff0c]| (?:the|and|of|is|that|with))\Z")
 _THINKING = re.compile(rb'"(?:thinking|reasoning|reasoning_content)": ?"[^"]|"type": ?"reasoning"')
 
 
@@ -40,7 +41,7 @@ class Continuation(ABC):
     def __init__(self) -> None:
         self.words = Words()
         self.stops: tuple[str, ...] = ()
-        self.cuts_at_punctuation = False  # its text is cut only where no bracket will come next
+        self.avoids_brackets = False  # its text is cut only where no bracket will come next
         self.frames = 0  # that held text or thinking
         self.final = False  # there will be no more cut points
         self.finished = False  # the client has been told why the answer ended
@@ -113,7 +114,7 @@ class Continuation(ABC):
         """Whether it could go on from its last words. An engine would miss a stop string that spans them."""
         self.catch_up()
         words = self.words.trimmed()
-        if self.cuts_at_punctuation and words.text and not _PUNCTUATED.fullmatch(words.text[-2:]):
+        if self.avoids_brackets and words.text and not _BEFORE_NO_BRACKET.search(words.text[-5:]):
             return False
         latest = words.latest
         return not (self.final or latest.endswith("\ufffd") or any(overlap(latest, s) for s in self.stops))

@@ -180,16 +180,17 @@ async def test_a_completion_goes_on_with_what_is_left_of_its_limits(rig, least, 
     assert "".join(event["choices"][0]["text"] for event in events) == "Well then more"
 
 
-async def test_with_tools_text_is_cut_only_after_punctuation(rig):
+@pytest.mark.parametrize("ending", [".", " the"])
+async def test_with_tools_text_is_cut_only_where_no_bracket_will_follow(rig, ending):
     long = await begin(rig, TEXT, tools=[{}])
     [job] = rig.proxy.scheduler.running()
     urgent = rig.proxy.post(chat("1"), headers=INTERACTIVE)
     await eventually(lambda: rig.proxy.scheduler.is_stopping(job))
     await asyncio.sleep(0.05)
     assert not rig.is_checked
-    rig.send({"content": "."})
+    rig.send({"content": ending})
     await asyncio.gather(long, urgent)
-    assert rig.prompts[1:] == [PROMPT + "Well then."]
+    assert rig.prompts[1:] == [PROMPT + "Well then" + ending]
 
 
 @pytest.mark.parametrize(
