@@ -38,6 +38,10 @@ _EXPLANATIONS = {
         "The request set a seed, and a resumed answer would not be that seed's.",
         _ACCEPT.format("seed"),
     ),
+    Unpausable.SAMPLING: (
+        "The request set a penalty or a processor that would forget the answer so far.",
+        "Leave out `presence_penalty`, `frequency_penalty` and their like where they are not needed.",
+    ),
     Unpausable.STOP: ("The stop strings were too long to check at each cut.", "Send fewer or shorter ones."),
     Unpausable.LOGPROBS: (
         "The request asked for log probabilities, which can differ after a pause.",
