@@ -49,7 +49,7 @@ _OLLAMA_MODELS = {
     ),
     "gemma4, which closes the turn": (
         "RENDERER gemma4\nPARSER gemma4",
-        "RENDERER gemma4\nPARSER gemma4-no-thinking",
+        "RENDERER gemma4\nPARSER gemma4-no-thinking\nTEMPLATE {{ .Prompt }}",
     ),
 }
 _HEADINGS = (
