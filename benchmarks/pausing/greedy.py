@@ -36,9 +36,10 @@ class Run:
     def text(self) -> str:
         return "".join(self.pieces)
 
-    def lead_where_it_parts_from(self, other: "Run") -> float:
+    def parts_from(self, other: "Run") -> int | None:
+        """The place of its first piece that the other lacks. None if it has no such piece."""
         prefixes = enumerate(itertools.accumulate(self.pieces))
-        return self.leads[next((n for n, prefix in prefixes if not other.text.startswith(prefix)), -1)]
+        return next((place for place, prefix in prefixes if not other.text.startswith(prefix)), None)
 
 
 @dataclass
@@ -62,12 +63,25 @@ def compare(engine: servers.Server, prompts: Sequence[Messages], wanted: int) ->
             if headway.record(f"paused-{number}")["pauses"]:
                 trials.append(Trial(**runs))
                 click.echo(f"{type(engine).__name__}: {len(trials)} of {number + 1} paused", err=True)
+                _show_parting(trials[-1], at_frame)
     return _findings(trials)
+
+
+def _show_parting(trial: Trial, at_frame: int) -> None:
+    unpaused = trial.unpaused
+    if (place := unpaused.parts_from(trial.paused)) is not None:
+        rest = trial.paused.text.removeprefix("".join(unpaused.pieces[:place]))
+        click.echo(
+            f"  asked at piece {at_frame}, parts at {place}, with a lead of {unpaused.leads[place]:.2f}: "
+            f"{unpaused.pieces[max(place - 6, 0) : place + 2]!r}, but then {rest[:20]!r}",
+            err=True,
+        )
 
 
 def _findings(trials: Sequence[Trial]) -> dict[str, str]:
     same = [each for each in trials if each.paused.text == each.unpaused.text]
-    leads = [each.unpaused.lead_where_it_parts_from(each.paused) for each in trials if each not in same]
+    places = ((each.unpaused, each.unpaused.parts_from(each.paused)) for each in trials)
+    leads = [run.leads[place] for run, place in places if place is not None]
     repeatable = [each for each in trials if each.again.text == each.unpaused.text]
     counts = {
         "Paused answers": len(trials),
