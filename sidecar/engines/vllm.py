@@ -53,7 +53,7 @@ class Vllm(MeteredEngine):
 
     priority_order: str | None = "lower-first"
     _tells_of_sleep = True  # only in its development mode
-    _gauge_says_asleep = False
+    _gauge_says_asleep = _has_a_lossy_parser = False
 
     async def recognises_listing(self, generic: Engine) -> bool:
         # With a key that we lack and no metrics, only /version is left to go by.
@@ -66,6 +66,7 @@ class Vllm(MeteredEngine):
         self.version = self.version or str((await self.get("/version")).get("version", ""))
         self._gauge_says_asleep = False
         await super().refresh()
+        self._has_a_lossy_parser = vllm_resuming.has_a_lossy_parser(self.listing or {})
         asleep = self._gauge_says_asleep or await self._says_asleep()
         self.sleep = Sleep.UNTIL_WOKEN if asleep else Sleep.AWAKE
 
@@ -77,6 +78,8 @@ class Vllm(MeteredEngine):
         return True
 
     def why_not_resumed(self, path: str, settings: Json) -> Unpausable | None:
+        if path == CHAT_PATH and self._has_a_lossy_parser:
+            return Unpausable.API
         return super().why_not_resumed(path, settings) or vllm_resuming.unpausable(path, settings)
 
     async def resume_methods(

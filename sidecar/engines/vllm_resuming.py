@@ -1,5 +1,8 @@
 """Which of vLLM's answers can go on from their words, and how its tokeniser is asked about them."""
 
+import re
+
+from sidecar.engines.model_list import entries_in
 from sidecar.protocols import Json
 from sidecar.protocols.continuations.base import CHAT_PATH
 from sidecar.protocols.reading import section, stop_strings
@@ -31,6 +34,13 @@ _RULED_OUT_BY = {
         *("suffix", "truncate_prompt_tokens"),
     ),
 }
+# Their parsers can lose the start of a resumed answer. vLLM does not say which parser it runs.
+_UNRESUMED_MODELS = re.compile(r"xlam|hunyuan|ernie|phi.?4.?mini|glimmer|ripple", re.IGNORECASE)
+
+
+def has_a_lossy_parser(listing: Json) -> bool:
+    """`root` names the weights, whatever name they are served under."""
+    return any(_UNRESUMED_MODELS.search(f"{each['id']} {each.get('root')}") for each in entries_in(listing))
 
 
 def unpausable(path: str, settings: Json) -> Unpausable | None:

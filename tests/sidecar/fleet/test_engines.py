@@ -191,3 +191,10 @@ async def test_what_vllm_is_sent_to_resume():
         "add_generation_prompt": False,
         "continue_final_message": True,
     }
+
+
+@pytest.mark.parametrize(("root", "unpausable"), [("Salesforce/xLAM-2-8b", "api"), ("Qwen/Qwen3-8B", None)])
+async def test_vllm_does_not_resume_a_model_whose_parser_could_lose_text(root, unpausable):
+    engine = await engine_for({"/v1/models": {"data": [{"id": "chat", "owned_by": "vllm", "root": root}]}})
+    await engine.refresh()
+    assert engine.why_not_resumed("/v1/chat/completions", {}) == unpausable
