@@ -211,5 +211,10 @@ class Job:
     state: JobState = field(default_factory=JobState)
 
     @property
+    def shows_progress(self) -> bool:
+        """It is silent only when no work is done on it. One with tools may be writing a call unseen."""
+        return self.streams and self.progress.unkept_since_s == math.inf
+
+    @property
     def expected_tokens(self) -> float:
         return self.length.mean * self.answers

@@ -1,6 +1,5 @@
 """Judges a backend by its real traffic, which can fail while its probes pass."""
 
-import math
 from collections.abc import Iterable
 
 from policies.job import Job
@@ -86,7 +85,5 @@ class OutlierDetector:
         self.strikes, self._silent_s, self._suspicion = 0, 0.0, 0.0
 
     def _patience_s(self, job: Job, loading: bool) -> float:
-        # Ollama sends nothing while its model writes a tool call.
-        shows_progress = job.streams and job.progress.unkept_since_s == math.inf
-        usual_s = self._usual_silence_s if shows_progress else max(self._usual_silence_s, job.size_s)
+        usual_s = self._usual_silence_s if job.shows_progress else max(self._usual_silence_s, job.size_s)
         return max(_LOADING_PATIENCE_S if loading else self._timings.min_silence_s, _TIMES_USUAL * usual_s)

@@ -5,7 +5,7 @@ all those requests are still running, there is one more slot. Otherwise it is wi
 
 That needs answers that outlast the probe, or the probe would take a freed slot and evict its cached prompt.
 So beside short answers the next request is sent on trial instead, which wastes no work. A stream shows by
-itself that it has a slot. An unstreamed request shields a probe, which queues behind it.
+itself that it has a slot. One that may run in silence shields a probe, which queues behind it.
 
 A count from an earlier run is used at once, but the server may have fewer now. While more requests run
 than it has been shown to take, a probe that has to wait lowers the count.
@@ -148,7 +148,7 @@ class SlotSearch:
                 return Finding.SPARE_SLOT
             if len(holders) <= slots or prober.would_undo_a_load():
                 await asyncio.sleep(POLL_S)
-            elif all(job.streams for job in holders):
+            elif all(job.shows_progress for job in holders):
                 finding = Finding.FULL
                 await asyncio.sleep(POLL_S / 2)
             elif (early_s := sent_s + min(_HEAD_START_S, prober.typical_s / 4) - loop.time()) > 0:

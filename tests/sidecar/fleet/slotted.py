@@ -35,7 +35,8 @@ class Ollama:
             self.running.append(call := self.waiting.pop(0))
             if call.json["stream"]:
                 call.start(NDJSON)
-                call.send(TOKEN)
+                if not call.json.get("tools"):  # it writes a call in silence
+                    call.send(TOKEN)
 
 
 def ask(text, stream):

@@ -4,7 +4,7 @@ import pytest
 
 from sidecar.fleet.timings import FleetTimings
 from tests.sidecar.fleet.slotted import MODEL, Ollama, ask, proxy_for, slots
-from tests.support.proxy import eventually
+from tests.support.proxy import chat, eventually
 
 
 def send_short(proxy, count, stream):
@@ -29,6 +29,15 @@ async def test_every_slot_is_found(ollama, stream):
         # Unstreamed, the last one shows only once an answer ends.
         await eventually(lambda: known_slots(proxy) == (3 if stream else 2))
         assert bool(engine.probes) is not stream
+
+
+@pytest.mark.parametrize("stream", [True, False])
+async def test_slots_are_found_beside_tool_calls_that_are_written_in_silence(ollama, stream):
+    ollama.handler = engine = Ollama(3)
+    async with proxy_for(ollama) as proxy:
+        for _ in range(6):
+            proxy.post(chat("1", stream=stream, tools=[{}]), "/api/chat")
+        await eventually(lambda: len(engine.running) == 3 and known_slots(proxy) == 2)
 
 
 async def test_a_trial_of_a_full_server_ends_with_no_probe_sent(ollama):
