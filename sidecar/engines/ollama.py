@@ -13,7 +13,7 @@ from sidecar.engines.model_list import full_name
 from sidecar.engines.ollama_resuming import COMPLETIONS_PATH, GENERATE_PATH
 from sidecar.protocols import Json, Work
 from sidecar.protocols.continuations.base import CHAT_PATH, Continuation
-from sidecar.protocols.continuations.events import objects_in
+from sidecar.protocols.continuations.events import objects_in, text_of
 from sidecar.protocols.continuations.words import Words
 from sidecar.protocols.reading import positive_count, section
 
@@ -130,11 +130,8 @@ class Ollama(Engine):
         if path == "/v1/messages":
             for block in objects_in(assembled, "content"):
                 block.pop("signature", None)
-        items = objects_in(assembled, "output")
-        if any(
-            item.get("type") == "function_call" for item in items
-        ):  # only its streams have text with calls
-            assembled["output"] = [item for item in items if item.get("type") != "message"]
+        elif path == "/v1/responses" and "output" in assembled:
+            assembled["output"] = _unstreamed_output(assembled)
         return JSON_TYPE if path.startswith("/api/") else b"application/json", assembled
 
     async def render(self, path: str, body: Json) -> str | None:
@@ -167,6 +164,18 @@ class Ollama(Engine):
             for entry in (entries if isinstance(entries, list) else ())
             if isinstance(entry, dict)
         }
+
+
+def _unstreamed_output(response: Json) -> list[Json]:
+    """It has either calls or a message, which may be empty. A stream can have both, or neither."""
+    items = objects_in(response, "output")
+    kinds = [item.get("type") for item in items]
+    if "function_call" in kinds:
+        return [item for item in items if item.get("type") != "message"]
+    part = {"type": "output_text", "text": "", "annotations": [], "logprobs": []}
+    item_id = f"msg_{text_of(response, 'id').removeprefix('resp_')}"
+    empty = {"id": item_id, "type": "message", "status": "completed", "role": "assistant", "content": [part]}
+    return items if "message" in kinds else [*items, empty]
 
 
 def _for_one_token(path: str, body: Json) -> Call:

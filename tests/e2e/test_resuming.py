@@ -15,6 +15,7 @@ from sidecar.engines.resumption import Resumption, find_resumption
 from sidecar.protocols.continuations.ollama import GenerateContinuation
 from sidecar.protocols.continuations.words import Words
 from sidecar.protocols.unpausable import Unpausable
+from sidecar.proxy import resuming
 from sidecar.tools.doctor.pausing import examine_pausing
 from testbed import scripted_model as script
 from testbed import sdks
@@ -52,6 +53,12 @@ def real_ollama(real_servers):
 def real_llama(real_servers):
     with LlamaServer(model="scripted") as server:
         yield server
+
+
+@pytest.fixture(autouse=True)
+def patience_for_a_busy_machine(monkeypatch):
+    """A count that timed out would fall back on frames, and the usage would differ."""
+    monkeypatch.setattr(resuming, "PATIENCE_S", 60.0)
 
 
 @contextlib.asynccontextmanager
@@ -240,6 +247,13 @@ UNSTREAMED = {
 }
 
 
+async def unstreamed_reply(url, path, **fields):
+    async with httpx.AsyncClient(timeout=60, trust_env=False, verify=False) as http:
+        body = UNSTREAMED[path] | {"model": "scripted", "stream": False} | fields
+        reply = await http.post(url + path, json=body)
+    return reply.status_code, reply.headers["content-type"], shape_of(reply.json())
+
+
 @pytest.mark.parametrize("stops", [[], [IN_TEXT]], ids=["whole", "paused"])
 @pytest.mark.parametrize(
     ("engine", "path"),
@@ -249,12 +263,10 @@ UNSTREAMED = {
     ],
 )
 async def test_an_unstreamed_reply_is_the_engines_own_field_for_field(request, engine, path, stops):
-    server = request.getfixturevalue(engine)
-
-    async def reply_of(url):
-        async with httpx.AsyncClient(timeout=60, trust_env=False, verify=False) as http:
-            body = UNSTREAMED[path] | {"model": "scripted", "stream": False}
-            reply = await http.post(url + path, json=body)
-        return reply.status_code, reply.headers["content-type"], shape_of(reply.json())
-
+    server, reply_of = request.getfixturevalue(engine), functools.partial(unstreamed_reply, path=path)
     assert await paused_at(stops, server, reply_of, "scripted") == await reply_of(server.url)
+
+
+async def test_so_is_a_response_that_runs_out_of_tokens_in_its_thinking(real_ollama):
+    reply_of = functools.partial(unstreamed_reply, path="/v1/responses", max_output_tokens=10)
+    assert await paused_at([], real_ollama, reply_of, "scripted") == await reply_of(real_ollama.url)
