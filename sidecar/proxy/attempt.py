@@ -183,8 +183,12 @@ class Attempt(Pipe):
                 raise CannotResume(message)
             response.fail(HttpError(status, message), [])
             return Outcome.BACKEND_ERROR
-        if self.request.can_start_over and response.assembly and not response.assembly.is_whole:
-            raise CannotResume("sent a frame that cannot be read")
+        if self.request.can_start_over and response.assembly:
+            if not response.assembly.is_whole:
+                raise CannotResume("sent a frame that cannot be read")
+            # llama-server parses half-written calls only for a stream, and fails if it changes its mind.
+            if ending is Ending.ERROR and self.request.resumer.has_tools:
+                raise CannotResume("ended its stream with an error")
         response.end(rest)
         return Outcome.BACKEND_ERROR if ending is Ending.ERROR or status >= 400 else Outcome.COMPLETED
 

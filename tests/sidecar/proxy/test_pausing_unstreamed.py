@@ -33,9 +33,9 @@ async def begun(stage, **settings):
     return stage.attempt
 
 
-async def assert_is_run_again_as_it_was_sent(stage, status=200):
+async def assert_is_run_again_as_it_was_sent(stage, status=200, tools=False):
     again = await stage.next_attempt()
-    assert again.json == stage.request(stream=False)
+    assert again.json == stage.request(stream=False, tools=tools)
     again.reply(OWN_REPLY, status)
     reply = await stage.long
     assert (reply.status_code, reply.json()) == (status, OWN_REPLY)
@@ -100,6 +100,20 @@ async def test_an_error_in_mid_stream_is_the_reply_with_its_status(stage, paused
     reply = await stage.long
     assert (reply.status_code, [*reply.json()], "too long" in reply.text) == (400, ["error"], True)
     assert (await stage.record()).outcome is Outcome.BACKEND_ERROR
+
+
+@on(dialects("llama.cpp"))
+@pytest.mark.parametrize("retries", [{}, RETRIES_OFF], ids=["retries on", "retries off"])
+async def test_an_error_that_only_a_stream_with_tools_may_meet_is_not_the_reply(stage, retries):
+    await stage.open(retries=retries)
+    call = await stage.begin(stream=False, tools=True)
+    await stage.say(SPEECH + CALL, until=b"half")
+    call.send(stage.dialect.error_frame(500, "Invalid diff: now finding less tool calls!"))
+    call.end()
+    if retries == RETRIES_OFF:
+        assert ((await stage.long).status_code, stage.attempts.empty()) == (500, True)
+    else:
+        await assert_is_run_again_as_it_was_sent(stage, tools=True)
 
 
 @on([dialect for dialect in dialects("ollama") if not dialect.error_frame(500, "")])
