@@ -2,6 +2,8 @@
 
 import asyncio
 import json
+import time
+from types import SimpleNamespace
 
 import anthropic
 import httpx
@@ -10,6 +12,7 @@ import openai
 import pytest
 
 from policies.simulation.slot_engine import EngineSpec
+from sidecar.tools.demo import live_engine
 from sidecar.tools.demo.server import MODEL, SimulatedServer
 from tests.support.engine import events_in, text_in
 from tests.support.proxy import eventually
@@ -209,33 +212,45 @@ async def test_stopping_drops_open_requests_and_frees_the_port():
             assert (await http.get(f"{server.url}/api/version")).json() == {"version": "0.24.0"}
 
 
-@pytest.mark.slow
-async def test_an_answer_that_headway_pauses_is_the_one_given_directly(start, http):
+@pytest.fixture
+def paused_reply(start, monkeypatch):
+    """The engine's clock stops early in the answer until that is cut, so it cannot end first."""
+
+    async def reply_to(body, path):
+        async with SimulatedServer(EngineSpec(decode_tokens_per_s=1000)) as server:
+            proxy, engine, clock = await start(server), server.engine, SimpleNamespace()
+            monkeypatch.setattr(live_engine, "time", clock)
+            now_s, clock.monotonic = time.monotonic(), lambda: now_s
+            long = proxy.post(body, path)
+            (answer,) = await eventually(lambda: engine.jobs)
+            while engine.tokens_generated < 3:
+                await asyncio.sleep(0.002)
+                now_s += 0.002
+            urgent = proxy.post({"model": MODEL, "prompt": "1: yes or no?"}, "/api/generate")
+            await eventually(lambda: answer not in engine.jobs)
+            behind_s = time.monotonic() - now_s
+            clock.monotonic = lambda: time.monotonic() - behind_s
+            await asyncio.gather(long, urgent)
+        assert max([(await proxy.record(index)).pauses for index in (0, 1)]) == 1
+        return await long
+
+    return reply_to
+
+
+async def test_an_answer_that_headway_pauses_is_the_one_given_directly(paused_reply, http):
     essay = [{"role": "user", "content": "9000: write a 200-word essay."}]
     direct = await chat(http, essay)
-    async with SimulatedServer(EngineSpec(decode_tokens_per_s=200)) as server:
-        proxy = await start(server)
-        long = proxy.post({"model": MODEL, "messages": essay}, "/api/chat")
-        await eventually(lambda: any(job.progress.tokens for job in proxy.scheduler.running()))
-        await proxy.post({"model": MODEL, "prompt": "1: yes or no?"}, "/api/generate")
-        events = events_in((await long).content)
-    assert (await proxy.record(1)).pauses == 1
+    events = events_in((await paused_reply({"model": MODEL, "messages": essay}, "/api/chat")).content)
     assert (text_in(events), events[-1]["eval_count"]) == (direct["message"]["content"], direct["eval_count"])
 
 
 @pytest.mark.parametrize("path", ["/api/generate", "/api/chat"])
-async def test_so_is_an_unstreamed_one(start, http, path):
+async def test_so_is_an_unstreamed_one(paused_reply, http, path):
     essay = "9000: write a 200-word essay."
     turns = {"prompt": essay} if "generate" in path else {"messages": [{"role": "user", "content": essay}]}
     body = {"model": MODEL, "stream": False} | turns
     direct = (await http.post(path, json=body)).json()
-    async with SimulatedServer(EngineSpec(decode_tokens_per_s=200)) as server:
-        proxy = await start(server)
-        long = proxy.post(body, path)
-        await eventually(lambda: any(job.progress.tokens for job in proxy.scheduler.running()))
-        await proxy.post({"model": MODEL, "prompt": "1: yes or no?"}, "/api/generate")
-        paused = (await long).json()
-    assert (await proxy.record(1)).pauses == 1
+    paused = (await paused_reply(body, path)).json()
     for field in ("response", "message", "prompt_eval_count", "eval_count"):
         assert paused.get(field) == direct.get(field)
 
