@@ -30,7 +30,7 @@ _RULED_OUT_BY = {
     ),
     # The reply would show the longer prompt, or less of the question would be kept.
     Unpausable.API: (
-        *("echo", "return_token_ids", "return_prompt_text", "return_token_offsets", "return_weight_versions"),
+        *("return_token_ids", "return_prompt_text", "return_token_offsets", "return_weight_versions"),
         *("suffix", "truncate_prompt_tokens"),
     ),
 }

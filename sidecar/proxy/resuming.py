@@ -15,6 +15,7 @@ from sidecar.http.messages import RequestHead
 from sidecar.http.upstream import UpstreamError
 from sidecar.protocols import Codec, Json
 from sidecar.protocols.continuations.base import Continuation
+from sidecar.protocols.continuations.events import objects_in
 from sidecar.protocols.continuations.words import Words
 from sidecar.protocols.reading import as_json, stop_strings, token_limit
 from sidecar.protocols.splitting import TRANSFER_FIELD
@@ -176,7 +177,10 @@ class Resumer:
 
     def _is_worth_assembling(self, body: Json) -> bool:
         is_short = self._token_limit is not None and self._token_limit <= MIN_TOKENS_LEFT
-        return not (is_short or asks_for_logprobs(body)) and isinstance(body.get("stream"), bool | None)
+        # llama-server repeats a client's own unfinished turn in a whole reply, and not in a stream.
+        is_prefilled = any(turn.get("role") == "assistant" for turn in objects_in(body, "messages")[-1:])
+        would_differ = is_prefilled or asks_for_logprobs(body)
+        return not (is_short or would_differ) and isinstance(body.get("stream"), bool | None)
 
     def _why_not_on(self, engine: Engine) -> Unpausable | None:
         if unpausable := engine.why_not_resumed(self._path, self._settings):

@@ -267,6 +267,13 @@ async def test_an_unstreamed_reply_is_the_engines_own_field_for_field(request, e
     assert await paused_at(stops, server, reply_of, "scripted") == await reply_of(server.url)
 
 
+async def test_so_is_one_that_goes_on_from_the_clients_own_words(real_llama):
+    turns = [*TURNS["messages"], {"role": "assistant", "content": "So,"}]
+    reply_of = functools.partial(unstreamed_reply, path="/v1/chat/completions", messages=turns)
+    async with running_proxy(backends=[{"url": real_llama.url, "kind": "llama.cpp"}]) as proxy:
+        assert await reply_of(proxy.headway.url) == await reply_of(real_llama.url)
+
+
 async def test_so_is_a_response_that_runs_out_of_tokens_in_its_thinking(real_ollama):
     reply_of = functools.partial(unstreamed_reply, path="/v1/responses", max_output_tokens=10)
     assert await paused_at([], real_ollama, reply_of, "scripted") == await reply_of(real_ollama.url)

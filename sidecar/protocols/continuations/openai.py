@@ -93,7 +93,8 @@ class ChatContinuation(_Choices):
 
     def fits(self, body: Json) -> bool:
         # No engine that we resume on has the older `functions`, so their calls are not followed.
-        return takes_a_turn(body) and not (body.get("store") or body.get("functions"))
+        # With `echo`, the answer so far would come again.
+        return takes_a_turn(body) and not any(map(body.get, ("store", "functions", "echo")))
 
     def as_chat(self, body: Json) -> Json:
         return body

@@ -9,6 +9,7 @@ from policies.job import Outcome
 from tests.support.answers import answer_of
 from tests.support.dialect_stage import CALL, SPEECH, WITH_TURNS, DialectStage, dialects
 from tests.support.dialects import DIALECTS, PROMPT_TOKENS
+from tests.support.engine import ASK
 from tests.support.proxy import CHAT
 
 OWN_REPLY = {"from": "the engine"}
@@ -218,6 +219,8 @@ async def test_an_answer_that_breaks_before_its_usage_is_run_again_and_not_sent_
         ({}, {"seed": 1}),
         ({}, {"max_tokens": 8}),
         ({}, {"logprobs": True}),
+        ({}, {"echo": True}),
+        ({}, {"messages": [{"role": "user", "content": ASK}, {"role": "assistant", "content": "So,"}]}),
     ],
 )
 async def test_a_request_that_could_not_be_cut_goes_as_it_was_sent(stage, settings, fields):
