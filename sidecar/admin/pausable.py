@@ -42,7 +42,10 @@ _EXPLANATIONS = {
         "The request set a penalty or a processor that would forget the answer so far.",
         "Leave out `presence_penalty`, `frequency_penalty` and their like where they are not needed.",
     ),
-    Unpausable.STOP: ("The stop strings were too long to check at each cut.", "Send fewer or shorter ones."),
+    Unpausable.STOP: (
+        "The stop strings were too long to check at each cut, or made vLLM end its frames inside tokens.",
+        "Send fewer or shorter ones. On vLLM, any of more than one character rules a pause out.",
+    ),
     Unpausable.LOGPROBS: (
         "The request asked for log probabilities, which can differ after a pause.",
         _ACCEPT.format("logprobs"),
