@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import functools
-from collections.abc import Container
+from collections.abc import Container, Hashable
 
 import httpx
 
@@ -118,7 +118,10 @@ class Resumer:
         )
 
     def verdict(self, engine: Engine, *, thinks: bool = False) -> Unpausable | None:
-        return engine.template_verdict((self._job.model, self._path, self.has_tools, thinks))
+        """A failed check may be a request's own doing, so it counts only against its tenant's like ones."""
+        shared, own = self._verdict_keys(thinks=thinks)
+        verdict = engine.template_verdict(own)
+        return engine.template_verdict(shared) if verdict is Unpausable.UNCHECKED else verdict
 
     async def check(self, engine: Engine, words: Words) -> Unpausable | None:
         """Raises httpx.HTTPError."""
@@ -126,8 +129,9 @@ class Resumer:
         found = await find_resumption(engine, self._request, self._continuation, words)
         unpausable, self._resumption = (None, found) if isinstance(found, Resumption) else (found, None)
         if unpausable is None or unpausable in _OF_THE_MODEL:
-            key = self._job.model, self._path, self.has_tools, bool(words.thinking)
-            engine.remember_template(key, unpausable)
+            shared, own = self._verdict_keys(thinks=bool(words.thinking))
+            for key in (own,) if unpausable else (own, shared):
+                engine.remember_template(key, unpausable)
         return unpausable
 
     async def count_on(self, backend: Backend, continuation: Continuation) -> None:
@@ -174,6 +178,10 @@ class Resumer:
             if call := await resumption.begin(words):
                 return call
         raise CannotResume("would not tokenise this answer")
+
+    def _verdict_keys(self, *, thinks: bool) -> tuple[Hashable, Hashable]:
+        shared = self._job.model, self._path, self.has_tools, thinks
+        return shared, (shared, self._job.tenant, hash(frozenset(self._settings)))
 
     def _is_worth_assembling(self, body: Json) -> bool:
         is_short = self._token_limit is not None and self._token_limit <= MIN_TOKENS_LEFT

@@ -176,6 +176,14 @@ async def test_a_template_that_closes_the_turn_is_never_paused(rig_with):
     assert (text_in(events), record.pauses, record.unpausable) == (ANSWER, 0, "template")
 
 
+async def test_a_request_that_spoils_its_own_check_does_not_end_pausing_for_others(rig_with):
+    rig = await rig_with()
+    rig.engine.closes_turn = True
+    assert (await rig.run(reasoning_format="none"))[1].unpausable == "template"
+    rig.engine.closes_turn = False
+    assert (await rig.run())[1].pauses == 1
+
+
 async def test_a_silent_batch_request_is_run_again_once_for_an_interactive_one(proxy, backend):
     batch = proxy.post(chat(ASK), headers=BATCH)
     first_try = await backend.next_call()
