@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import functools
+import re
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -45,7 +46,9 @@ class Setup:
 @contextlib.contextmanager
 def _ollama() -> Iterator[servers.Server]:
     with servers.Ollama() as server:
-        server.create("smol", f'FROM smol\nTEMPLATE """{GO_TEMPLATE}"""')  # one that takes tools
+        # This template takes tools. SmolLM2 cannot think, so it must not say that it can.
+        template = re.sub(r"{{ if .Thinking }}.*?{{ end }}", "", GO_TEMPLATE, flags=re.DOTALL)
+        server.create("smol", f'FROM smol\nTEMPLATE """{template}"""')
         yield server
 
 
