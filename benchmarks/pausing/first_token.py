@@ -24,6 +24,9 @@ HEADING = (
 )
 _ARRIVAL_SHARE = 0.05  # of the long answer's tokens, at the speed that a first answer showed
 _TRIES = 8  # for the model to write up to its limit
+# SmolLM2's own templates take no tools. These do, and leave out the thinking, which it cannot do.
+_GO_TEMPLATE = re.sub(r"{{ if .Thinking }}.*?{{ end }}", "", GO_TEMPLATE, flags=re.DOTALL)
+_JINJA_TEMPLATE = re.sub(r"{%- if m.reasoning_content %}.*?{% endif %}\n", "", JINJA_TEMPLATE)
 
 Shape = tuple[sdks.Api, dict[str, Any]]
 _COMMON: dict[str, Shape] = {
@@ -46,9 +49,7 @@ class Setup:
 @contextlib.contextmanager
 def _ollama() -> Iterator[servers.Server]:
     with servers.Ollama() as server:
-        # This template takes tools. SmolLM2 cannot think, so it must not say that it can.
-        template = re.sub(r"{{ if .Thinking }}.*?{{ end }}", "", GO_TEMPLATE, flags=re.DOTALL)
-        server.create("smol", f'FROM smol\nTEMPLATE """{template}"""')
+        server.create("smol", f'FROM smol\nTEMPLATE """{_GO_TEMPLATE}"""')
         yield server
 
 
@@ -64,7 +65,7 @@ ENGINES = {
         },
     ),
     "llama-server": Setup(
-        functools.partial(servers.LlamaServer, flags=["--jinja", "--chat-template", JINJA_TEMPLATE]),
+        functools.partial(servers.LlamaServer, flags=["--jinja", "--chat-template", _JINJA_TEMPLATE]),
         400,  # it is slower
         _COMMON
         | {
