@@ -12,6 +12,7 @@ TOO_LONG = (
             *(
                 "no_harm",
                 "outside_load",
+                "pausable",
                 "pausing",
                 "peers",
                 "peers.against",
