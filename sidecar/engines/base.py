@@ -12,7 +12,7 @@ from policies.endpoints.capacity import Capacity, Load, Sleep
 from policies.queue_key import DEFAULT_QUEUE, QueueKey
 from sidecar.engines.model_list import ModelList, full_name, read_model_list
 from sidecar.protocols import Json, Work
-from sidecar.protocols.continuations.base import Continuation
+from sidecar.protocols.continuations.base import COMPLETIONS_PATH, Continuation
 from sidecar.protocols.continuations.words import Words
 from sidecar.protocols.reading import as_json, json_object
 from sidecar.protocols.unpausable import Unpausable
@@ -35,7 +35,7 @@ class Call(NamedTuple):
     def as_completion(self, prompt: str) -> "Call":
         """For the same model, with a prompt that already has its special tokens."""
         model = {"model": self.body["model"]} if "model" in self.body else {}
-        return Call("/v1/completions", model | {"prompt": prompt, "add_special_tokens": False})
+        return Call(COMPLETIONS_PATH, model | {"prompt": prompt, "add_special_tokens": False})
 
 
 class ResumeMethod(Enum):
@@ -77,7 +77,6 @@ class Engine:
     own_api: str | None = None  # the codec that only it understands, and whose requests therefore go to it
     own_queue: QueueKey | None = None  # likewise, a model queue that only it can serve
     resumed_paths: tuple[str, ...] = ()  # on which it can go on with an answer, and render the proof of that
-    resumes_thinking = False  # even from the middle of a thinking block
     streams_all_of_a_reply = False  # so that `unstreamed_reply` can be made of a stream
     withholds_calls = False  # its stream is silent while the model writes a tool call
     takes_a_bracket_for_a_call = False  # some of its tool parsers do, if an attempt begins with one
@@ -241,7 +240,7 @@ class Engine:
         self, original: Call, continuation: Continuation, words: Words
     ) -> list[ResumeMethod]:
         """Those worth trying for these words, best first."""
-        return [ResumeMethod.PREFILL] if words.text or self.resumes_thinking else []
+        return [ResumeMethod.PREFILL]
 
     def generate_call(self, original: Call, prompt: str) -> Call:
         """For `ResumeMethod.GENERATE`: this prompt as it is, with the settings of the original."""

@@ -12,7 +12,7 @@ from policies.endpoints.capacity import Capacity, Sleep
 from sidecar.engines.base import JSON_TYPE, Engine, Unhealthy, object_in
 from sidecar.engines.model_list import entries_in
 from sidecar.engines.on_demand import AUTO_SLOTS, Size, llama_server_size, on_demand
-from sidecar.protocols.continuations.base import CHAT_PATH
+from sidecar.protocols.continuations.base import CHAT_PATH, COMPLETIONS_PATH
 from sidecar.protocols.continuations.events import objects_in
 from sidecar.protocols.continuations.openai import first_choice
 from sidecar.protocols.reading import Json, positive_count, section
@@ -26,9 +26,9 @@ class LlamaCpp(Engine):
     withheld_headers = frozenset({b"x-conversation-id"})
     resumed_paths = (
         *(CHAT_PATH, "/chat/completions", "/v1/messages", "/v1/responses", "/responses"),
-        *("/v1/completions", "/completion", "/completions"),
+        *(COMPLETIONS_PATH, "/completion", "/completions"),
     )
-    resumes_thinking = streams_all_of_a_reply = counts_without_a_slot = True
+    streams_all_of_a_reply = counts_without_a_slot = True
     template_advice = "Start llama-server without --no-prefill-assistant, or give it another --chat-template."
     context_advice = "Raise --ctx-size."
 

@@ -10,9 +10,9 @@ from policies.queue_key import QueueKey
 from sidecar.engines import ollama_resuming
 from sidecar.engines.base import JSON_TYPE, UNKNOWN_SLOTS, Call, Engine, ResumeMethod, SlotProbe
 from sidecar.engines.model_list import full_name
-from sidecar.engines.ollama_resuming import COMPLETIONS_PATH, GENERATE_PATH
+from sidecar.engines.ollama_resuming import GENERATE_PATH
 from sidecar.protocols import Json, Work
-from sidecar.protocols.continuations.base import CHAT_PATH, Continuation
+from sidecar.protocols.continuations.base import CHAT_PATH, COMPLETIONS_PATH, Continuation
 from sidecar.protocols.continuations.events import objects_in, text_of
 from sidecar.protocols.continuations.words import Words
 from sidecar.protocols.reading import positive_count, section
@@ -28,7 +28,7 @@ class Ollama(Engine):
     own_api = "ollama"
     own_queue = _CLOUD_QUEUE
     resumed_paths = ("/api/chat", GENERATE_PATH, CHAT_PATH, COMPLETIONS_PATH, "/v1/messages", "/v1/responses")
-    resumes_thinking = streams_all_of_a_reply = withholds_calls = True
+    streams_all_of_a_reply = withholds_calls = True
     template_advice = (
         "Ollama can resume most closed templates, but not in a request with tools. Unless the model has a "
         "RENDERER, create it with a TEMPLATE that writes no end marker after a last assistant message; "

@@ -5,11 +5,12 @@ from typing import NamedTuple
 
 from sidecar.engines.base import Call, ResumeMethod
 from sidecar.protocols import Json
+from sidecar.protocols.continuations.base import COMPLETIONS_PATH
 from sidecar.protocols.continuations.events import text_of
 from sidecar.protocols.continuations.words import Words
 from sidecar.protocols.reading import section, stop_strings
 
-GENERATE_PATH, COMPLETIONS_PATH = "/api/generate", "/v1/completions"
+GENERATE_PATH = "/api/generate"
 
 # Built-in parsers, by what they do in the middle of an answer. Any other may take resumed text for thinking
 # or for a header, or drop its first space. The empty name stands for a model that has none.

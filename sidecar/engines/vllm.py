@@ -11,7 +11,7 @@ from sidecar.engines.base import Call, Engine, ResumeMethod
 from sidecar.engines.metered import MeteredEngine, MetricNames
 from sidecar.engines.metrics_parser import MetricsParser, total_of
 from sidecar.protocols import Json
-from sidecar.protocols.continuations.base import CHAT_PATH, Continuation
+from sidecar.protocols.continuations.base import CHAT_PATH, COMPLETIONS_PATH, Continuation
 from sidecar.protocols.continuations.words import Words
 from sidecar.protocols.reading import json_object, positive_count, section
 from sidecar.protocols.splitting import TRANSFER_FIELD
@@ -36,8 +36,8 @@ class Vllm(MeteredEngine):
     kind = "vllm"
     newest_checked = "0.36.0"
     loads_adapters = True
-    resumed_paths = (CHAT_PATH, vllm_resuming.COMPLETIONS_PATH)
-    resumes_thinking = takes_a_bracket_for_a_call = counts_without_a_slot = transfers_kv = True
+    resumed_paths = (CHAT_PATH, COMPLETIONS_PATH)
+    takes_a_bracket_for_a_call = counts_without_a_slot = transfers_kv = True
     priority_header = b"x-vllm-priority"
     names = MetricNames(
         running=("num_requests_running",),

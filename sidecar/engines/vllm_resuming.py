@@ -4,11 +4,10 @@ import re
 
 from sidecar.engines.model_list import entries_in
 from sidecar.protocols import Json
-from sidecar.protocols.continuations.base import CHAT_PATH
+from sidecar.protocols.continuations.base import CHAT_PATH, COMPLETIONS_PATH
 from sidecar.protocols.reading import section, stop_strings
 from sidecar.protocols.unpausable import Unpausable
 
-COMPLETIONS_PATH = "/v1/completions"
 # What shapes a prompt. /tokenize knows nothing of sampling.
 _PROMPT_FIELDS = (
     *("model", "add_special_tokens"),

@@ -113,7 +113,6 @@ class Resumer:
         return (
             engine.can_resume_from(source.engine, self._path)
             and not engine.why_not_resumed(self._path, self._settings)
-            and (bool(words.text) or not words.thinking or engine.resumes_thinking)
             and self.verdict(engine, thinks=bool(words.thinking)) is not Unpausable.TEMPLATE
         )
 

@@ -15,7 +15,7 @@ from sidecar.protocols.continuations.words import OpenThinking, Repeat, Words, o
 from sidecar.protocols.reading import Json
 from sidecar.protocols.unpausable import Unpausable
 
-CHAT_PATH = "/v1/chat/completions"
+CHAT_PATH, COMPLETIONS_PATH = "/v1/chat/completions", "/v1/completions"
 _MAX_KEPT_CHARS = 2**19  # a server that shifts its context can go on for ever
 # No bracket comes straight after punctuation, or after a word that is never a variable's name.
 _BEFORE_NO_BRACKET = re.compile(r"(?:[\w)`*][.,:;?!\u3002\uff0c]| (?:the|and|of|is|that|with))\Z")
