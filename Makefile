@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP_INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 
-.PHONY: run test test-fast test-vllm fuzz lint format servers
+.PHONY: run test test-fast test-vllm test-clients fuzz lint format servers
 
 # The demo. Pass flags in ARGS.
 run: .venv/.installed
@@ -21,6 +21,11 @@ test-fast: .venv/.installed-dev
 test-vllm: .venv/.installed-dev
 	PYTHON="$(PYTHON)" .ci/install-vllm
 	$(BIN)/python -m pytest --vllm tests/e2e/test_vllm.py tests/k8s/test_sidecar.py $(ARGS)
+
+# With real Open WebUI, coding agents and LiteLLM, outside CI. It installs them: 5 GB beside `servers`.
+test-clients: .venv/.installed-dev servers
+	PYTHON="$(PYTHON)" .ci/install-clients
+	$(BIN)/python -m pytest --clients tests/e2e/test_real_clients.py $(ARGS)
 
 # Outside CI: about 8 minutes. Pass target names or --seconds in ARGS.
 fuzz: .venv/.installed-dev

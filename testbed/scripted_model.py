@@ -4,6 +4,8 @@ One layer is left, which adds nothing. Each token of the script is new to the vo
 selects the next. So it goes on from any place, as a trained model would. Its templates use Qwen3's tags.
 """
 
+from collections.abc import Sequence
+from itertools import pairwise
 from pathlib import Path
 
 import gguf
@@ -48,14 +50,25 @@ HEADING
 {{ end }}{{ end }}{{ end }}""".replace("HEADING", _TOOLS_HEADING)
 
 
-def write_scripted_model(smol: Path, target: Path) -> None:
+def write_scripted_model(
+    smol: Path, target: Path, scripts: Sequence[Sequence[str]] = (_SCRIPT,), context_tokens: int = 8192
+) -> None:
+    """A script's first token is its cue, which ends the prompt. One that comes back to a token never ends."""
     reader, writer = gguf.GGUFReader(smol), gguf.GGUFWriter(target, "llama")
     values = {name: field.contents() for name, field in reader.fields.items()}
+    following: dict[str, str] = {}
+    for script in scripts:
+        following |= {script[-1]: _END} | dict(pairwise(script))
     tokens = values["tokenizer.ggml.tokens"]
-    ids = [*range(len(tokens), len(tokens) + len(_SCRIPT)), tokens.index(_END)]
-    tokens += _SCRIPT
-    values["tokenizer.ggml.token_type"] += [int(gguf.TokenType.USER_DEFINED)] * len(_SCRIPT)
-    values |= {"llama.vocab_size": len(tokens), "llama.block_count": 1}
+    first_id = len(tokens)
+    tokens += following
+    ids = {token: number for number, token in enumerate(tokens)}
+    values["tokenizer.ggml.token_type"] += [int(gguf.TokenType.USER_DEFINED)] * len(following)
+    values |= {
+        "llama.vocab_size": len(tokens),
+        "llama.block_count": 1,
+        "llama.context_length": context_tokens,
+    }
     values.pop("tokenizer.chat_template", None)
     values.pop("tokenizer.ggml.scores", None)
     for name, field in reader.fields.items():
@@ -63,12 +76,14 @@ def write_scripted_model(smol: Path, target: Path) -> None:
             writer.add_key_value(name, values[name], field.types[0], sub_type=field.types[-1])
     writer.add_chat_template(JINJA_TEMPLATE)
 
-    # A dimension for each place in the script. Any other token leads to the start of the thinking.
+    # A dimension for each token of a script. Any other token is taken for the first script's second.
     width = values["llama.embedding_length"]
     embedding, output = np.zeros((2, len(tokens), width), np.float32)
-    embedding[: ids[0], 1] = 1
-    embedding[ids[:-1], range(len(_SCRIPT))] = 1
-    output[ids[1:], range(len(_SCRIPT))] = 4
+    dimensions = {token: number for number, token in enumerate(following)}
+    embedding[:first_id, dimensions[scripts[0][1]]] = 1
+    for token, dimension in dimensions.items():
+        embedding[ids[token], dimension] = 1
+        output[ids[following[token]], dimension] = 4
     q8 = gguf.GGMLQuantizationType.Q8_0
     writer.add_tensor("token_embd.weight", gguf.quantize(embedding, q8), raw_dtype=q8)
     writer.add_tensor("output.weight", gguf.quantize(output, q8), raw_dtype=q8)

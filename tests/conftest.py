@@ -25,6 +25,7 @@ def pytest_addoption(parser):
         help="fail the tests that need real servers if those are missing, rather than skip them",
     )
     parser.addoption("--vllm", action="store_true", help="run the tests that need real vLLM")
+    parser.addoption("--clients", action="store_true", help="run the tests that need real client programs")
     parser.addoption(
         "--fast", action="store_true", help="leave out slow tests, and all that need real servers"
     )
