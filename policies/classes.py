@@ -40,7 +40,7 @@ class ClassOrder:
 
     def rank(self, first: Job) -> float:
         """Of the class whose first job this is. The smallest goes next, and ties go by key."""
-        return precedence.rank(first, by_class=self.has_precedence, on_floor=self.has_earned(first))
+        return precedence.rank(first, by_class=self.has_precedence)
 
     def has_earned(self, job: Job) -> bool:
         """Whether its class's floor lets it pass the higher classes."""
@@ -82,12 +82,23 @@ class FloorAccount:
 
 
 class Floors(Strict):
-    """Strict, but each class has a floor: a share of backend time that higher classes cannot take."""
+    """Strict, but each class has a floor: a share of backend time that higher classes cannot take.
+
+    Within a model queue, a floor passes only the class that has just had a turn, and with one request. So a
+    chat never pays for the time that a script has waited behind agents.
+    """
 
     def __init__(self, config: SchedulerConfig) -> None:
         super().__init__(config)
         self._accounts = {service_class: FloorAccount() for service_class in ServiceClass}
         self._on_floor: set[int] = set()  # arrival counts of the running jobs that passed a higher class
+        self._last_turn: ServiceClass | None = None  # None if it was a floor's
+
+    def rank(self, first: Job) -> float:
+        rank = super().rank(first)
+        if self._last_turn and self.has_earned(first):
+            return min(rank, CLASS_RANK[self._last_turn] - 0.5)
+        return rank
 
     def has_earned(self, job: Job) -> bool:
         return self._accounts[job.service_class].covers(job.size_s)
@@ -97,11 +108,15 @@ class Floors(Strict):
             self._on_floor.add(job.state.order[1])
         self._accounts[job.service_class].started(job.size_s, passed=passed)
         self._pay_others(job, job.size_s, waiting)
+        passed_here = passed and passes_higher_class(job, {self: waiting.get(self, ())})
+        self._last_turn = None if passed_here else job.service_class
 
     def corrected(self, job: Job, extra_s: float, waiting: Waiting) -> None:
         self._accounts[job.service_class].corrected(extra_s, passed=job.state.order[1] in self._on_floor)
         self._on_floor.discard(job.state.order[1])
         self._pay_others(job, extra_s, waiting)
+        if job.state.restarted:  # its slot is for the job that it made way for
+            self._last_turn = None
 
     def _pay_others(self, job: Job, seconds: float, waiting: Waiting) -> None:
         for earner, other, share_s in split_among_others(job.service_class, seconds, waiting):

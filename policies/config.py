@@ -40,6 +40,7 @@ class ClassConfig:
 
 DEFAULT_CLASSES: Mapping[ServiceClass, ClassConfig] = {
     ServiceClass.INTERACTIVE: ClassConfig(weight=50.0, floor=0.0, deadline_s=30.0, ttft_s=2.0, token_s=0.1),
+    ServiceClass.AGENT: ClassConfig(weight=40.0, floor=0.1, deadline_s=120.0, ttft_s=10.0, token_s=0.25),
     ServiceClass.STANDARD: ClassConfig(weight=30.0, floor=0.1, deadline_s=120.0, ttft_s=10.0, token_s=0.25),
     ServiceClass.BATCH: ClassConfig(weight=20.0, floor=0.05, deadline_s=3600.0),
 }

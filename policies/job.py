@@ -14,6 +14,7 @@ class ServiceClass(StrEnum):
     """From the highest to the lowest."""
 
     INTERACTIVE = auto()
+    AGENT = auto()
     STANDARD = auto()
     BATCH = auto()
 
@@ -183,6 +184,7 @@ class Job:
     key: str = ""  # unique, unlike the id that a client chose
     arrival_s: float
     tenant: str = "default"
+    tenant_name: str = ""  # for people to read, if `tenant` is not
     quota: Quota = Quota()
     holders: Holders = ()  # whose share of a full queue it counts against; by default its tenant's
     service_class: ServiceClass = ServiceClass.STANDARD
@@ -196,6 +198,7 @@ class Job:
     streams: bool = False  # the driver will report its first token
     session: Hashable | None = None  # each job of a session extends the prompt of the one before
     deadline_s: float | None = None  # on the same clock as `arrival_s`
+    gives_up_s: float = math.inf  # likewise; when its client is known to stop waiting
     body_bytes: int = 0
     prompt_tokens: int = 0
     answers: int = 1  # 0 for an embedding

@@ -222,18 +222,18 @@ class Scheduler:
         self._look_at_s = result.until_s
         if self.preempts and (self._model_queues or self.pauses.paused):
             waiters = [
-                Waiter(job, len(self._model_queues[name]) - 1, self.pauses.owed_s(name))
-                for name, job in self.queues.firsts().items()
+                Waiter(job, len(self._model_queues[job.queue_key]) - 1, self.pauses.owed_s(job.queue_key))
+                for job in self.queues.all_most_urgent()
             ]
             decisions += self.pauses.stops(waiters, self.policy, now_s)
         return decisions
 
     def _pick(self, offer: Offer, now_s: float) -> Pick | Wait:
-        if self.pauses.paused and (resumed := self.pauses.next_on_free_slot(self.queues.first, now_s)):
+        if self.pauses.paused and (resumed := self.pauses.next_on_free_slot(self.queues.most_urgent, now_s)):
             return self._with_split_decided(*resumed, offer, now_s)
         result = self._picker.pick(offer, now_s) if self._model_queues else Wait(math.inf)
         may_overbook = isinstance(result, Wait) and self.preempts and self.pool.has_preempting_engine
-        if may_overbook and (booked := self._overbooking.book(self.queues.firsts().values(), self.policy)):
+        if may_overbook and (booked := self._overbooking.book(self.queues.all_most_urgent(), self.policy)):
             return Pick(*booked)
         return result
 

@@ -103,6 +103,17 @@ class SchedulerView:
     def serving(self, queue_key: QueueKey) -> list[BackendView]:
         return list(map(BackendView, self._pool.serving(queue_key)))
 
+    def variants(self, model: str) -> dict[QueueKey, int | None]:
+        """The model's queues that are loaded or have waiters, with any context that a backend states."""
+        found = dict[QueueKey, int | None].fromkeys(
+            each for each in self._scheduler.queues.model_queues if each.model == model
+        )
+        for endpoint in self._pool.endpoints.values():
+            for each in endpoint.residency.loaded:
+                if each.model == model:
+                    found[each] = found.get(each) or endpoint.capacity.context_tokens.get(model)
+        return found
+
     def having(self, job: Job) -> set[str]:
         """The backends that have its model or adapter, fit or not; all of them if none is known to."""
         return {endpoint.name for endpoint in self._pool.having(job)}

@@ -45,6 +45,7 @@ from sidecar.http.server import Server, ServerLimits
 from sidecar.proxy.authentication import Authenticator
 from sidecar.proxy.bodies import BodyBudget, BodyTimings
 from sidecar.proxy.cors import Cors
+from sidecar.proxy.departures import Departures
 from sidecar.proxy.drain import Drain
 from sidecar.proxy.handler import Handler
 from sidecar.proxy.holders import identify_holders
@@ -168,12 +169,13 @@ class Headway:
         cors, retry_budget, batcher = Cors(fleet), RetryBudget(), ForecastBatcher(self.forecaster)
         reviser = ForecastReviser(dispatcher)
         self.records.readers.append(reviser.observe)
+        departures = Departures()
         intake = Intake(
-            dispatcher, fleet, authenticator, self.budget, retry_budget, batcher, reviser, tracker
+            dispatcher, fleet, authenticator, self.budget, retry_budget, batcher, reviser, tracker, departures
         )
         prefiller = Prefiller(dispatcher, fleet)
         retry = RetryPolicy(fleet, dispatcher.view, retry_budget)
-        settlement = Settlement(dispatcher, fleet, tracker, self.records, cors)
+        settlement = Settlement(dispatcher, fleet, tracker, self.records, cors, departures)
         runner = Runner(dispatcher, fleet, intake, prefiller, retry, settlement, self._drain)
         handler = Handler(
             self._instance_id,

@@ -40,7 +40,10 @@ class Record:
     ended_s: float  # on the loop's clock
     id: str
     tenant: str
+    tenant_label: str  # for metrics, in which a machine's programs are one tenant
+    client: str  # the program that sent it; empty if it did not say
     service_class: ServiceClass
+    rule: int | None  # the index of the one that gave its class
     model: str
     dialect: str
     outcome: Outcome
@@ -52,6 +55,8 @@ class Record:
     prefill_backend: str | None
     prefill_s: float | None  # for which that backend was at work, or was waited for
     late: bool  # it could no longer meet its first-token target, and yielded
+    gave_up: bool  # its client left before the first token, having mostly waited in the queue
+    inherited_s: float  # since the arrival of an earlier try that gave up; the times below include it
     queue_s: float
     first_token_s: float | None  # since arrival; streams only
     total_s: float
@@ -75,6 +80,7 @@ class Record:
         return {
             "id": self.id,
             "tenant": self.tenant,
+            "client": self.client,
             "class": self.service_class,
             "model": self.model,
             "dialect": self.dialect,
@@ -87,6 +93,8 @@ class Record:
             "prefill_backend": self.prefill_backend,
             "prefill_ms": None if self.prefill_s is None else milliseconds(self.prefill_s),
             "late": self.late,
+            "gave_up": self.gave_up,
+            "inherited_ms": milliseconds(self.inherited_s),
             "queue_ms": milliseconds(self.queue_s),
             "first_token_ms": None if self.first_token_s is None else milliseconds(self.first_token_s),
             "total_ms": milliseconds(self.total_s),

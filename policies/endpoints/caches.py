@@ -84,7 +84,7 @@ class PromptCaches:
         self._idle = {queue_key: idle for queue_key, idle in self._idle.items() if queue_key in loaded}
 
     def taker_of_slot(
-        self, first: Job, free_slots: int, policy: Policy, cost: CostModel, now_s: float
+        self, first: Job, most_urgent: Job, free_slots: int, policy: Policy, cost: CostModel, now_s: float
     ) -> Job | Wait:
         """Who gets a free slot: `first`, a session's next step, or nobody for a while."""
         idle = self._idle.get(first.queue_key, [])
@@ -99,7 +99,7 @@ class PromptCaches:
             if (
                 until_s <= now_s
                 or session.misses >= _MAX_MISSES
-                or policy.outranks(first, step or session.last_job)
+                or policy.outranks(most_urgent, step or session.last_job)
             ):
                 continue
             if step and step.state.phase is Phase.WAITING and self.cached_tokens(step):

@@ -171,6 +171,14 @@ class Queues:
         queue = self.model_queues.get(name)
         return queue.first(self.tenants.at_limit, self.costs.of(name).typical_s) if queue else None
 
+    def most_urgent(self, name: QueueKey) -> Job | None:
+        """As `first`, but for floors. A floor takes a free slot, but must not hide a higher class."""
+        firsts = self.class_firsts(name) if name in self.model_queues else ()
+        return min(firsts, key=self.policy.rank, default=None)
+
+    def all_most_urgent(self) -> list[Job]:
+        return [job for name in self.shortlist() if (job := self.most_urgent(name))]
+
     def passed_over_since_s(self, name: QueueKey) -> float:
         return self.model_queues[name].passed_over_since_s
 
@@ -292,10 +300,16 @@ class Queues:
 
     def _watch_bound(self, job: Job) -> None:
         state = job.state
-        if self.policy.bounds_waits and state.fcfs_wait_s is not None and not state.overdue:
+        if state.overdue or not self.policy.bounds_waits:
+            return
+        # Half of its client's patience is left for the running answers, and for earlier arrivals.
+        longest_s = (job.gives_up_s - job.arrival_s - job.size_s) / 2
+        if state.fcfs_wait_s is not None:
             cost = self.costs.of(job.queue_key)
             state.alone_s = min((each.alone_s(job, cost) for each in self._batches(job)), default=math.inf)
-            self._overdue_at.push(job, job.arrival_s + self.policy.longest_wait_s(job))
+            longest_s = min(longest_s, self.policy.longest_wait_s(job))
+        if longest_s < math.inf:
+            self._overdue_at.push(job, job.arrival_s + longest_s)
 
     def _stop_watching(self, job: Job) -> None:
         self._patience_ends.discard(job)

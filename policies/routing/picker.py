@@ -71,7 +71,7 @@ class Picker:
             for endpoint in route.endpoints:
                 if endpoint in spoken_for:
                     continue
-                taker = _taker_of(endpoint, first, offer, context)
+                taker = self._taker_of(endpoint, first, offer, context)
                 if isinstance(taker, Wait):
                     look_at_s, reason = min(look_at_s, taker.until_s), taker.reason
                 elif taker is first or not self._may_run(taker, endpoint):
@@ -84,6 +84,18 @@ class Picker:
             if len(firsts) > 1 and not route.endpoints:
                 spoken_for.update(each for each in queues.pool.candidates(first) if each.batch)
         return Wait(look_at_s)
+
+    def _taker_of(self, endpoint: Endpoint, first: Job, offer: Offer, context: PickContext) -> Job | Wait:
+        """The job that takes a free slot, or until when the slot is kept."""
+        policy, now_s, queue_key = context.policy, context.now_s, first.queue_key
+        if (ready_at_s := endpoint.residency.ready_at_s(first, context)) > now_s:
+            return Wait(ready_at_s, WaitReason.MODEL_TURN)
+        if not (policy.keeps_warm and offer.lasts and endpoint.caches.holds_slots(queue_key)):
+            return first
+        most_urgent, cost = self._queues.most_urgent(queue_key) or first, context.costs.of(queue_key)
+        return endpoint.caches.taker_of_slot(
+            first, most_urgent, endpoint.slots.free(queue_key), policy, cost, now_s
+        )
 
     def _may_run(self, job: Job, endpoint: Endpoint) -> bool:
         return (
@@ -102,15 +114,3 @@ def _order(first: Job, offer: Offer, context: PickContext) -> tuple[float, float
         rank = precedence.ON_FLOOR
     overdue = policy.keeps_warm and context.now_s - since_s >= policy.config.max_warm_wait_s
     return since_s if overdue else math.inf, rank, first.state.order
-
-
-def _taker_of(endpoint: Endpoint, first: Job, offer: Offer, context: PickContext) -> Job | Wait:
-    """The job that takes a free slot, or until when the slot is kept."""
-    policy, now_s = context.policy, context.now_s
-    if (ready_at_s := endpoint.residency.ready_at_s(first, context)) > now_s:
-        return Wait(ready_at_s, WaitReason.MODEL_TURN)
-    if not (policy.keeps_warm and offer.lasts):
-        return first
-    return endpoint.caches.taker_of_slot(
-        first, endpoint.slots.free(first.queue_key), policy, context.costs.of(first.queue_key), now_s
-    )

@@ -122,7 +122,7 @@ class Metrics(Collector):
         self._target_wait_s = settings.queue.target_wait_s
 
     def observe(self, record: Record) -> None:
-        tenant, service_class = self._tenant(record.tenant), record.service_class
+        tenant, service_class = self._tenant(record.tenant_label), record.service_class
         sums = self._uncounted
         sums[self._requests(tenant, service_class, record.outcome)] += 1
         sums[self._tokens(tenant, "prompt")] += record.prompt_tokens

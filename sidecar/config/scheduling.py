@@ -76,6 +76,7 @@ def _class_defaults(service_class: ServiceClass) -> dict[str, float | None]:
 
 class ClassesSettings(Section):
     interactive: ClassSettings = ClassSettings.model_validate(_class_defaults(ServiceClass.INTERACTIVE))
+    agent: ClassSettings = ClassSettings.model_validate(_class_defaults(ServiceClass.AGENT))
     standard: ClassSettings = ClassSettings.model_validate(_class_defaults(ServiceClass.STANDARD))
     batch: ClassSettings = ClassSettings.model_validate(_class_defaults(ServiceClass.BATCH))
 

@@ -16,6 +16,7 @@ from pydantic import (
 )
 
 from policies.job import Quota, ServiceClass
+from sidecar.clients.table import CLIENTS
 from sidecar.config.fields import HeaderName, Positive, Secret, Section
 
 _HASH_PREFIX = "sha256:"
@@ -61,7 +62,7 @@ def _route(text: str) -> str:
 
 class QuotaSettings(Section):
     service_class: ServiceClass = Field(default=ServiceClass.STANDARD, alias="class")
-    """The class of the tenant's requests."""
+    """The class of the tenant's requests. Without keys, known clients choose theirs unless this is set."""
     weight: Positive = 1.0
     """The tenant's share of backend time, relative to other tenants in the same class."""
     max_running: PositiveInt | None = None
@@ -72,6 +73,10 @@ class QuotaSettings(Section):
     """The tenant's request rate. A minute's worth may be sent at once. Beyond this, it gets 429."""
     tokens_per_minute: Positive | None = None
     """The rate of prompt and output tokens, charged as forecast and then corrected. Excess gets 429."""
+
+    @property
+    def sets_class(self) -> bool:
+        return "service_class" in self.model_fields_set
 
     def quota(self) -> Quota:
         return Quota(
@@ -103,14 +108,12 @@ class IdentitySettings(Section):
         "X-Headway-Tenant",
         "X-Llm-D-Inference-Fairness-Id",
         "X-Gateway-Inference-Fairness-Id",
-        "X-OpenWebUI-User-Id",
+        *(name for client in CLIENTS for name in client.person_headers),
     ]
     """Headers that name the tenant, without keys or with a delegate key. The first one present is used."""
     session_headers: list[HeaderName] = [
         "X-Headway-Session",
-        "X-Session-Id",
-        "X-Claude-Code-Session-Id",
-        "X-OpenWebUI-Chat-Id",
+        *(name for client in CLIENTS for name in client.session_headers),
     ]
     """Headers that name the conversation. The first one present is used, or else the start of the prompt."""
 
@@ -134,6 +137,10 @@ class RuleSettings(Section):
     """The most tokens that the prompt may have, by Headway's estimate."""
     prompt_prefix: str | None = Field(default=None, min_length=1)
     """Text that the first or the last message must begin with."""
+    stream: bool | None = None
+    """Whether the client asks for a stream."""
+    tools: bool | None = None
+    """Whether the request offers the model any tools."""
 
     @model_validator(mode="after")
     def _check_sizes(self) -> Self:
@@ -143,4 +150,7 @@ class RuleSettings(Section):
 
     @property
     def reads_body(self) -> bool:
-        return (self.model, self.min_prompt_tokens, self.max_prompt_tokens, self.prompt_prefix) != (None,) * 4
+        sizes = self.min_prompt_tokens, self.max_prompt_tokens
+        return any(
+            each is not None for each in (self.model, *sizes, self.prompt_prefix, self.stream, self.tools)
+        )

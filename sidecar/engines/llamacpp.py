@@ -13,9 +13,8 @@ from sidecar.engines.base import JSON_TYPE, Engine, Unhealthy, object_in
 from sidecar.engines.model_list import entries_in
 from sidecar.engines.on_demand import AUTO_SLOTS, Size, llama_server_size, on_demand
 from sidecar.protocols.continuations.base import CHAT_PATH, COMPLETIONS_PATH
-from sidecar.protocols.continuations.events import objects_in
 from sidecar.protocols.continuations.openai import first_choice
-from sidecar.protocols.reading import Json, positive_count, section
+from sidecar.protocols.reading import Json, objects_in, positive_count, section
 
 
 class LlamaCpp(Engine):

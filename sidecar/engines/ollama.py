@@ -13,9 +13,8 @@ from sidecar.engines.model_list import full_name
 from sidecar.engines.ollama_resuming import GENERATE_PATH
 from sidecar.protocols import Json, Work
 from sidecar.protocols.continuations.base import CHAT_PATH, COMPLETIONS_PATH, Continuation
-from sidecar.protocols.continuations.events import objects_in, text_of
 from sidecar.protocols.continuations.words import Words
-from sidecar.protocols.reading import positive_count, section
+from sidecar.protocols.reading import objects_in, positive_count, section, text_of
 
 _CLOUD_QUEUE = QueueKey("(cloud)")
 _FIRST_TURN = "This turn is dropped if the rest does not fit."

@@ -6,9 +6,8 @@ from typing import NamedTuple
 from sidecar.engines.base import Call, ResumeMethod
 from sidecar.protocols import Json
 from sidecar.protocols.continuations.base import COMPLETIONS_PATH
-from sidecar.protocols.continuations.events import text_of
 from sidecar.protocols.continuations.words import Words
-from sidecar.protocols.reading import section, stop_strings
+from sidecar.protocols.reading import section, stop_strings, text_of
 
 GENERATE_PATH = "/api/generate"
 

@@ -42,6 +42,9 @@ class Anthropic(Codec):
     def continuation(self, path: str) -> Continuation | None:
         return MessagesContinuation() if path == "/v1/messages" else None
 
+    def empty_event(self, path: str, model: str) -> bytes | None:
+        return sse_frame({"type": "ping"}, "ping")
+
     def usage(self, sample: bytes) -> Usage:
         prompt_tokens = last_count(sample, b'"input_tokens"')
         if prompt_tokens is not None:

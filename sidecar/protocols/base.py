@@ -119,8 +119,12 @@ class Codec(ABC):
     @abstractmethod
     def error(self, status: int, message: str) -> Json: ...
 
+    def empty_event(self, path: str, model: str) -> bytes | None:
+        """A frame of a stream that adds nothing to the answer, if the API has one."""
+        return None
+
     def error_frame(self, status: int, message: str) -> bytes:
-        """An error for an SSE stream that has already begun."""
+        """An error for a stream that has already begun."""
         return sse_frame(self.error(status, message))
 
 

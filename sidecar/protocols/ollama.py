@@ -55,6 +55,12 @@ class Ollama(Codec):
     def answers_in_sse(self, body: Json) -> bool:
         return False
 
+    def empty_event(self, path: str, model: str) -> bytes | None:
+        nothing = (
+            {"message": {"role": "assistant", "content": ""}} if path == "/api/chat" else {"response": ""}
+        )
+        return orjson.dumps({"model": model, **nothing, "done": False}) + b"\n"
+
     def usage(self, sample: bytes) -> Usage:
         return Usage(
             last_count(sample, b'"prompt_eval_count"'),
@@ -74,3 +80,6 @@ class Ollama(Codec):
 
     def error(self, status: int, message: str) -> Json:
         return {"error": message}
+
+    def error_frame(self, status: int, message: str) -> bytes:
+        return orjson.dumps(self.error(status, message)) + b"\n"

@@ -2,7 +2,7 @@
 
 import re
 
-from sidecar.protocols.base import Codec, Ending, Usage, last_count, last_number
+from sidecar.protocols.base import Codec, Ending, Usage, last_count, last_number, sse_frame
 from sidecar.protocols.continuations.base import Continuation
 from sidecar.protocols.continuations.openai import ChatContinuation, CompletionContinuation, only_names_role
 from sidecar.protocols.reading import Json
@@ -39,6 +39,14 @@ class OpenAI(Codec):
         if path in ("/v1/chat/completions", "/chat/completions"):
             return ChatContinuation()
         return CompletionContinuation() if path == "/v1/completions" else None
+
+    def empty_event(self, path: str, model: str) -> bytes | None:
+        if not path.endswith("/chat/completions"):
+            return None
+        choice = {"index": 0, "delta": {}, "finish_reason": None}
+        return sse_frame(
+            {"id": "", "object": "chat.completion.chunk", "created": 0, "model": model, "choices": [choice]}
+        )
 
     def usage(self, sample: bytes) -> Usage:
         # Ollama's completions carry a usage of zeros in every chunk.

@@ -64,6 +64,16 @@ def section(body: Json, key: str) -> Json:
     return value if isinstance(value, dict) else {}
 
 
+def text_of(values: Json, key: str) -> str:
+    value = values.get(key)
+    return value if isinstance(value, str) else ""
+
+
+def objects_in(values: Json, key: str) -> list[Json]:
+    listed = values.get(key)
+    return [each for each in listed if isinstance(each, dict)] if isinstance(listed, list) else []
+
+
 def positive_count(value: object) -> int | None:
     """Zero and negative limits mean "no limit" to Ollama and llama.cpp."""
     if isinstance(value, int | float) and not isinstance(value, bool) and value >= 1:

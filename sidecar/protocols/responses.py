@@ -35,6 +35,9 @@ class Responses(OpenAI):
     def continuation(self, path: str) -> Continuation | None:
         return ResponsesContinuation() if path in ("/v1/responses", "/responses") else None
 
+    def empty_event(self, path: str, model: str) -> bytes | None:
+        return sse_frame({"type": "keepalive"}, "keepalive")
+
     def usage(self, sample: bytes) -> Usage:
         return Usage(
             last_count(sample, b'"input_tokens"'),

@@ -1,5 +1,6 @@
-"""Who is asking: by key, by a trusted header, or else by address."""
+"""Who is asking: by key, by a trusted header, or else by address and program."""
 
+import functools
 import hashlib
 import random
 import re
@@ -9,14 +10,19 @@ from fnmatch import fnmatchcase
 
 from policies.endpoints.caches import LONG_PROMPT_TOKENS
 from policies.job import CLASS_RANK, Quota, ServiceClass
+from sidecar.clients.base import Person
+from sidecar.clients.recognition import person_in
 from sidecar.config import Settings
 from sidecar.http.messages import HttpError, RequestHead
+from sidecar.http.origin import is_loopback
 from sidecar.protocols import Json, Route, Work
 from sidecar.protocols.routes import is_plain
 from sidecar.proxy.credentials import Credentials
 from sidecar.proxy.isolation import MAX_NAME_CHARS, Isolation, digest, named_user
 
 _FINGERPRINT_CHARS = 1024
+_NOBODY = Person("")
+_is_local = functools.lru_cache(is_loopback)
 _USABLE_ID = re.compile(r"[\x20-\x7e]{1,200}")
 
 
@@ -32,6 +38,14 @@ class Caller:
     keyed: bool = False  # tenants are kept apart
     allowed_routes: Sequence[str] = ()
     cache_group: str | None = None
+    has_own_class: bool = False  # the operator has set it
+    name: str = ""  # for people to read, if `tenant` is not
+    local_address: str = ""  # of a caller on this machine that nothing names, whose programs are tenants
+
+    def name_program(self, program: str) -> None:
+        """A local caller is made anew for each request, so it may be changed."""
+        if self.local_address and program:
+            self.tenant, self.name = f"{program}@{self.local_address}", program
 
     def is_granted(self, head: RequestHead) -> bool:
         """Whether the operator has opened this route to it, whatever the route does."""
@@ -89,12 +103,15 @@ class Authenticator:
                 keyed=self.keyed,
                 allowed_routes=each.allowed_routes,
                 cache_group=each.cache_group,
+                has_own_class=each.sets_class,
             )
             for each in settings.tenants
         }
         tokens = [settings.admin_token.get_secret_value().encode()] if settings.admin_token else []
         self._credentials = Credentials({*self._keys, *(hashlib.sha256(each).digest() for each in tokens)})
         self._other = settings.other_tenants.quota(), settings.other_tenants.service_class
+        self._others_have_a_class = settings.other_tenants.sets_class
+        self._parts_programs = self._other[0] == Quota()  # or each would get the limits of an address
         self._anonymous = settings.anonymous
         self._tenant_headers = _field_names(settings.identity.tenant_headers)
         self._session_headers = _field_names(settings.identity.session_headers)
@@ -116,15 +133,12 @@ class Authenticator:
     def identify(self, head: RequestHead, peer: str) -> Caller:
         """Raises HttpError 401."""
         if not self.keyed:
-            name = _first_value(head, self._tenant_headers) or peer
-            return self._tenants.get(name) or Caller(name, *self._other, owner=name, admin=True)
+            return self._believed(self._person(head), peer)
         for key in _offered_keys(head):
             # Only hashes are compared, so the time that this takes says nothing about any key.
             if found := self._keys.get(hashlib.sha256(key).digest()):
                 caller = self._tenants[found[0]]
-                return (
-                    self._delegated(caller, _first_value(head, self._tenant_headers)) if found[1] else caller
-                )
+                return self._delegated(caller, self._person(head)) if found[1] else caller
         if self._anonymous is None:
             raise HttpError(
                 401, "the API key is missing or unknown; send it as a bearer token or as x-api-key"
@@ -139,7 +153,7 @@ class Authenticator:
 
     def named_by_body(self, caller: Caller, body: Json) -> Caller:
         """For an `unnamed_delegate`."""
-        return self._delegated(caller, named_user(body))
+        return self._delegated(caller, Person(named_user(body)))
 
     def session(self, head: RequestHead, tenant: str, work: Work) -> Hashable | None:
         """Only a long prompt is worth keeping cached."""
@@ -152,15 +166,36 @@ class Authenticator:
         system, opening = (first.text, rest[0].text) if first.role == "system" and rest else ("", first.text)
         return hash((tenant, system[-_FINGERPRINT_CHARS:], opening[:_FINGERPRINT_CHARS]))
 
-    def _delegated(self, delegate: Caller, name: str) -> Caller:
+    def _person(self, head: RequestHead) -> Person:
+        for header in self._tenant_headers:
+            if head.fields.get(header):
+                return Person(*(each[:MAX_NAME_CHARS] for each in person_in(head, header)))
+        return _NOBODY
+
+    def _believed(self, person: Person, peer: str) -> Caller:
+        tenant = person.id or peer
+        if listed := self._tenants.get(tenant):
+            return replace(listed, name=person.name) if person.name else listed
+        return Caller(
+            tenant,
+            *self._other,
+            owner=tenant,
+            admin=True,
+            has_own_class=self._others_have_a_class,
+            name=person.name,
+            local_address=peer if self._parts_programs and not person.id and _is_local(peer) else "",
+        )
+
+    def _delegated(self, delegate: Caller, person: Person) -> Caller:
         """A listed tenant keeps its terms; anyone else gets the delegate's. Neither gains class or rights."""
-        if not name:
+        if not person.id:
             return replace(delegate, unnamed_delegate=True)
-        listed = self._tenants.get(name, delegate)
+        listed = self._tenants.get(person.id, delegate)
         service_class = lower_of(listed.service_class, delegate.service_class)
         return replace(
             delegate,
-            tenant=name,
+            tenant=person.id,
+            name=person.name,
             quota=listed.quota,
             service_class=service_class,
             delegate=delegate.tenant,

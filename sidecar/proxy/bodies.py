@@ -12,6 +12,7 @@ from sidecar.http.messages import HttpError, RequestHead
 from sidecar.protocols import Json
 from sidecar.protocols.forms import is_form, parse_form
 from sidecar.protocols.parsing import parse_body
+from sidecar.protocols.reserved import compact, read_leniently
 from sidecar.proxy.isolation import Isolation
 from sidecar.proxy.parse_worker import MAX_SMALL_BYTES, ParsedBody, Reading, is_large, joined, summarise
 
@@ -122,6 +123,17 @@ class Body:
         if isolation and (edited := isolation.edited(plain, fields)):
             await self._replace(head, edited)
         return parse_form(plain, content_type) if self.is_form else fields
+
+    async def set_option(self, head: RequestHead, name: str, value: int) -> bool:
+        """In Ollama's `options`. False if the body cannot be written again. Not for a large one."""
+        try:
+            fields = read_leniently(self.plain())  # orjson rounds large integers
+            assert isinstance(fields, dict)
+            edited = compact(fields | {"options": fields["options"] | {name: value}})
+        except (ValueError, RecursionError):
+            return False
+        await self._replace(head, edited)
+        return True
 
     async def _summarise(self, head: RequestHead, isolation: Isolation | None) -> Json:
         budget, form_type = self._budget, head.text(b"content-type") if self.is_form else ""

@@ -15,7 +15,7 @@ def holders_of(authenticator: Authenticator, caller: Caller, peer: str) -> Holde
         delegate = Holder(caller.delegate, authenticator.quota_of(caller.delegate).weight)
         return delegate, Holder(caller.tenant, weight)
     if not authenticator.lists(caller.tenant):
-        return *by_address(peer, weight), Holder(caller.tenant)
+        return *by_address(peer, weight), Holder(caller.owner)
     return Holder(caller.tenant, weight), Holder(caller.owner)  # anonymous callers differ by address
 
 

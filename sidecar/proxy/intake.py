@@ -8,7 +8,9 @@ from policies import events
 from policies.admission.quotas import holders_with_class
 from policies.decisions import Decision
 from policies.estimates.length import default_length
-from policies.job import Job, Phase, ServiceClass
+from policies.job import Job, Phase
+from sidecar.clients.base import Asked
+from sidecar.clients.recognition import Program, patience_s, recognise, unknown_program
 from sidecar.config import Settings
 from sidecar.dispatcher import Dispatcher
 from sidecar.fleet.fleet import Fleet
@@ -18,16 +20,19 @@ from sidecar.http.exchange import Exchange
 from sidecar.protocols import Json, Route, Work
 from sidecar.protocols.blocks import BLOCK_TOKENS, prompt_blocks
 from sidecar.protocols.objects import made_in, references
+from sidecar.protocols.ollama_contexts import shared_runner
 from sidecar.protocols.splitting import may_split
 from sidecar.protocols.unpausable import Unpausable
 from sidecar.proxy.authentication import Authenticator, Caller, request_id
 from sidecar.proxy.bodies import Body, BodyBudget
-from sidecar.proxy.classifier import Classifier, allowed_s
+from sidecar.proxy.classifier import Classified, Classifier, allowed_s
+from sidecar.proxy.departures import Departures, fingerprint
 from sidecar.proxy.errors import Refused
 from sidecar.proxy.holders import holders_of
 from sidecar.proxy.isolation import cache_salt
 from sidecar.proxy.lifecycle import Event
 from sidecar.proxy.outgoing import Outgoing
+from sidecar.proxy.pings import pings_for
 from sidecar.proxy.repeats import may_run_twice
 from sidecar.proxy.request import Request
 from sidecar.proxy.retry import RetryBudget
@@ -48,18 +53,19 @@ class Intake:
         batcher: ForecastBatcher,
         reviser: ForecastReviser,
         tracker: Tracker,
+        departures: Departures,
     ) -> None:
         self._dispatcher, self._fleet, self._authenticator = dispatcher, fleet, authenticator
         self._budget = budget
         self._retry_budget = retry_budget
         self._batcher, self._reviser = batcher, reviser
-        self._tracker = tracker
+        self._tracker, self._departures = tracker, departures
         self._loop = asyncio.get_running_loop()
 
     def configure(self, settings: Settings) -> None:
         self._classifier = Classifier(settings.rules, keyed=self._authenticator.keyed)
         self._classes, self._ping_interval_s = settings.classes, settings.queue.ping_interval_s
-        self._retries = settings.retries
+        self._retries, self._only_observes = settings.retries, settings.observe_only
         self._engine_sorts = any(each.priority != "none" for each in settings.backends)  # so it needs sizes
 
     def begin(self, exchange: Exchange, route: Route) -> Request:
@@ -77,11 +83,14 @@ class Intake:
         """
         exchange, job, codec, head = request.exchange, request.job, request.route.codec, request.exchange.head
         caller = self._authenticator.admit(head, exchange.peer, request.route)
-        known_class = self._check_head(request, caller)
+        program = unknown_program(head)
+        known_class = self._check_head(request, caller, program)
         body = await request.body.read(
             exchange, holders_with_class(job), caller.isolation(head.path, request.route)
         )
         work = codec.read(body)
+        if request.body.from_worker:
+            work.prompt_tokens = request.body.from_worker.prompt_tokens
         if codec.only_unloads(body):
             request.unloads = work.prompt.model
             return False
@@ -95,22 +104,35 @@ class Intake:
             caller, known_class = self._authenticator.named_by_body(caller, body), None
         if self._fleet.all_absent:
             await self._fleet.look_for_backends()
-        self._describe(request, caller, known_class, work, body)
+        asked = Asked(head, body, work, codec.streams(body))
+        if work.runner_options and work.answers and not (self._only_observes or request.body.from_worker):
+            body = await self._share_runner(request, work, body)
+        program = program or recognise(asked)
+        self._describe_caller(request, caller, program, known_class, asked)
+        self._describe_work(request, caller, work, body)
+        pings = pings_for(program.client, codec, asked, self._ping_interval_s)
+        if not (pings and pings.prolong_patience):
+            job.gives_up_s = job.arrival_s + patience_s(program, head)
+        self._departures.inherit(request, work.prompt)
         await self._enqueue(request, work, on_decision)
-        # A browser needs the backend's own CORS headers, which a ping would leave no room for.
-        if self._ping_interval_s and codec.answers_in_sse(body) and b"origin" not in head.fields:
-            request.response.ping_every(self._ping_interval_s)
+        if pings:
+            request.response.begin_pinging(pings)
         return True
 
-    def _check_head(self, request: Request, caller: Caller) -> ServiceClass | None:
+    def _check_head(self, request: Request, caller: Caller, program: Program | None) -> Classified | None:
         """Refuses a request before its body is sent, and gives its class, if the headers settle either."""
+        if program:
+            caller.name_program(program.name)
+            request.program = program.name
+        request.local_address = caller.local_address
         exchange, job = request.exchange, request.job
         job.tenant, job.quota, job.body_bytes = caller.tenant, caller.quota, exchange.head.content_length or 0
         job.holders = holders_of(self._authenticator, caller, exchange.peer)
         if (budget_s := allowed_s(exchange.head)) is not None:
             job.deadline_s = job.arrival_s + budget_s
-        known_class = self._classifier.classify(exchange, caller, None)
-        job.service_class = known_class or caller.service_class
+        has_its_name = program is not None or not caller.local_address
+        known_class = self._classifier.classify(exchange, caller, program, None) if has_its_name else None
+        job.service_class, request.rule = known_class or (caller.service_class, None)
         self._fleet.require_a_backend()
         may_unload = 0 < job.body_bytes <= request.route.codec.max_unload_bytes
         if known_class and not (exchange.body_complete or caller.unnamed_delegate or may_unload):
@@ -119,23 +141,39 @@ class Intake:
                 raise Refused(refusal)
         return known_class
 
-    def _describe(
-        self, request: Request, caller: Caller, known_class: ServiceClass | None, work: Work, body: Json
+    async def _share_runner(self, request: Request, work: Work, body: Json) -> Json:
+        """Spares Ollama a load for a slightly different context. Returns the body as it is now."""
+        queue_key = self._fleet.queue_key(work)
+        in_use = {
+            key.variant: tokens for key, tokens in self._dispatcher.view.variants(queue_key.model).items()
+        }
+        runner = shared_runner(queue_key.variant, in_use) if queue_key.variant else None
+        if runner and await request.body.set_option(request.exchange.head, "num_ctx", runner.context_tokens):
+            work.runner_options = runner.options
+            return request.body.parsed()
+        return body
+
+    def _describe_caller(
+        self, request: Request, caller: Caller, program: Program, known_class: Classified | None, asked: Asked
     ) -> None:
-        exchange, job, codec = request.exchange, request.job, request.route.codec
-        if request.body.from_worker:
-            work.prompt_tokens = request.body.from_worker.prompt_tokens
-        job.arrival_s = self._loop.time()  # a slow upload earns no place in the queue
-        job.tenant, job.quota, request.owner = caller.tenant, caller.quota, caller.owner
-        job.service_class = (
-            known_class or self._classifier.classify(exchange, caller, work) or caller.service_class
-        )
+        exchange, job = request.exchange, request.job
+        caller.name_program(program.name)
+        job.tenant, job.tenant_name, job.quota = caller.tenant, caller.name, caller.quota
+        request.owner, request.program = caller.owner, program.name
+        classified = known_class or self._classifier.classify(exchange, caller, program, asked)
+        assert classified
+        job.service_class, request.rule = classified
         if caller.delegate:  # the body may have named its person
             job.holders = holders_of(self._authenticator, caller, exchange.peer)
         if caller.delegate or known_class is None:
             request.body.count_against(holders_with_class(job))
+        if not program.is_background:  # it names its chat's session, but does not extend that prompt
+            job.session = self._authenticator.session(exchange.head, job.tenant, asked.work)
+
+    def _describe_work(self, request: Request, caller: Caller, work: Work, body: Json) -> None:
+        exchange, job, codec = request.exchange, request.job, request.route.codec
+        job.arrival_s = self._loop.time()  # a slow upload earns no place in the queue
         job.model, job.streams = work.prompt.model, codec.streams(body)
-        job.session = self._authenticator.session(exchange.head, job.tenant, work)
         job.prompt_tokens = work.prompt_tokens
         job.answers = work.answers
         job.body_bytes = len(request.body.raw)
@@ -183,6 +221,7 @@ class Intake:
         if job.state.phase is Phase.WAITING:
             self._fleet.contended(job.queue_key)
             request.exchange.expect_a_wait()
+            request.fingerprint = fingerprint(request, work.prompt)
             if request.estimate:
                 self._reviser.watch(job, request.estimate)
 

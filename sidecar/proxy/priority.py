@@ -10,11 +10,12 @@ from policies.view import BackendView, SchedulerView
 from sidecar.engines.base import MIN_CLASS_GAP
 from sidecar.fleet.backend import Backend
 
-# vLLM takes an int32, of which each class has a third. A finer clock would have to wrap around, and then
-# newcomers would pass all that the engine holds. Whole seconds last 22 years either side of the epoch.
+# vLLM takes an int32, of which each class has a quarter. A finer clock would have to wrap around, and then
+# newcomers would pass all that the engine holds. Whole seconds last 17 years either side of the epoch.
 _CLASS_STEP_S = 2**32 // len(CLASS_RANK)
 _MAX_KEY_S = _CLASS_STEP_S // 2 - 1
-_EPOCH_S = datetime(2045, 1, 1, tzinfo=UTC).timestamp()
+_FIRST_CLASS_S = -(2**31) + _CLASS_STEP_S // 2
+_EPOCH_S = datetime(2042, 1, 1, tzinfo=UTC).timestamp()
 # SGLang stops a running request for a waiting one that is ahead by more than 10.
 _LEVELS = 10
 _CLASS_STEP_LEVELS = MIN_CLASS_GAP + _LEVELS - 1
@@ -29,7 +30,7 @@ def engine_priority(job: Job, backend: Backend, scheduler: SchedulerView) -> int
     if direction == "higher-first" or backend.engine.preempts_by_priority:
         lateness = rank * _CLASS_STEP_LEVELS + _level(job, scheduler.backend(backend.name))
     else:
-        lateness = (rank - 1) * _CLASS_STEP_S + _key_s(job, scheduler)
+        lateness = _FIRST_CLASS_S + rank * _CLASS_STEP_S + _key_s(job, scheduler)
     return lateness if direction == "lower-first" else -lateness
 
 

@@ -3,7 +3,7 @@
 import asyncio
 
 from policies.decisions import Refuse, Start
-from policies.job import Interruption, Job, Outcome, SplitReason
+from policies.job import Interruption, Job, Outcome, Phase, SplitReason
 from sidecar.fleet.backend import Backend
 from sidecar.forecasting.batcher import ForecastBatcher
 from sidecar.http.exchange import Exchange
@@ -34,6 +34,11 @@ class Request:
 
         # Written by the intake.
         self.owner = ""  # who may look it up
+        self.program = ""  # that sent it
+        self.local_address = ""  # if its tenant is a program on this machine
+        self.rule: int | None = None  # that gave its class
+        self.fingerprint: int | None = None  # if it has had to wait
+        self.inherited_s = 0.0  # of its age, from an earlier try
         self.stored_as: tuple[str, str] | None = None  # the collection that keeps its answer, and for whom
         self.unloads = ""  # the model, if that is all that it asks for
         self.may_run_twice = False
@@ -62,6 +67,12 @@ class Request:
     def can_start_over(self) -> bool:
         """Its answer is being assembled, by an engine that does nothing but compute it."""
         return bool(self.response.assembly) and self.resumer.may_repeat
+
+    def was_mostly_waiting(self, now_s: float) -> bool:
+        """Its client has had no token, and the queue is more to blame for that than the backend."""
+        if self.lifecycle.first_token_s is not None or self.job.state.phase is Phase.NEW:
+            return False
+        return self.job.state.served_s < (now_s - self.job.arrival_s - self.inherited_s) / 2
 
     def start_over(self) -> None:
         """Drops an answer that the client has not seen."""

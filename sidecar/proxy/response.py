@@ -16,6 +16,7 @@ from sidecar.protocols.meter import Framing, Meter
 from sidecar.protocols.unknown import Unknown
 from sidecar.proxy.errors import send_error, signed
 from sidecar.proxy.lifecycle import Event, Lifecycle, State
+from sidecar.proxy.pings import COMMENT, Pings
 from sidecar.record import milliseconds
 
 _OURS = frozenset(
@@ -23,7 +24,6 @@ _OURS = frozenset(
 )
 _OF_A_STREAM = frozenset({b"content-type", b"content-length", b"cache-control", b"x-accel-buffering"})
 _UNBUFFERED = (b"X-Accel-Buffering", b"no")
-_COMMENT = b": waiting\n\n"
 _COMMENT_EVERY_S = 5.0  # while frames come, and none is for the client
 _NOTHING_YET = Meter(Unknown(), Framing.NONE)  # never fed, so all that wait can share it
 
@@ -47,13 +47,13 @@ class Response:
         self._unstreamed_reply: UnstreamedReply | None = None
         self._stream_headers: Headers = []
         self._comment_at_s = math.inf
-        self._ping_interval_s = 0.0
+        self._pings: Pings | None = None
         self._ping_timer: asyncio.TimerHandle | None = None
 
     @property
     def needs_frames(self) -> bool:
-        """The next stream is to be assembled or mended, so it cannot pass as it comes."""
-        return self._unstreamed_reply is not None or self._lifecycle.is_committed
+        """The next stream is to be assembled, mended or added to pings, so it cannot pass as it comes."""
+        return self._unstreamed_reply is not None or self._lifecycle.is_committed or self._in_stream
 
     def assemble_with(self, unstreamed_reply: UnstreamedReply | None) -> None:
         """Unless it is None, a stream that comes is for a client that asked for none."""
@@ -131,14 +131,14 @@ class Response:
             return Outcome.COMPLETED
         return Outcome.BACKEND_ERROR if ending is Ending.ERROR else Outcome.CANCELLED
 
-    def ping_every(self, interval_s: float) -> None:
-        """Keeps a waiting or paused SSE stream from falling silent, until the backend's first bytes."""
-        self._ping_interval_s = interval_s
+    def begin_pinging(self, pings: Pings) -> None:
+        """Keeps a waiting or paused stream from falling silent, until the backend's first bytes."""
+        self._pings = pings
         self.keep_pinging()
 
     def keep_pinging(self) -> None:
-        if self._ping_interval_s and self._ping_timer is None:
-            self._ping_timer = asyncio.get_running_loop().call_later(self._ping_interval_s, self._ping)
+        if (pings := self._pings) and self._ping_timer is None:
+            self._ping_timer = asyncio.get_running_loop().call_later(pings.interval_s, self._ping, pings)
 
     def stop_pinging(self) -> None:
         if self._ping_timer:
@@ -148,16 +148,16 @@ class Response:
     def _comment_if_due(self) -> None:
         now_s = asyncio.get_running_loop().time()
         if now_s >= self._comment_at_s:
-            self._exchange.write(_COMMENT)
+            self._exchange.write(COMMENT)
             self._comment_at_s = math.inf
         self._comment_at_s = min(self._comment_at_s, now_s + _COMMENT_EVERY_S)
 
-    def _ping(self) -> None:
+    def _ping(self, pings: Pings) -> None:
         if self._exchange.status is None:
-            headers = [(b"Content-Type", b"text/event-stream"), _UNBUFFERED, *self._own_headers()]
+            headers = [(b"Content-Type", pings.content_type), _UNBUFFERED, *self._own_headers()]
             self._exchange.start(200, b"OK", headers, sized=False)
             self._in_stream = True
-        self._exchange.write(_COMMENT)
+        self._exchange.write(pings.frame)
         self._exchange.flush()
         self._ping_timer = None
         self.keep_pinging()

@@ -15,9 +15,8 @@ from sidecar.http.messages import RequestHead
 from sidecar.http.upstream import UpstreamError
 from sidecar.protocols import Codec, Json
 from sidecar.protocols.continuations.base import Continuation
-from sidecar.protocols.continuations.events import objects_in
 from sidecar.protocols.continuations.words import Words
-from sidecar.protocols.reading import as_json, stop_strings, token_limit
+from sidecar.protocols.reading import as_json, objects_in, stop_strings, token_limit
 from sidecar.protocols.splitting import TRANSFER_FIELD
 from sidecar.protocols.unpausable import Unpausable, asks_for_logprobs, unpausable_reasons
 from sidecar.proxy.bodies import Body

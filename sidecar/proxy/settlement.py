@@ -8,6 +8,7 @@ from sidecar.dispatcher import Dispatcher
 from sidecar.fleet.fleet import Fleet
 from sidecar.http.messages import HttpError
 from sidecar.proxy.cors import Cors
+from sidecar.proxy.departures import Departures
 from sidecar.proxy.lifecycle import Event
 from sidecar.proxy.records import Records
 from sidecar.proxy.request import Request
@@ -18,10 +19,16 @@ from sidecar.record import Record
 
 class Settlement:
     def __init__(
-        self, dispatcher: Dispatcher, fleet: Fleet, tracker: Tracker, records: Records, cors: Cors
+        self,
+        dispatcher: Dispatcher,
+        fleet: Fleet,
+        tracker: Tracker,
+        records: Records,
+        cors: Cors,
+        departures: Departures,
     ) -> None:
         self._dispatcher, self._fleet, self._tracker = dispatcher, fleet, tracker
-        self._records, self._cors = records, cors
+        self._records, self._cors, self._departures = records, cors, departures
         self._loop = asyncio.get_running_loop()
 
     async def prepare_refusal(self, request: Request) -> None:
@@ -43,6 +50,8 @@ class Settlement:
             self._tracker.remove(request.owner, job)
             self._dispatcher.send(events.Finish(job, charge.served))
         self._records.add(record := self._record(request, outcome, error, charge))
+        if record.gave_up:
+            self._departures.note(request)
         if record.backend and outcome is Outcome.COMPLETED:
             self._fleet.answered(record.backend, job.model)
         request.exchange.on_shed = None  # a cycle would keep the body until a collection
@@ -58,7 +67,10 @@ class Settlement:
             ended_s=now_s,
             id=job.id,
             tenant=job.tenant,
+            tenant_label=request.local_address or job.tenant,
+            client=request.program,
             service_class=job.service_class,
+            rule=request.rule,
             model=job.model,
             dialect=request.route.codec.name,
             outcome=outcome,
@@ -70,6 +82,8 @@ class Settlement:
             prefill_backend=request.prefill_backend.name if request.prefill_backend else None,
             prefill_s=request.prefill_s,
             late=job.state.late,
+            gave_up=outcome is Outcome.CANCELLED and error is None and request.was_mostly_waiting(now_s),
+            inherited_s=request.inherited_s,
             queue_s=lifecycle.waited_s(job.arrival_s, now_s),
             first_token_s=first_token_s,
             total_s=total_s,

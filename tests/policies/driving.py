@@ -15,7 +15,7 @@ from policies.simulation.slot_engine import EngineSpec
 from policies.simulation.workload import Request, exactly
 from policies.view import SchedulerView
 
-INTERACTIVE, STANDARD, BATCH = ServiceClass
+INTERACTIVE, AGENT, STANDARD, BATCH = ServiceClass
 TOKENS_PER_S = 40  # what a scheduler assumes before it has learned anything
 OLLAMA = EngineSpec(slots_per_model=True, max_resident_models=1, load_s=5.0, prompt_cache=True)
 

@@ -107,7 +107,7 @@ def test_by_default_nobody_is_refused_for_having_waited():
     for service_class in ServiceClass:
         desk.submit(service_class, service_class=service_class)
     desk.wait(10**6)
-    assert (desk.outcomes, desk.view.waiting_count) == ({}, 3)
+    assert (desk.outcomes, desk.view.waiting_count) == ({}, 4)
 
 
 def test_a_class_may_be_given_a_longest_wait():

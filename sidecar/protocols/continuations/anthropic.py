@@ -6,10 +6,10 @@ from sidecar.protocols.continuations.assembly import Assembly, Joined
 from sidecar.protocols.continuations.base import Continuation, Piece
 from sidecar.protocols.continuations.chat_form import assistant_turn, chat_form, text_in, tool_call
 from sidecar.protocols.continuations.counts import move_tokens, with_lower_limits
-from sidecar.protocols.continuations.events import NamedSse, encoded, objects_in, text_of
+from sidecar.protocols.continuations.events import NamedSse, encoded
 from sidecar.protocols.continuations.turns import takes_a_turn, with_turn
 from sidecar.protocols.continuations.words import Words
-from sidecar.protocols.reading import Json, json_object, section
+from sidecar.protocols.reading import Json, json_object, objects_in, section, text_of
 
 _PROMPT_FIELDS = ("input_tokens", "cache_creation_input_tokens", "cache_read_input_tokens")
 _WORDS = ("thinking", "text")  # each is a type of block, and the field that holds its words

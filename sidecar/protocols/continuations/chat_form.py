@@ -3,9 +3,8 @@
 These build the same chat, closely enough to show how a template treats its last turn and how long it is.
 """
 
-from sidecar.protocols.continuations.events import text_of
 from sidecar.protocols.continuations.words import Words
-from sidecar.protocols.reading import Json
+from sidecar.protocols.reading import Json, text_of
 
 _SHARED_FIELDS = ("model", "chat_template_kwargs")
 _EFFORTS = ("none", "low", "medium", "high")

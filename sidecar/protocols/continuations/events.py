@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 
 import orjson
 
-from sidecar.protocols.reading import Json, as_json, json_object
+from sidecar.protocols.reading import Json, as_json, json_object, text_of
 
 _SAFE_DEPTH = 250  # orjson reads deeper nesting than it writes
 
@@ -61,16 +61,6 @@ def reports_an_error(event: Json) -> bool:
     """In Anthropic's API llama-server sends its error bare."""
     is_bare = "code" in event and "message" in event
     return is_bare or event.get("error") is not None or event.get("type") == "error"
-
-
-def text_of(values: Json, key: str) -> str:
-    value = values.get(key)
-    return value if isinstance(value, str) else ""
-
-
-def objects_in(values: Json, key: str) -> list[Json]:
-    listed = values.get(key)
-    return [each for each in listed if isinstance(each, dict)] if isinstance(listed, list) else []
 
 
 def encoded(event: Json) -> bytes:

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from sidecar.protocols.continuations.assembly import Assembly, Joined
 from sidecar.protocols.continuations.base import Continuation, Piece
 from sidecar.protocols.continuations.counts import mend_timings, move_tokens, with_lower_limits
-from sidecar.protocols.continuations.events import Sse, text_of
+from sidecar.protocols.continuations.events import Sse
 from sidecar.protocols.continuations.words import Words
-from sidecar.protocols.reading import Json, positive_count, section
+from sidecar.protocols.reading import Json, positive_count, section, text_of
 
 _LIMIT_FIELDS = ("n_predict", "max_tokens")
 

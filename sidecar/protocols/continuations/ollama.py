@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from sidecar.protocols.continuations.assembly import Assembly, Joined
 from sidecar.protocols.continuations.base import Continuation, Piece
 from sidecar.protocols.continuations.counts import move_tokens, with_lower_limits
-from sidecar.protocols.continuations.events import Lines, objects_in, text_of
+from sidecar.protocols.continuations.events import Lines
 from sidecar.protocols.continuations.turns import takes_a_turn, with_turn
 from sidecar.protocols.continuations.words import Words
-from sidecar.protocols.reading import Json, section
+from sidecar.protocols.reading import Json, objects_in, section, text_of
 
 
 class _Native(Continuation):

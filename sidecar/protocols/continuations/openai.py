@@ -8,10 +8,10 @@ from collections.abc import Iterator
 from sidecar.protocols.continuations.assembly import Assembly, Joined
 from sidecar.protocols.continuations.base import Continuation, Piece
 from sidecar.protocols.continuations.counts import mend_timings, mend_usage, with_lower_limits
-from sidecar.protocols.continuations.events import Sse, objects_in, text_of
+from sidecar.protocols.continuations.events import Sse
 from sidecar.protocols.continuations.turns import takes_a_turn, with_turn
 from sidecar.protocols.continuations.words import Words
-from sidecar.protocols.reading import Json, positive_count, section
+from sidecar.protocols.reading import Json, objects_in, positive_count, section, text_of
 
 _LIMIT_FIELDS = ("max_tokens", "max_completion_tokens", "n_predict")
 _THINKING_FIELDS = ("reasoning_content", "reasoning")

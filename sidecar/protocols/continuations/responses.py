@@ -7,10 +7,10 @@ from sidecar.protocols.continuations.assembly import Assembly
 from sidecar.protocols.continuations.base import Continuation, Piece
 from sidecar.protocols.continuations.chat_form import chat_form
 from sidecar.protocols.continuations.counts import mend_timings, mend_usage, with_lower_limits
-from sidecar.protocols.continuations.events import NamedSse, objects_in, text_of
+from sidecar.protocols.continuations.events import NamedSse
 from sidecar.protocols.continuations.responses_input import input_items, turns_of
 from sidecar.protocols.continuations.words import Words
-from sidecar.protocols.reading import Json, section
+from sidecar.protocols.reading import Json, objects_in, section, text_of
 
 _TEXT, _THINKING, _SUMMARY = (
     f"response.{name}" for name in ("output_text", "reasoning_text", "reasoning_summary_text")

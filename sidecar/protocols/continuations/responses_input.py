@@ -3,9 +3,8 @@
 from collections.abc import Iterator
 
 from sidecar.protocols.continuations.chat_form import assistant_turn, text_in, tool_call
-from sidecar.protocols.continuations.events import objects_in, text_of
 from sidecar.protocols.continuations.words import Words
-from sidecar.protocols.reading import Json
+from sidecar.protocols.reading import Json, objects_in, text_of
 
 
 def input_items(body: Json) -> list[Json]:

@@ -70,7 +70,10 @@ async def test_a_request_is_seen_waiting_running_and_done_once(proxy, backend):
         snapshot = await viewer.sees()
         (row,) = snapshot["waiting"]
         assert (row["id"], row["tenant"], row["position"], row["predicted_tokens"]) == ("second", "<b>", 1, 9)
-        assert {each["name"]: each["waiting"] for each in snapshot["tenants"]} == {"127.0.0.1": 0, "<b>": 1}
+        assert {each["name"]: each["waiting"] for each in snapshot["tenants"]} == {
+            "python-httpx@127.0.0.1": 0,
+            "<b>": 1,
+        }
         call.reply(USAGE)
         snapshot = await viewer.sees(lambda each: [one["key"] for one in each["running"]] == [row["key"]])
         assert [(each["key"], each["slot"]) for each in snapshot["open_spans"]] == [(row["key"], 0)]

@@ -32,7 +32,10 @@ def load(tmp_path):
         ("queue:\n  max_reqests: 5", "2: queue.max_reqests: is not a setting; did you mean max_requests?"),
         ("tenants:\n- name: a\n  wieght: 2", "3: tenants[0].wieght: is not a setting; did you mean weight?"),
         ("queue:\nstretch: 2", "2: stretch: is not a setting here; did you mean queue.stretch?"),
-        ("tenants:\n- name: a\n  class: urgent", "3: tenants[0].class: must be 'interactive', 'standard' or"),
+        (
+            "tenants:\n- name: a\n  class: urgent",
+            "3: tenants[0].class: must be 'interactive', 'agent', 'standard' or",
+        ),
         ("\nbackends:\n- name: a", "3: backends[0].url: is required"),
         ("slots: many", "1: slots: must be auto, or a whole number from 1"),
         ("timeouts: {drain_s: 30s}", "1: timeouts.drain_s: must be a number"),

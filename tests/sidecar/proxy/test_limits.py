@@ -137,4 +137,4 @@ async def test_a_reader_that_never_reads_loses_its_slot(start, backend):
 async def test_an_unknown_class_is_named(proxy):
     response = await proxy.post(chat(), headers={"X-Headway-Class": "urgent"})
     assert response.status_code == 400
-    assert "interactive, standard, batch" in response.text
+    assert "interactive, agent, standard, batch" in response.text

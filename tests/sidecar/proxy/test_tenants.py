@@ -26,14 +26,14 @@ async def identity(proxy, headers, body=None, path=CHAT):
 
 async def test_without_keys_headers_are_believed_and_else_the_address(proxy, seen):
     for headers, expected in [
-        ({}, ("127.0.0.1", "standard")),
+        ({}, ("python-httpx@127.0.0.1", "standard")),
         ({"X-Headway-Tenant": "a", "X-Headway-Class": "Interactive"}, ("a", "interactive")),
         ({"X-OpenWebUI-User-Id": "u1"}, ("u1", "standard")),
         (
             {"x-gateway-inference-fairness-id": "old", "x-llm-d-inference-fairness-id": "new"},
             ("new", "standard"),
         ),
-        ({"x-llm-d-inference-objective": "batch"}, ("127.0.0.1", "batch")),
+        ({"x-llm-d-inference-objective": "batch"}, ("python-httpx@127.0.0.1", "batch")),
     ]:
         assert await identity(proxy, headers) == expected
 
