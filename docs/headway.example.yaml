@@ -23,7 +23,3 @@ tenants:
 rules:
   # Indexing documents is bulk work; embedding one query is not.
   - {class: batch, path: "*/embed*", min_prompt_tokens: 512}
-  # Open WebUI's calls for titles, tags and follow-up questions.
-  - {class: batch, prompt_prefix: "### Task:\nGenerate a concise"}
-  - {class: batch, prompt_prefix: "### Task:\nGenerate 1-3 broad tags"}
-  - {class: batch, prompt_prefix: "### Task:\nSuggest 3-5"}

@@ -23,6 +23,12 @@ _CALL = ["<tool_call>", '\n{"name": "write", "arguments": {"text": "', *_ARGUMEN
 _SCRIPT = ["assistant\n", "<think>", "\nWell,", *_THINKING, "</think>", "\n\nSo,", *_TEXT, *_CALL]
 OUTPUT_TOKENS = len(_SCRIPT)  # without the first, which ends the prompt, and with the end of the turn
 _END = "<|im_end|>"
+_HEAD_WIDTH, _HEAD_WIDTHS = 64, {"llama.attention.key_length", "llama.attention.value_length"}
+_THIN_SIZES = {
+    "llama.attention.head_count": 1,
+    "llama.attention.head_count_kv": 1,
+    "llama.feed_forward_length": 64,
+}
 
 _TOOLS_HEADING = "Call these with JSON between <tool_call> and </tool_call>:"
 JINJA_TEMPLATE = (
@@ -51,9 +57,17 @@ HEADING
 
 
 def write_scripted_model(
-    smol: Path, target: Path, scripts: Sequence[Sequence[str]] = (_SCRIPT,), context_tokens: int = 8192
+    smol: Path,
+    target: Path,
+    scripts: Sequence[Sequence[str]] = (_SCRIPT,),
+    *,
+    context_tokens: int = 8192,
+    thin: bool = False,
 ) -> None:
-    """A script's first token is its cue, which ends the prompt. One that comes back to a token never ends."""
+    """A script's first token is its cue, which ends the prompt. One that comes back to a token never ends.
+
+    A `thin` layer has one head, so that a CPU reads a prompt many times faster than it writes, as a GPU does.
+    """
     reader, writer = gguf.GGUFReader(smol), gguf.GGUFWriter(target, "llama")
     values = {name: field.contents() for name, field in reader.fields.items()}
     following: dict[str, str] = {}
@@ -69,12 +83,16 @@ def write_scripted_model(
         "llama.block_count": 1,
         "llama.context_length": context_tokens,
     }
+    if thin:
+        values |= _THIN_SIZES
     values.pop("tokenizer.chat_template", None)
     values.pop("tokenizer.ggml.scores", None)
     for name, field in reader.fields.items():
         if name in values and name != "general.architecture" and not name.startswith("GGUF."):
             writer.add_key_value(name, values[name], field.types[0], sub_type=field.types[-1])
     writer.add_chat_template(JINJA_TEMPLATE)
+    for name in _HEAD_WIDTHS - reader.fields.keys():
+        writer.add_uint32(name, _HEAD_WIDTH)
 
     # A dimension for each token of a script. Any other token is taken for the first script's second.
     width = values["llama.embedding_length"]
@@ -88,11 +106,21 @@ def write_scripted_model(
     writer.add_tensor("token_embd.weight", gguf.quantize(embedding, q8), raw_dtype=q8)
     writer.add_tensor("output.weight", gguf.quantize(output, q8), raw_dtype=q8)
     writer.add_tensor("output_norm.weight", np.ones(width, np.float32))
-    for tensor in reader.tensors:
-        if tensor.name.startswith("blk.0."):
-            adds_to_the_stream = tensor.name.endswith(("attn_output.weight", "ffn_down.weight"))
-            data = np.zeros_like(tensor.data) if adds_to_the_stream else tensor.data
-            writer.add_tensor(tensor.name, data, raw_dtype=tensor.tensor_type)
+    heads, kv_heads = (values[f"llama.attention.head_count{each}"] for each in ("", "_kv"))
+    hidden = values["llama.feed_forward_length"]
+    shapes = {
+        "attn_q": (heads * _HEAD_WIDTH, width),
+        **dict.fromkeys(("attn_k", "attn_v"), (kv_heads * _HEAD_WIDTH, width)),
+        "attn_output": (width, heads * _HEAD_WIDTH),
+        **dict.fromkeys(("ffn_gate", "ffn_up"), (hidden, width)),
+        "ffn_down": (width, hidden),
+    }
+    for name, shape in shapes.items():
+        writer.add_tensor(
+            f"blk.0.{name}.weight", gguf.quantize(np.zeros(shape, np.float32), q8), raw_dtype=q8
+        )
+    for name in ("attn_norm", "ffn_norm"):
+        writer.add_tensor(f"blk.0.{name}.weight", np.ones(width, np.float32))
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()

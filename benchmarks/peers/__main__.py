@@ -11,11 +11,12 @@ from benchmarks.peers.report import DEFAULTS, FIFO, LITELLM, NGINX, ROUTER
 from sidecar.app import run
 from sidecar.http.open_files import allow_many_connections
 from testbed import servers
+from testbed.clients.litellm import LiteLlm
 
 _FRONTS: dict[str, Callable[[str], servers.Server]] = {
     NGINX: fronts.Nginx,
     ROUTER: fronts.VllmRouter,
-    LITELLM: fronts.LiteLlm,
+    LITELLM: fronts.litellm_before,
     FIFO: functools.partial(fronts.Headway, flags=("--policy", "fifo")),
     DEFAULTS: fronts.Headway,
 }
@@ -32,9 +33,7 @@ async def _requests(front: servers.Server, mock: fronts.Mock) -> measures.Figure
 
 
 async def _chunks(front: servers.Server, mock: fronts.Mock) -> measures.Figures:
-    return await measures.chunk_cpu(
-        front, mock, _LITELLM_STREAMS if isinstance(front, fronts.LiteLlm) else _STREAMS
-    )
+    return await measures.chunk_cpu(front, mock, _LITELLM_STREAMS if isinstance(front, LiteLlm) else _STREAMS)
 
 
 def _run_round(names: list[str], mock: fronts.Mock, results: report.Results) -> None:

@@ -13,11 +13,11 @@ from typing import TypeVar
 import click
 import httpx
 import psutil
-import yaml
 
 from benchmarks.peers.load import KEY
 from benchmarks.peers.mock import MODEL
 from testbed import servers
+from testbed.clients.litellm import LiteLlm
 
 VERSIONS = {"nginx": "1.31.1", "vllm-router": "0.1.17", "litellm": "1.108.22"}
 AnyServer = TypeVar("AnyServer", bound=servers.Server)
@@ -38,10 +38,6 @@ http {{
     }}
 }}
 """
-# Or it would fetch these from its makers at start.
-_LITELLM_LOCAL_FILES = (
-    *("MODEL_COST_MAP", "ANTHROPIC_BETA_HEADERS", "AUTOROUTER_PRESETS", "BLOG_POSTS", "POLICY_TEMPLATES"),
-)
 
 
 class Mock(servers.Server):
@@ -94,33 +90,14 @@ class VllmRouter(servers.Server):
         return f"{self.url}/health"
 
 
-class LiteLlm(servers.Server):
-    def __init__(self, backend_url: str) -> None:
-        super().__init__()
-        self._backend_url = backend_url
-        self._program = servers.pip_installed("litellm", VERSIONS["litellm"], "litellm[proxy]")
-
-    def _prepare_folder(self) -> None:
-        parameters = {"model": f"hosted_vllm/{MODEL}", "api_base": f"{self._backend_url}/v1"}
-        config = {
-            "model_list": [{"model_name": MODEL, "litellm_params": parameters}],
-            "general_settings": {"master_key": KEY},
-            "router_settings": {"num_retries": 0},
-        }
-        (self.folder / "litellm.yaml").write_text(yaml.safe_dump(config))
-
-    def _command(self) -> list[str]:
-        return [
-            *(str(self._program), "--config", "litellm.yaml", "--num_workers", "1"),
-            *("--host", "127.0.0.1", "--port", str(self.port)),
-        ]
-
-    def _environment(self) -> dict[str, str]:
-        switches = ("LITELLM_TELEMETRY_DISABLED", *(f"LITELLM_LOCAL_{each}" for each in _LITELLM_LOCAL_FILES))
-        return dict.fromkeys(switches, "True") | {"LITELLM_LOG": "ERROR", "HOME": str(self.folder)}
-
-    def _ready_url(self) -> str:
-        return f"{self.url}/health/liveliness"
+def litellm_before(backend_url: str) -> LiteLlm:
+    parameters = {"model": f"hosted_vllm/{MODEL}", "api_base": f"{backend_url}/v1"}
+    config = {
+        "model_list": [{"model_name": MODEL, "litellm_params": parameters}],
+        "general_settings": {"master_key": KEY},
+        "router_settings": {"num_retries": 0},
+    }
+    return LiteLlm(config, servers.pip_installed("litellm", VERSIONS["litellm"], "litellm[proxy]"))
 
 
 class Headway(servers.Headway):

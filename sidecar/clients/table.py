@@ -7,7 +7,7 @@ import re
 
 from policies.job import ServiceClass
 from sidecar.clients import open_webui
-from sidecar.clients.base import Asked, Client
+from sidecar.clients.base import Asked, Client, Person
 from sidecar.protocols.reading import json_object, positive_count, section
 
 _AIDER_PROMPT = re.compile("Act as an expert (software|code|architect)")
@@ -100,5 +100,13 @@ CLIENTS = (
         service_class=ServiceClass.AGENT,
         patience_s=600,
         takes_empty_events=True,
+    ),
+    Client(
+        name="litellm",
+        user_agent=re.compile("litellm/"),
+        person_headers=dict.fromkeys(
+            ("X-LiteLLM-User_Api_Key_End_User_Id", "X-LiteLLM-User_Api_Key_User_Id"),
+            lambda name, _: Person(name),
+        ),
     ),
 )

@@ -57,12 +57,11 @@ Call these with JSON between <tool_call> and </tool_call>:
 {{ $cue }}{{ end }}{{ end }}{{ end }}"""
 
 
-def create_model(ollama: Ollama, *, calls: int) -> None:
+def create_model(ollama: Ollama, *, calls: int, thin: bool = True) -> None:
     """An agent makes so many tool calls before it is answered."""
     weights = ollama.folder / f"{MODEL}.gguf"
-    write_scripted_model(
-        MODELS_DIR / "smol.gguf", weights, [_ANSWER, _ESSAY, _TITLE, *_CALLS], CONTEXT_TOKENS
-    )
+    scripts = [_ANSWER, _ESSAY, _TITLE, *_CALLS]
+    write_scripted_model(MODELS_DIR / "smol.gguf", weights, scripts, context_tokens=CONTEXT_TOKENS, thin=thin)
     template = _TEMPLATE
     for name, value in {
         "ENDLESS": ENDLESS,

@@ -63,7 +63,8 @@ class Person:
 
     def __enter__(self) -> Self:
         account = {"name": self._name, "email": "tester@example.com", "password": _PASSWORD}
-        token = self._http.post("/api/v1/auths/signup", json=account).raise_for_status().json()["token"]
+        signed_up = self._http.post("/api/v1/auths/signup", json=account).raise_for_status().json()
+        self.id, token = signed_up["id"], signed_up["token"]
         self._http.headers["Authorization"] = f"Bearer {token}"
         self._http.get("/api/models").raise_for_status()
         self._socket.on("events", self._on_event)

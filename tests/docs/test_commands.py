@@ -153,6 +153,7 @@ def test_no_block_escapes_by_its_language():
         "python",
         "yaml",
         "json",
+        "toml",
         "ini",
         "text",
         "dockerfile",

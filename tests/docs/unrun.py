@@ -3,11 +3,23 @@
 # Ours: the real command parses the flags, and stops there.
 TOO_LONG = (
     "headway train DATA/lengths/*.jsonl.gz",
-    *(f"make {target}" for target in ("run", "test", "test-fast", "test-vllm", "servers", "fuzz")),
+    *(
+        f"make {target}"
+        for target in ("run", "test", "test-fast", "test-vllm", "test-clients", "servers", "fuzz")
+    ),
     *(
         f"python -m benchmarks.{module}"
         for module in (
-            *("agents", "burst", "cluster", "dashboard_load", "decisions", "disaggregation", "fidelity"),
+            *(
+                "agents",
+                "burst",
+                "clients",
+                "cluster",
+                "dashboard_load",
+                "decisions",
+                "disaggregation",
+                "fidelity",
+            ),
             *("first_come", "fleet_mock", "fleet_simulated", "gpu_kernels", "growth", "learning"),
             *(
                 "no_harm",
@@ -42,7 +54,10 @@ NOT_OURS = {
     "journalctl -u headway": "needs systemd",
     "docker build": "needs a container engine; tests/k8s/test_image.py runs the steps",
     "docker run": "needs a container engine",
-    "ANTHROPIC_BASE_URL=": "needs Claude Code",
+    **dict.fromkeys(
+        ("ANTHROPIC_BASE_URL=", "OPENAI_BASE_URL=", "OLLAMA_API_BASE="),
+        "needs an agent; `make test-clients` runs it",
+    ),
     "llama-server --model": "needs a model; tests/e2e runs it with its own",
     "vllm serve": "needs vLLM; `make test-vllm` runs it",
     "VLLM_NIXL_SIDE_CHANNEL_HOST=": "needs two GPUs",
