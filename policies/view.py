@@ -103,15 +103,13 @@ class SchedulerView:
     def serving(self, queue_key: QueueKey) -> list[BackendView]:
         return list(map(BackendView, self._pool.serving(queue_key)))
 
-    def variants(self, model: str) -> dict[QueueKey, int | None]:
-        """The model's queues that are loaded or have waiters, with any context that a backend states."""
-        found = dict[QueueKey, int | None].fromkeys(
-            each for each in self._scheduler.queues.model_queues if each.model == model
-        )
+    def variants(self, model: str) -> dict[str, int | None]:
+        """Those of the model that are loaded or have waiters, with any context that a backend states."""
+        waiting = self._scheduler.queues.model_queues
+        found: dict[str, int | None] = {each.variant: None for each in waiting if each.model == model}
         for endpoint in self._pool.endpoints.values():
-            for each in endpoint.residency.loaded:
-                if each.model == model:
-                    found[each] = found.get(each) or endpoint.capacity.context_tokens.get(model)
+            for variant in (each.variant for each in endpoint.residency.loaded if each.model == model):
+                found[variant] = found.get(variant) or endpoint.capacity.context_tokens.get(model)
         return found
 
     def having(self, job: Job) -> set[str]:

@@ -155,11 +155,11 @@ class Authenticator:
         """For an `unnamed_delegate`."""
         return self._delegated(caller, Person(named_user(body)))
 
-    def session(self, head: RequestHead, tenant: str, work: Work) -> Hashable | None:
+    def session(self, head: RequestHead | None, tenant: str, work: Work) -> Hashable | None:
         """Only a long prompt is worth keeping cached."""
         if work.prompt_tokens < LONG_PROMPT_TOKENS or not work.prompt.turns:
             return None
-        if named := _first_value(head, self._session_headers):
+        if head and (named := _first_value(head, self._session_headers)):
             return tenant, named
         # The end of the system prompt, since some agents open theirs with a nonce.
         first, *rest = work.prompt.turns[:2]

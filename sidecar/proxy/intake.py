@@ -10,7 +10,7 @@ from policies.decisions import Decision
 from policies.estimates.length import default_length
 from policies.job import Job, Phase
 from sidecar.clients.base import Asked
-from sidecar.clients.recognition import Program, patience_s, recognise, unknown_program
+from sidecar.clients.recognition import patience_s
 from sidecar.config import Settings
 from sidecar.dispatcher import Dispatcher
 from sidecar.fleet.fleet import Fleet
@@ -25,10 +25,10 @@ from sidecar.protocols.splitting import may_split
 from sidecar.protocols.unpausable import Unpausable
 from sidecar.proxy.authentication import Authenticator, Caller, request_id
 from sidecar.proxy.bodies import Body, BodyBudget
-from sidecar.proxy.classifier import Classified, Classifier, allowed_s
+from sidecar.proxy.classifier import Classifier, allowed_s
 from sidecar.proxy.departures import Departures, fingerprint
 from sidecar.proxy.errors import Refused
-from sidecar.proxy.holders import holders_of
+from sidecar.proxy.identity import Identity
 from sidecar.proxy.isolation import cache_salt
 from sidecar.proxy.lifecycle import Event
 from sidecar.proxy.outgoing import Outgoing
@@ -82,9 +82,9 @@ class Intake:
         The parsed body is a second copy of the prompt, so it does not outlive this call.
         """
         exchange, job, codec, head = request.exchange, request.job, request.route.codec, request.exchange.head
-        caller = self._authenticator.admit(head, exchange.peer, request.route)
-        program = unknown_program(head)
-        known_class = self._check_head(request, caller, program)
+        identity = Identity(request, self._authenticator, self._classifier)
+        self._check_head(request, identity.is_settled)
+        caller = identity.caller
         body = await request.body.read(
             exchange, holders_with_class(job), caller.isolation(head.path, request.route)
         )
@@ -100,16 +100,13 @@ class Intake:
             job.only_on = frozenset({backend.name}) if backend else None
         if collection := made_in(head.path, body):
             request.stored_as = collection, caller.owner_mark if caller.keyed else ""
-        if caller.unnamed_delegate:
-            caller, known_class = self._authenticator.named_by_body(caller, body), None
         if self._fleet.all_absent:
             await self._fleet.look_for_backends()
         asked = Asked(head, body, work, codec.streams(body))
         if work.runner_options and work.answers and not (self._only_observes or request.body.from_worker):
             body = await self._share_runner(request, work, body)
-        program = program or recognise(asked)
-        self._describe_caller(request, caller, program, known_class, asked)
-        self._describe_work(request, caller, work, body)
+        program = identity.read_body(asked)
+        self._describe(request, identity.caller, work, body)
         pings = pings_for(program.client, codec, asked, self._ping_interval_s)
         if not (pings and pings.prolong_patience):
             job.gives_up_s = job.arrival_s + patience_s(program, head)
@@ -119,58 +116,30 @@ class Intake:
             request.response.begin_pinging(pings)
         return True
 
-    def _check_head(self, request: Request, caller: Caller, program: Program | None) -> Classified | None:
-        """Refuses a request before its body is sent, and gives its class, if the headers settle either."""
-        if program:
-            caller.name_program(program.name)
-            request.program = program.name
-        request.local_address = caller.local_address
+    def _check_head(self, request: Request, is_identified: bool) -> None:
+        """Refuses a request before its body is sent, if the headers are enough for that."""
         exchange, job = request.exchange, request.job
-        job.tenant, job.quota, job.body_bytes = caller.tenant, caller.quota, exchange.head.content_length or 0
-        job.holders = holders_of(self._authenticator, caller, exchange.peer)
+        job.body_bytes = exchange.head.content_length or 0
         if (budget_s := allowed_s(exchange.head)) is not None:
             job.deadline_s = job.arrival_s + budget_s
-        has_its_name = program is not None or not caller.local_address
-        known_class = self._classifier.classify(exchange, caller, program, None) if has_its_name else None
-        job.service_class, request.rule = known_class or (caller.service_class, None)
         self._fleet.require_a_backend()
         may_unload = 0 < job.body_bytes <= request.route.codec.max_unload_bytes
-        if known_class and not (exchange.body_complete or caller.unnamed_delegate or may_unload):
+        if is_identified and not (exchange.body_complete or may_unload):
             self._budget.check_size(job.body_bytes)
             if refusal := self._dispatcher.view.refusal(job, job.arrival_s):
                 raise Refused(refusal)
-        return known_class
 
     async def _share_runner(self, request: Request, work: Work, body: Json) -> Json:
         """Spares Ollama a load for a slightly different context. Returns the body as it is now."""
         queue_key = self._fleet.queue_key(work)
-        in_use = {
-            key.variant: tokens for key, tokens in self._dispatcher.view.variants(queue_key.model).items()
-        }
-        runner = shared_runner(queue_key.variant, in_use) if queue_key.variant else None
+        variants = self._dispatcher.view.variants(queue_key.model)
+        runner = shared_runner(queue_key.variant, variants) if queue_key.variant else None
         if runner and await request.body.set_option(request.exchange.head, "num_ctx", runner.context_tokens):
             work.runner_options = runner.options
             return request.body.parsed()
         return body
 
-    def _describe_caller(
-        self, request: Request, caller: Caller, program: Program, known_class: Classified | None, asked: Asked
-    ) -> None:
-        exchange, job = request.exchange, request.job
-        caller.name_program(program.name)
-        job.tenant, job.tenant_name, job.quota = caller.tenant, caller.name, caller.quota
-        request.owner, request.program = caller.owner, program.name
-        classified = known_class or self._classifier.classify(exchange, caller, program, asked)
-        assert classified
-        job.service_class, request.rule = classified
-        if caller.delegate:  # the body may have named its person
-            job.holders = holders_of(self._authenticator, caller, exchange.peer)
-        if caller.delegate or known_class is None:
-            request.body.count_against(holders_with_class(job))
-        if not program.is_background:  # it names its chat's session, but does not extend that prompt
-            job.session = self._authenticator.session(exchange.head, job.tenant, asked.work)
-
-    def _describe_work(self, request: Request, caller: Caller, work: Work, body: Json) -> None:
+    def _describe(self, request: Request, caller: Caller, work: Work, body: Json) -> None:
         exchange, job, codec = request.exchange, request.job, request.route.codec
         job.arrival_s = self._loop.time()  # a slow upload earns no place in the queue
         job.model, job.streams = work.prompt.model, codec.streams(body)

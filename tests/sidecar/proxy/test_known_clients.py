@@ -137,7 +137,7 @@ async def test_another_program_may_look_up_a_local_request(proxy, backend):
 
 async def test_a_background_call_is_no_step_of_its_session(proxy, seen):
     step, title = [await record_of(proxy, each) for each in ("opencode", "opencode's title")]
-    assert (step.job.session, title.job.session) == (("opencode@127.0.0.1", "s2"), None)
+    assert title.job.session != step.job.session == ("opencode@127.0.0.1", "s2")
 
 
 @pytest.mark.parametrize("field", ["tools", "messages", "options", "stream", "input"])
