@@ -35,7 +35,7 @@ def decision_s(policy: Policy, waiting: int, tenants: int) -> float:
     rng, now_s = random.Random(0), 0.0
     quota = [Quota(weight=rng.randint(1, 3)) for _ in range(tenants)]
     lengths = [exactly(rng.lognormvariate(5, 1)) for _ in range(1000)]
-    classes = list(ServiceClass)
+    classes = (ServiceClass.INTERACTIVE, ServiceClass.STANDARD, ServiceClass.BATCH)
 
     def new_job(service_class: ServiceClass) -> Job:
         tenant = rng.randrange(tenants)

@@ -84,44 +84,61 @@ class FloorAccount:
 class Floors(Strict):
     """Strict, but each class has a floor: a share of backend time that higher classes cannot take.
 
-    Within a model queue, a floor passes only the class that has just had a turn, and with one request. So a
-    chat never pays for the time that a script has waited behind agents.
+    Within a model queue, a floor passes with one request, and no class above the one that has just had a
+    turn. It has an account against each class, which grows only while that class or a higher one has work.
+    So a chat never pays for the time that a script has waited behind agents.
     """
 
     def __init__(self, config: SchedulerConfig) -> None:
         super().__init__(config)
-        self._accounts = {service_class: FloorAccount() for service_class in ServiceClass}
-        self._on_floor: set[int] = set()  # arrival counts of the running jobs that passed a higher class
-        self._last_turn: ServiceClass | None = None  # None if it was a floor's
+        # By class, the least recently started first; then by the rank that it would pass. The last has all.
+        self._accounts = {each: [FloorAccount() for _ in ServiceClass] for each in ServiceClass}
+        self._passed: dict[int, int] = {}  # by a running job's arrival count: the highest rank that it passed
+        self._last_turn: ServiceClass | None = None  # here or in a competing queue; None if it was a floor's
 
     def rank(self, first: Job) -> float:
-        rank = super().rank(first)
-        if self._last_turn and self.has_earned(first):
-            return min(rank, CLASS_RANK[self._last_turn] - 0.5)
+        rank, own = super().rank(first), first.service_class
+        if self._last_turn:
+            for higher in range(CLASS_RANK[self._last_turn], CLASS_RANK[own]):
+                if self._accounts[own][higher].covers(first.size_s):
+                    # Floors take turns. By key, one with many short requests would have every pass.
+                    return min(rank, higher - 1 / (2 + list(self._accounts).index(own)))
         return rank
 
     def has_earned(self, job: Job) -> bool:
-        return self._accounts[job.service_class].covers(job.size_s)
+        return self._accounts[job.service_class][-1].covers(job.size_s)
 
     def started(self, job: Job, waiting: Waiting) -> None:
-        if passed := passes_higher_class(job, waiting):
-            self._on_floor.add(job.state.order[1])
-        self._accounts[job.service_class].started(job.size_s, passed=passed)
-        self._pay_others(job, job.size_s, waiting)
+        top = _top_rank(job, waiting)
+        if passed := top < CLASS_RANK[job.service_class]:
+            self._passed[job.state.order[1]] = top
+        self._accounts[job.service_class] = accounts = self._accounts.pop(job.service_class)
+        for rank, account in enumerate(accounts):
+            account.started(job.size_s, passed=passed and rank >= top)
+        self._pay_others(job, job.size_s, top, waiting)
         passed_here = passed and passes_higher_class(job, {self: waiting.get(self, ())})
-        self._last_turn = None if passed_here else job.service_class
+        for each in (self, *waiting):
+            assert isinstance(each, Floors)
+            each._last_turn = None if passed_here else job.service_class
 
     def corrected(self, job: Job, extra_s: float, waiting: Waiting) -> None:
-        self._accounts[job.service_class].corrected(extra_s, passed=job.state.order[1] in self._on_floor)
-        self._on_floor.discard(job.state.order[1])
-        self._pay_others(job, extra_s, waiting)
+        top = self._passed.pop(job.state.order[1], None)
+        if top is not None:
+            for account in self._accounts[job.service_class][top:]:
+                account.corrected(extra_s, passed=True)
+        self._pay_others(job, extra_s, CLASS_RANK[job.service_class] if top is None else top, waiting)
         if job.state.restarted:  # its slot is for the job that it made way for
             self._last_turn = None
 
-    def _pay_others(self, job: Job, seconds: float, waiting: Waiting) -> None:
+    def _pay_others(self, job: Job, seconds: float, top_rank: int, waiting: Waiting) -> None:
         for earner, other, share_s in split_among_others(job.service_class, seconds, waiting):
             assert isinstance(earner, Floors)
-            earner._accounts[other].earn(share_s, self.config.classes[other].floor)
+            for account in earner._accounts[other][top_rank:]:
+                account.earn(share_s, self.config.classes[other].floor)
+
+
+def _top_rank(job: Job, waiting: Waiting) -> int:
+    return min(CLASS_RANK[each] for classes in ([job.service_class], *waiting.values()) for each in classes)
 
 
 class Weighted(ClassOrder):

@@ -24,6 +24,7 @@ from sidecar.tools.simulate.forecasts import KENDALL_TAU
 from sidecar.tools.simulate.sources import read_source
 
 OLLAMA = replace(ENGINE, slots_per_model=True, max_resident_models=1, load_s=5.0, prompt_cache=True)
+CLASSES = (ServiceClass.INTERACTIVE, ServiceClass.STANDARD, ServiceClass.BATCH)
 LOAD, OVERLOAD = 0.74, 2.0
 
 
@@ -96,15 +97,15 @@ def pausing(data: Data) -> Table:
 def overloaded(data: Data, load: float) -> list[Request]:
     rng = random.Random("overload")
     drawn = rng.sample([request for source in data.sources.values() for request in source], 3000)
-    in_classes = [replace(request, service_class=rng.choice(list(ServiceClass))) for request in drawn]
+    in_classes = [replace(request, service_class=rng.choice(CLASSES)) for request in drawn]
     return workload.as_poisson(in_classes, load, ENGINE, seed=0)
 
 
 def overload(data: Data) -> Table:
-    yield "Policy", "All: p50 / p99", *(f"{name}: p50 / p99" for name in ServiceClass), "p50 to `fifo`"
+    yield "Policy", "All: p50 / p99", *(f"{name}: p50 / p99" for name in CLASSES), "p50 to `fifo`"
     runs = {policy: run(policy, overloaded(data, OVERLOAD)).rows for policy in (*POLICIES, ORACLE)}
     for policy, rows in runs.items():
-        groups = [rows, *([row for row in rows if row.service_class is name] for name in ServiceClass)]
+        groups = [rows, *([row for row in rows if row.service_class is name] for name in CLASSES)]
         cells = (f"{each.p50:,.0f} / {each.p99:,.0f}" for each in map(latency, groups))
         yield f"`{policy}`", *cells, f"{latency(rows).p50 / latency(runs['fifo']).p50:.3f}"
 

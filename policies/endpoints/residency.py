@@ -29,12 +29,14 @@ class PickContext:
     costs: CostModels
     passed_over_since_s: Callable[[QueueKey], float]
     has_earned: Callable[[Job], bool]  # a start on its class's floor
+    most_urgent: Callable[[QueueKey], Job | None]  # which a floor may stand in front of
     firsts: Mapping[QueueKey, Job]  # the next job of each model queue on the shortlist
     now_s: float
     turns: dict[tuple["Residency", Job], dict[QueueKey, float]] = field(default_factory=dict)  # a cache
 
     def takes_turn_at_once(self, challenger: Job, defender: Job) -> bool:
         """A floor ends nobody's turn early. It is saved up, and spent on a turn that is worth its loads."""
+        challenger = self.most_urgent(challenger.queue_key) or challenger
         return self.policy.outranks(challenger, defender) and (
             challenger.state.goes_next or not self.has_earned(defender)
         )

@@ -56,7 +56,13 @@ class Picker:
         queues, look_at_s = self._queues, math.inf
         firsts = queues.firsts(offer.only_for)
         context = PickContext(
-            queues.policy, queues.costs, queues.passed_over_since_s, queues.has_earned, firsts, now_s
+            queues.policy,
+            queues.costs,
+            queues.passed_over_since_s,
+            queues.has_earned,
+            queues.most_urgent,
+            firsts,
+            now_s,
         )
         # Without these, small requests in other model queues would keep a large one out for ever.
         spoken_for: set[Endpoint] = set()

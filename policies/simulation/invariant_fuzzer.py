@@ -1,13 +1,17 @@
 """Seeded random events against the scheduler, with its promises checked after each one.
 
-The fuzzer keeps its own books, from the decisions alone. Requests arrive, end, are cancelled and requeued;
-backends change size and health; the policy is replaced. With a grantor, several replicas share the backends
-through the leased allocator, and each request arrives at one of them.
+The fuzzer keeps its own books, from the decisions alone. Requests arrive, end, are cancelled, requeued,
+paused and restarted; backends change size and health; the policy is replaced. With a grantor, several
+replicas share the backends through the leased allocator, and each request arrives at one of them.
 
 A waiting job is *eligible* if its tenant is under its limit of running jobs and a usable backend has a free
 slot for it. Where one model is always loaded, no job stays eligible. Where models swap and slots cache
 prompts, one may wait while another model runs or loads, but a backend that runs nothing is kept from it for
 at most `max_warm_wait_s`.
+
+Where classes have precedence, a job *passes* if it starts while an eligible job of a higher class waits in
+its model queue. Only a floor may pass, with one request, and then a request that passes nobody must start. A
+paused answer is owed its slot, so it is exempt. So are replicas, whose floors spend all that they earned.
 """
 
 import math
@@ -18,13 +22,14 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 
 from policies import events
-from policies.config import DEFAULT_CLASSES, SchedulerConfig
-from policies.decisions import Refuse, Start
+from policies.classes import Floors, Strict
+from policies.config import DEFAULT_CLASSES, PauseConfig, SchedulerConfig
+from policies.decisions import Refuse, Start, Stop
 from policies.distributed.allocator import LeasedAllocator
 from policies.endpoints.capacity import Capacity
 from policies.estimates.cost_model import Served
 from policies.estimates.length import default_length
-from policies.job import Job, Phase, Quota, ServiceClass
+from policies.job import CLASS_RANK, Interruption, Job, Phase, Progress, Quota, ServiceClass
 from policies.ordering import Policy
 from policies.queue_key import QueueKey
 from policies.scheduler import Scheduler
@@ -36,6 +41,7 @@ CONFIG = SchedulerConfig(
     stretch=2.0,
     max_requests=24,
     max_warm_wait_s=4.0,
+    pausing=PauseConfig(),
     classes={
         name: config if name is ServiceClass.BATCH else replace(config, max_wait_s=40.0)
         for name, config in DEFAULT_CLASSES.items()
@@ -78,6 +84,15 @@ def random_job(rng: random.Random, name: str, now_s: float) -> Job:
     )
 
 
+def _keeps_class_order(policy: Policy) -> bool:
+    """False too for one that ranks classes in a way of its own, and so has made no such promise."""
+    kind = type(policy)
+    return policy.class_order in (Strict, Floors) and (kind.rank, kind.outranks) == (
+        Policy.rank,
+        Policy.outranks,
+    )
+
+
 @dataclass(slots=True)
 class _Backend:
     capacity: Capacity
@@ -100,6 +115,7 @@ class InvariantFuzzer:
         grantor: Grantor | None = None,
     ) -> None:
         self.endings: Counter[str] = Counter()
+        self.interruptions: Counter[Interruption] = Counter()
         self.worst_overtaking = 0.0  # within a tenant and class: how much later it came, in the other's sizes
         self._policies, self._swaps_models = policies, swaps_models
         self._rng = rng = random.Random(f"fuzzer {seed}")
@@ -111,6 +127,9 @@ class InvariantFuzzer:
         self._views = list(map(SchedulerView, self._schedulers))
         self._owners: dict[Job, Scheduler] = {}
         self._waiting: list[Job] = []
+        self._paused: list[Job] = []
+        self._stops: dict[Job, Interruption] = {}  # not yet answered
+        self._passed: set[QueueKey] = set()  # since a request that passed nobody started
         self._ended: list[Job] = []
         self._kept_since_s: dict[tuple[str, Job], float] = {}
         installed = frozenset([each.model for each in _QUEUE_KEYS] if swaps_models else ())
@@ -143,15 +162,17 @@ class InvariantFuzzer:
             self._advance(rng.expovariate(2))
             rng.choices(actions, (30, 5, 3, 2, 1, arrivals))[0]()
         for _ in range(_MAX_DRAINING_STEPS):
-            if not self._waiting and not self._running():
+            if not (self._waiting or self._paused or self._running()):
                 return
             self._complete()
             self._advance(1.0)
-        raise Violation(f"{len(self._waiting)} requests never ended")
+        raise Violation(f"{len(self._waiting + self._paused)} requests never ended")
 
     # Events
 
     def _advance(self, seconds: float) -> None:
+        if self._stops and self._rng.random() < 0.7:
+            self._answer_stop()
         for name in self._backends:
             if self._is_loading(name) and self._rng.random() < 0.7:
                 self._observe(name)
@@ -172,6 +193,7 @@ class InvariantFuzzer:
         job = random_job(rng, "any", self._now_s)  # clients choose ids, so they need not differ
         if self._swaps_models:
             job.queue_key, job.session = rng.choice(_QUEUE_KEYS), rng.choice((None, 1, 2))
+        job.progress = Progress(rng.choice((0, 40)), rng.choice(list(Interruption)))
         self._owners[job] = scheduler = rng.choice(self._schedulers)
         view = SchedulerView(scheduler)
         most = max(CONFIG.max_requests, view.waiting_count)  # a requeued job returns even to a full queue
@@ -187,7 +209,7 @@ class InvariantFuzzer:
             self._tell(events.Finish(job, served))
 
     def _cancel(self) -> None:
-        if jobs := self._waiting + self._running() + self._ended[-2:]:
+        if jobs := self._waiting + self._paused + self._running() + self._ended[-2:]:
             job = self._rng.choice(jobs)
             if job not in self._ended[-2:]:
                 self._end(job, "cancelled")
@@ -197,7 +219,22 @@ class InvariantFuzzer:
         backend = self._rng.choice(list(self._backends.values()))
         if backend.running:
             self._waiting.append(job := backend.running.pop())
+            self._stops.pop(job, None)
             self._tell(events.Requeue(job))
+
+    def _answer_stop(self) -> None:
+        job, how = self._stops.popitem()
+        if self._rng.random() < 0.2:
+            self._tell(events.KeepRunning(job))
+            return
+        next(each for each in self._backends.values() if job in each.running).running.remove(job)
+        self.interruptions[how] += 1
+        if how is Interruption.PAUSE:
+            self._paused.append(job)
+        else:
+            self._waiting.append(job)
+            self._passed.add(job.queue_key)  # its slot is not for a floor
+        self._tell(events.Stopped(job, Served(0, 0, whole=False)))
 
     def _resize(self) -> None:
         name, backend = self._rng.choice(list(self._backends.items()))
@@ -217,7 +254,7 @@ class InvariantFuzzer:
 
     # Books
 
-    def _tell(self, event: events.RequestEvent) -> None:
+    def _tell(self, event: events.RequestEvent | events.AttemptEvent) -> None:
         self._send(self._owners[event.job], event)
         self._settle()
 
@@ -228,11 +265,18 @@ class InvariantFuzzer:
 
     def _send(self, scheduler: Scheduler, event: events.Event) -> None:
         for decision in scheduler.handle(event, self._now_s):
-            require(decision.job in self._waiting, "a request that was not waiting was started or refused")
-            if isinstance(decision, Start):
-                self._start(decision.job, decision.backend)
-            elif isinstance(decision, Refuse):
-                self._end(decision.job, decision.outcome)
+            job = decision.job
+            if isinstance(decision, Stop):
+                require(job in self._running(), "a request that was not running was stopped")
+                self._stops[job] = decision.how
+            elif isinstance(decision, Start) and job in self._paused:
+                self._resume(job, decision.backend)
+            else:
+                require(job in self._waiting, "a request that was not waiting was started or refused")
+                if isinstance(decision, Refuse):
+                    self._end(job, decision.outcome)
+                else:
+                    self._start(job, decision.backend)
 
     def _settle(self) -> None:
         if self._grantor:
@@ -247,14 +291,11 @@ class InvariantFuzzer:
         self._check_idle_slots()
 
     def _start(self, job: Job, name: str) -> None:
-        backend = self._backends[name]
         require(name in self._usable(), "a request went to an unhealthy backend")
-        require(backend.has_slot(job.queue_key), "a backend was given more than its slots")
         require(self._under_limit(job), "a tenant ran more than its limit")
+        self._check_passing(job)
         self._waiting.remove(job)
-        backend.running.append(job)
-        model = job.queue_key.model
-        backend.resident = [*(other for other in backend.resident if other != model), model]
+        self._take_slot(job, name)
         if job.session is not None:  # it may have gone ahead for the sake of its cache
             return
         for other in self._waiting:
@@ -264,8 +305,42 @@ class InvariantFuzzer:
                     sizes = later_s / other.size_s if other.size_s else math.inf
                     self.worst_overtaking = max(self.worst_overtaking, sizes)
 
+    def _resume(self, job: Job, name: str) -> None:
+        if not self._passes(job):
+            self._passed.clear()
+        self._paused.remove(job)
+        self._take_slot(job, name)
+
+    def _take_slot(self, job: Job, name: str) -> None:
+        backend, model = self._backends[name], job.queue_key.model
+        require(backend.has_slot(job.queue_key), "a backend was given more than its slots")
+        backend.running.append(job)
+        backend.resident = [*(other for other in backend.resident if other != model), model]
+
+    def _check_passing(self, job: Job) -> None:
+        policy = self._owners[job].policy
+        if self._grantor or not (_keeps_class_order(policy) and self._passes(job)):
+            self._passed.clear()
+            return
+        has_floor = policy.class_order is Floors and policy.config.classes[job.service_class].floor
+        require(has_floor, "a higher class was passed by a request with no floor")
+        require(
+            job.queue_key not in self._passed, "a higher class was passed by more than a floor's one request"
+        )
+        self._passed.add(job.queue_key)
+
+    def _passes(self, job: Job) -> bool:
+        return any(
+            other.queue_key == job.queue_key
+            and CLASS_RANK[other.service_class] < CLASS_RANK[job.service_class]
+            and self._under_limit(other)
+            and not self._awaits_a_better_backend(other)
+            for other in self._waiting
+        )
+
     def _end(self, job: Job, outcome: str) -> None:
-        for jobs in (self._waiting, *(backend.running for backend in self._backends.values())):
+        self._stops.pop(job, None)
+        for jobs in (self._waiting, self._paused, *(backend.running for backend in self._backends.values())):
             if job in jobs:
                 jobs.remove(job)
         self._ended.append(job)
@@ -303,7 +378,10 @@ class InvariantFuzzer:
         } or self._backends
 
     def _under_limit(self, job: Job) -> bool:
-        return sum(other.tenant == job.tenant for other in self._running()) < job.quota.max_running
+        return (
+            sum(other.tenant == job.tenant for other in self._running() + self._paused)
+            < job.quota.max_running
+        )
 
     def _is_loading(self, name: str) -> bool:
         return any(each.backend(name).loading is not None for each in self._views)

@@ -6,7 +6,7 @@ from policies.bounded import Recent
 from policies.distributed.allocator import LeasedAllocator
 from policies.distributed.leases import Account
 from policies.distributed.shared_floors import FloorNews
-from policies.job import ServiceClass
+from policies.job import CLASS_RANK, ServiceClass
 from policies.queue_key import QueueKey
 from policies.queueing.fairness import ALLOWANCE_REQUESTS, TOP_UP_REQUESTS
 from sidecar.cluster.names import digest
@@ -90,7 +90,9 @@ class Accounts:
     def hear(self, news: dict[str, Any], now_s: float) -> None:
         self.adopt(news.get("balances", {}), news.get("at_s", 0.0))
         for queue_key, service_class, *figures in news.get("floors", ()):
-            self._allocator.hear(FloorNews(QueueKey.parse(queue_key), ServiceClass(service_class), *figures))
+            if service_class in CLASS_RANK:  # a later release may have more
+                key = QueueKey.parse(queue_key)
+                self._allocator.hear(FloorNews(key, ServiceClass(service_class), *figures))
         for kind, tenant, seconds in news.get("rates", ()):
             self._rates[kind].add(tenant, seconds, now_s)
 

@@ -62,7 +62,7 @@ class Ask:
 def draw_ask(number: int, model: str, draw: random.Random) -> Ask:
     ask = Ask(number, model, native=draw.random() < 0.3, length_tokens=draw.randint(1, 10))
     ask.tenant = f"once-{number}" if draw.random() < _INVENTED_SHARE else draw.choice(TENANTS)
-    ask.service_class = draw.choice(("interactive", "standard", "batch"))
+    ask.service_class = draw.choice(("interactive", "agent", "standard", "batch"))
     if model == script.QUICK:
         ask.streams = draw.random() < 0.5
         ask.padding_chars = draw.choices((0, 400, 8000, 200_000), (1700, 289, 10, 1))[0]

@@ -3,8 +3,8 @@
 from dataclasses import replace
 
 from policies import events
-from policies.config import UNLIMITED, SchedulerConfig
-from policies.decisions import Refuse, Start
+from policies.config import UNLIMITED, PauseConfig, SchedulerConfig
+from policies.decisions import Refuse, Start, Stop
 from policies.endpoints.capacity import Capacity
 from policies.estimates.cost_model import Served
 from policies.job import Job, ServiceClass
@@ -73,6 +73,19 @@ class Desk:
     @property
     def outcomes(self):
         return {name: refusal.outcome for name, refusal in self.refused.items()}
+
+
+class PausingDesk(Desk):
+    def __init__(self, *arguments, **config):
+        self.stops = []
+        super().__init__(*arguments, pausing=PauseConfig(), **config)
+
+    def note(self, decisions):
+        self.stops += [each.job for each in decisions if isinstance(each, Stop)]
+        super().note(decisions)
+
+    def stop(self, prefill_s=None):
+        self.send(events.Stopped(self.stops.pop(), Served(0, 0, prefill_s, whole=False)))
 
 
 def request(output_tokens=100, prompt_tokens=40, queue_key="", **fields):

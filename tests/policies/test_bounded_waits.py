@@ -1,18 +1,20 @@
 """Within a class, nobody waits more than three times what FCFS would cost, plus their own stretch."""
 
+import math
 from collections import Counter
 
 import pytest
 
 from policies import events
 from policies.config import PauseConfig
+from policies.endpoints.capacity import Capacity, Load
 from policies.estimates.cost_model import Served
 from policies.ordering import Fair
 from policies.simulation.batching_spec import BatchingSpec
 from policies.simulation.simulator import simulate, simulate_direct
 from policies.simulation.slot_engine import EngineSpec
 from policies.simulation.workload import closed_loops, exactly
-from tests.policies.driving import BATCH, Desk, ended_s, patient, request
+from tests.policies.driving import BATCH, INTERACTIVE, Desk, ended_s, patient, request
 
 ENGINE = EngineSpec(decode_tokens_per_s=40)
 
@@ -97,3 +99,54 @@ def test_a_waiting_request_moves_when_its_forecast_is_revised():
     desk.send(events.Resize(revised))
     desk.finish(running, Served(0, 0, whole=False))
     assert desk.started == ["running", "revised"]
+
+
+def behind_a_backlog(gives_up_s, **later):
+    """It takes 10 s, and its turn would come after 40 s. A short request arrives each second."""
+    desk = Desk()
+    running = desk.submit("earlier", 40)
+    desk.submit("impatient", 10, gives_up_s=gives_up_s)
+    for _ in range(40):
+        desk.wait(1)
+        desk.submit("later", **later)
+    desk.finish(running)
+    return desk.drain().index("impatient") - 1
+
+
+@pytest.mark.parametrize(("gives_up_s", "passed_by"), [(5, 0), (89, 0), (109, 10), (math.inf, 40)])
+def test_nobody_later_passes_once_half_of_a_clients_patience_is_gone(gives_up_s, passed_by):
+    assert behind_a_backlog(gives_up_s) == passed_by
+
+
+def test_impatience_does_not_lift_a_request_over_a_higher_class():
+    assert behind_a_backlog(5, service_class=INTERACTIVE) > 30
+
+
+def test_impatience_does_not_lift_a_request_over_an_earlier_one_that_is_due():
+    desk = Desk()
+    desk.submit("running", 20)
+    desk.submit("earlier")
+    desk.wait(10)
+    desk.submit("impatient", gives_up_s=11)
+    assert desk.drain()[1:] == ["earlier", "impatient"]
+
+
+@pytest.mark.parametrize(
+    ("gives_up_s", "first"),
+    [(10, "old"), (30, "old"), (100, "new")],
+    ids=["before it is late", "after it is late", "still patient"],
+)
+def test_a_late_request_stops_yielding_once_half_of_its_clients_patience_is_gone(gives_up_s, first):
+    desk = Desk(capacity=Capacity(1, adaptive=True))
+    running = [desk.submit("running", 20) for _ in range(2)]
+    full = events.ReportLoad("gpu", Load(running=1, waiting=1))
+    desk.send(full)
+    desk.submit("old", gives_up_s=gives_up_s)
+    for _ in range(80):
+        desk.wait(0.25)
+        desk.send(full)
+    desk.submit("new")
+    assert desk.started == ["running"] * 2
+    for job in running:
+        desk.finish(job)
+    assert desk.started[2] == first

@@ -5,7 +5,6 @@ import pytest
 
 from policies import events
 from policies.config import DEFAULT_CLASSES, PauseConfig
-from policies.decisions import Stop
 from policies.endpoints.capacity import Capacity
 from policies.estimates.cost_model import Served
 from policies.estimates.length import Length, default_length
@@ -15,26 +14,13 @@ from policies.queue_key import DEFAULT_QUEUE
 from policies.simulation import workload
 from policies.simulation.simulator import simulate
 from policies.simulation.slot_engine import EngineSpec
-from tests.policies.driving import BATCH, INTERACTIVE, STANDARD, Desk, patient, request
+from tests.policies.driving import BATCH, INTERACTIVE, STANDARD, PausingDesk, patient, request
 
 CONFIG = PauseConfig()
 
 
 def stream(tokens=40, how=Interruption.PAUSE):
     return Progress(tokens, how)
-
-
-class PausingDesk(Desk):
-    def __init__(self, *arguments, **config):
-        self.stops = []
-        super().__init__(*arguments, pausing=CONFIG, **config)
-
-    def note(self, decisions):
-        self.stops += [each.job for each in decisions if isinstance(each, Stop)]
-        super().note(decisions)
-
-    def stop(self, prefill_s=None):
-        self.send(events.Stopped(self.stops.pop(), Served(0, 0, prefill_s, whole=False)))
 
 
 @pytest.mark.parametrize(

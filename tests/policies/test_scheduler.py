@@ -6,17 +6,22 @@ import pytest
 
 from policies import events
 from policies.admission.quotas import TenantLimits
+from policies.classes import Floors, Strict
 from policies.distributed.allocator import LeasedAllocator
 from policies.distributed.leases import Lease
 from policies.endpoints.capacity import Capacity
 from policies.endpoints.residency import Residency
 from policies.endpoints.slots import Slots
-from policies.job import Phase
+from policies.job import Interruption, Phase
 from policies.ordering import POLICIES, Aging, Fair, Fifo, Priority, ShortestFirst, Weighted
 from policies.queueing.model_queue import ModelQueue
 from policies.simulation.grantor import MemoryGrantor
 from policies.simulation.invariant_fuzzer import CONFIG, InvariantFuzzer, Violation
 from tests.policies.driving import Desk
+
+
+def spends_all_it_has_earned(floors, first):
+    return -1 if floors.has_earned(first) else Strict.rank(floors, first)
 
 
 def fuzzed(policies, seeds, swaps_models, leased=False):
@@ -60,6 +65,7 @@ def test_fifo_never_overtakes_and_sjf_has_no_bound():
         (ModelQueue, "reopen", lambda *_: None, False, "idle while eligible"),
         (TenantLimits, "ended", lambda *_: False, False, "idle while eligible"),
         (Residency, "ready_at_s", lambda *_: float("inf"), True, "kept warm too long"),
+        (Floors, "rank", spends_all_it_has_earned, False, "more than a floor's one request"),
     ],
 )
 def test_the_fuzzing_notices_a_broken_scheduler(monkeypatch, owner, method, fault, swaps_models, complaint):
@@ -81,6 +87,17 @@ def test_the_fuzzing_notices_a_broken_allocator(monkeypatch, owner, method, faul
     monkeypatch.setattr(owner, method, fault)
     with pytest.raises(Violation, match=complaint):
         list(fuzzed([Fair], range(5), False, leased=True))
+
+
+def test_the_fuzzing_notices_a_class_that_passes_with_no_floor(monkeypatch):
+    monkeypatch.setattr(Strict, "rank", lambda *_: 0)
+    with pytest.raises(Violation, match="with no floor"):
+        list(fuzzed([Priority], range(5), False))
+
+
+def test_the_fuzzing_pauses_and_restarts():
+    interruptions = sum((fuzzer.interruptions for fuzzer in fuzzed([Fair], range(5), False)), Counter())
+    assert set(interruptions) == {Interruption.PAUSE, Interruption.RESTART}
 
 
 def test_only_a_job_whose_size_decides_nothing_starts_before_its_forecast():

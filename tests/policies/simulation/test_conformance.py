@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from policies.classes import ClassOrder
+from policies.classes import ClassOrder, Strict
 from policies.job import ServiceClass
 from policies.ordering import POLICIES, Aging
 from policies.simulation.conformance import examine
@@ -22,6 +22,19 @@ class Forgetful(ClassOrder):
 @pytest.mark.slow
 def test_every_built_in_policy_passes(policy):
     assert set(examine(policy).values()) == {None}
+
+
+class LowestFirst(Strict):
+    def rank(self, first):
+        return -super().rank(first)
+
+
+@pytest.mark.parametrize(
+    "members", [{"class_order": LowestFirst}, {"class_order": Strict, "outranks": lambda *_: False}]
+)
+@pytest.mark.slow
+def test_a_policy_may_rank_classes_in_its_own_way(members):
+    assert set(examine(type("Own", (Aging,), members), seeds=1).values()) == {None}
 
 
 @pytest.mark.parametrize(

@@ -57,6 +57,14 @@ async def test_news_that_a_reply_has_overtaken_forgives_no_debt(busy, redis):
     assert link.round_trips - before <= 1  # a renewal
 
 
+async def test_news_of_a_class_that_a_later_release_has_does_not_hide_the_rest(replicas):
+    (proxy,) = await replicas(1)
+    cluster = proxy.headway.cluster
+    floors = [["m", name, 1.0, False, 0.0] for name in ("unheard of", "agent")]
+    cluster.exchange.hear({"floors": floors}, 0.0)
+    assert [service_class for _, service_class in cluster.allocator.floors.accounts] == ["agent"]
+
+
 async def test_waiting_tenants_make_no_calls_while_nothing_changes(busy, redis, backend):
     one, other, call = busy
     names = ["debtor", *ODD_NAMES, *(f"tenant {number}" for number in range(20))]

@@ -88,28 +88,32 @@ ASKS = [
     ("standard", "90000"),
     ("batch", "1"),
     ("interactive", "90000"),
+    ("agent", "90000"),
 ]
 
 
 async def test_vllm_is_given_class_and_then_order(before, backend):
     proxy = await before(kind="vllm", priority="lower-first")
-    middle, short, long, batch, interactive = await priorities(proxy, backend, "x-vllm-priority", ASKS)
-    assert interactive < short < middle < long < batch
+    middle, short, long, batch, interactive, agent = await priorities(proxy, backend, "x-vllm-priority", ASKS)
+    assert interactive < agent < short < middle < long < batch
 
 
 async def test_sglang_is_given_no_reason_to_preempt_within_a_class(before, backend):
     proxy = await before(kind="sglang", priority="higher-first")
-    middle, short, long, batch, interactive = await priorities(proxy, backend, "x-override-priority", ASKS)
-    assert interactive > short > middle > long > batch
+    given = await priorities(proxy, backend, "x-override-priority", ASKS)
+    middle, short, long, batch, interactive, agent = given
+    assert short > middle > long
+    assert min(interactive - agent, agent - short, long - batch) > 10
     assert short - long < 10
 
 
 @pytest.mark.parametrize("key", [math.inf, -1e300])
-async def test_any_key_stays_within_its_class(before, backend, key):
+@pytest.mark.parametrize("extreme", [("interactive", "standard"), ("agent", "batch")], ids=str)
+async def test_any_key_stays_within_its_class(before, backend, key, extreme):
     proxy = await before(kind="vllm", priority="lower-first")
-    proxy.scheduler.policy.key = lambda job: key if job.service_class == "standard" else 0.0
-    standard, batch, interactive = await priorities(proxy, backend, "x-vllm-priority", ASKS[2:])
-    assert -(2**31) <= interactive < standard < batch < 2**31
+    proxy.scheduler.policy.key = lambda job: key if job.service_class in extreme else -key
+    standard, batch, interactive, agent = await priorities(proxy, backend, "x-vllm-priority", ASKS[2:])
+    assert -(2**31) <= interactive < agent < standard < batch < 2**31
 
 
 async def test_order_holds_within_int32_over_decades_and_across_replicas(before, backend, monkeypatch):
@@ -118,7 +122,7 @@ async def test_order_holds_within_int32_over_decades_and_across_replicas(before,
     now_s, by_time = time.time(), []
     for turn, days in enumerate((0, 0.001, 17, 25, 50, 365, 3650, 10_000)):
         monkeypatch.setattr(time, "time", lambda days=days: now_s + days * 86_400)
-        asks = [(name, "1") for name in ("interactive", "standard", "batch")]
+        asks = [(name, "1") for name in ("interactive", "agent", "standard", "batch")]
         by_time.append(await priorities(replicas[turn % 2], backend, "x-vllm-priority", asks))
     in_order = [priority for of_class in zip(*by_time, strict=True) for priority in of_class]
     assert in_order == sorted(set(in_order))
