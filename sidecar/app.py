@@ -15,6 +15,7 @@ from fastapi import FastAPI
 from gpu_probe.kernels import open_kernels
 from policies import events
 from policies.distributed.allocator import LeasedAllocator
+from sidecar.admin import port
 from sidecar.admin.api import create_app
 from sidecar.admin.cluster import Overview
 from sidecar.admin.cluster_sums import summarise
@@ -24,6 +25,7 @@ from sidecar.admin.guards import Access
 from sidecar.admin.live import LiveTimings
 from sidecar.admin.metrics import Metrics
 from sidecar.admin.predictor import PredictorMetrics
+from sidecar.admin.traffic import Traffic
 from sidecar.config import ConfigError, Settings
 from sidecar.config.observing import in_force
 from sidecar.config.plugins import make_policy
@@ -113,6 +115,7 @@ class Headway:
             stack.callback(dispatcher.close)
             data_socket = stack.enter_context(_listen("--listen", settings.listen))
             admin_socket = stack.enter_context(_listen("--admin-listen", settings.admin_listen))
+            data_port = data_socket.getsockname()[1]
             self.url, self.admin_url = _url_of(data_socket), _url_of(admin_socket)
 
             store = CapacityStore(settings.state_directory(), writes=settings.learning)
@@ -152,7 +155,7 @@ class Headway:
             stack.push_async_callback(self._cut_off)
             await fleet.membership.start(self._instance_id)
             await stack.enter_async_context(
-                asgi.serving(admin, admin_socket, ConnectionLimit(admin_room), self._admin_limits)
+                port.serving(admin, admin_socket, ConnectionLimit(admin_room), self._admin_limits, data_port)
             )
             stack.callback(self.dashboard.broadcast.close)  # first, or the port would wait for its streams
             stack.callback(self._drain.done.set)
@@ -195,13 +198,6 @@ class Headway:
         dispatcher, fleet, monitor, records = self.dispatcher, self.fleet, self.monitor, self.records
         instance, learner, drain = self._instance_id, self.learner, self._drain
         metrics = Metrics(dispatcher.view, fleet, monitor, self.authenticator, self.budget, self.forecaster)
-        own_summary = functools.partial(summarise, instance, dispatcher.view, fleet, drain)
-        overview = Overview(instance, own_summary, self.cluster)
-        stack.push_async_callback(overview.close)
-        self._follow_settings(access := Access(), metrics)
-        for collector in (PredictorMetrics(learner), GpuMetrics(monitor), overview):
-            metrics.registry.register(collector)
-        records.readers += [metrics.observe, learner.observe]
         self.dashboard = Dashboard(
             instance,
             self.settings,
@@ -214,6 +210,14 @@ class Headway:
             drain,
             self._live_timings,
         )
+        own_summary = functools.partial(summarise, instance, dispatcher.view, fleet, drain)
+        overview = Overview(instance, own_summary, self.cluster, self.dashboard.journal.tenants.name_of)
+        stack.push_async_callback(overview.close)
+        traffic = Traffic(records, self.tracker, self.dashboard.journal)
+        self._follow_settings(access := Access(), metrics, traffic)
+        records.readers += [metrics.observe, learner.observe, traffic.observe]
+        for collector in (PredictorMetrics(learner), GpuMetrics(monitor), overview):
+            metrics.registry.register(collector)
         return create_app(
             access,
             dispatcher,
@@ -226,6 +230,7 @@ class Headway:
             learner,
             self.dashboard,
             overview,
+            traffic,
         )
 
     def _follow_settings(self, *parts: _Reloadable) -> None:

@@ -26,6 +26,8 @@ from sidecar.admin.policy import policy_routes
 from sidecar.admin.predictor import predictor_routes
 from sidecar.admin.queue import queue_view
 from sidecar.admin.requests import request_routes
+from sidecar.admin.traffic import Traffic
+from sidecar.admin.traffic_views import TrafficView
 from sidecar.admin.views import History, PausableView, Snapshot
 from sidecar.dispatcher import Dispatcher
 from sidecar.fleet.fleet import Fleet
@@ -55,6 +57,7 @@ def create_app(
     learner: Learner,
     dashboard: Dashboard,
     overview: Overview,
+    traffic: Traffic,
 ) -> FastAPI:
     async def count_what_has_settled() -> None:
         records.flush()
@@ -132,6 +135,11 @@ def create_app(
     async def pausable() -> PausableView:
         """What share of backend time could be paused, and why the rest could not."""
         return pausable_view(dashboard.journal.backend_s)
+
+    @api.get("/api/v1/traffic")
+    async def traffic_seen() -> TrafficView:
+        """The clients seen, the rules that they met, model loads and their causes, and pausable time."""
+        return traffic.view()
 
     @api.get("/api/v1/gpus")
     async def gpus() -> dict[str, object]:

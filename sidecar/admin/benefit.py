@@ -15,6 +15,7 @@ from policies.ordering import Fifo
 from policies.queue_key import QueueKey
 from policies.view import SchedulerView
 from sidecar.admin.benefit_view import BenefitView, Entry, summarise
+from sidecar.admin.rows import readable_name
 from sidecar.fleet.fleet import Fleet
 from sidecar.proxy.authentication import Authenticator
 from sidecar.proxy.records import Records
@@ -134,6 +135,7 @@ class Benefit:
     def _entry(
         self, request: Job | Record, queue_key: QueueKey, arrival_s: float, output_tokens: float
     ) -> Entry:
+        job = request.job if isinstance(request, Record) else request
         # A tenant's own limit holds under any policy, so those behind its queue would not have waited for it.
         tenant, limit = request.tenant[:_MAX_NAME_CHARS], self._max_running(request.tenant)
         return Entry(
@@ -144,6 +146,7 @@ class Benefit:
             service_s=0.0,
             pool=(queue_key, tenant) if limit < math.inf and limit < self._slots(queue_key) else queue_key,
             tenant=tenant,
+            tenant_name=readable_name(job),
             service_class=request.service_class,
             output_tokens=output_tokens,
             in_order=type(self._scheduler.policy) is Fifo,

@@ -44,6 +44,8 @@ class Change(_Model):
 class Comparison(_Model):
     name: str
     """`all`, a size, a class, or a tenant's name, which is a client's own text."""
+    tenant_name: str | None = None
+    """In `by_tenant`, a name for people to read. Unlike `name`, it can repeat."""
     requests: int = 0
     served: Latency = Latency()
     first_come: Latency = Latency()
@@ -87,6 +89,7 @@ class BenefitView(_Model):
 class Entry(Visit):
     pool: object
     tenant: str
+    tenant_name: str
     service_class: ServiceClass
     output_tokens: float
     compared: bool = True  # one that failed or was cancelled only takes up a slot
@@ -95,7 +98,7 @@ class Entry(Visit):
 
 def summarise(entries: Iterable[Entry], unfinished: int, now_s: float, unix_s: float) -> Steps[BenefitView]:
     """The entries must have been replayed."""
-    table, tenants = array("d"), dict[str, int]()
+    table, tenants, names = array("d"), dict[str, int](), dict[str, str]()
     for each in entries:
         if each.compared:
             served_s = each.end_s - each.arrival_s
@@ -103,6 +106,8 @@ def summarise(entries: Iterable[Entry], unfinished: int, now_s: float, unix_s: f
             if each.in_order or abs(other_s - served_s) <= _SAME_S:
                 other_s = served_s
             place = tenants.setdefault(each.tenant, len(tenants))
+            if each.tenant_name != each.tenant:
+                names[each.tenant] = each.tenant_name
             rank = CLASS_RANK[each.service_class]
             table.extend((served_s, other_s, each.arrival_s, each.output_tokens, rank, place))
         yield
@@ -116,6 +121,8 @@ def summarise(entries: Iterable[Entry], unfinished: int, now_s: float, unix_s: f
     view.by_size = yield from _groups(pairs, sizes, enumerate(name for name, _ in _SIZES))
     view.by_class = yield from _groups(pairs, ranks, enumerate(ServiceClass))
     view.by_tenant = yield from _by_tenant(pairs, places.astype(int), list(tenants))
+    for group in view.by_tenant:
+        group.tenant_name = names.get(group.name, group.name)
     view.points = yield from _points(pairs, arrivals_s + (unix_s - now_s))
     return view
 

@@ -25,8 +25,13 @@ _SUMMARY = TypeAdapter(ReplicaSummary)
 
 class Overview(Collector):
     def __init__(
-        self, instance: str, summarise: Callable[[], Awaitable[ReplicaSummary]], cluster: "Coordinator | None"
+        self,
+        instance: str,
+        summarise: Callable[[], Awaitable[ReplicaSummary]],
+        cluster: "Coordinator | None",
+        name_of: Callable[[str], str],
     ) -> None:
+        self._name_of = name_of
         self._instance, self._summarise, self._cluster = instance, summarise, cluster
         self._looking = asyncio.Lock()
         self._latest, self._seen_s = b"", -math.inf
@@ -72,6 +77,14 @@ class Overview(Collector):
             await asyncio.sleep(0)  # the proxy's turn
         own: ReplicaView = {**await self._summarise(), "id": self._instance}
         replicas, problem = [own, *sorted(others, key=lambda each: each["name"])], self._problem()
+        # Names do not pass through Redis, so the others' tenants have those that this replica has seen.
+        names = {row["tenant"]: row["tenant_name"] for row in (*own["running"], *own["waiting"])}
+        for other in others:
+            for row in (*other["running"], *other["waiting"]):
+                row["tenant_name"] = names.get(row["tenant"]) or self._name_of(row["tenant"])
+        tenants = total_tenants(replicas)
+        for total in tenants:
+            total["tenant_name"] = names.get(total["name"]) or self._name_of(total["name"])
         return {
             "shared": problem is None,
             "problem": problem,
@@ -79,7 +92,7 @@ class Overview(Collector):
             "replicas": replicas,
             "silent": silent,
             "counts": total_counts(replicas),
-            "tenants": total_tenants(replicas),
+            "tenants": tenants,
             "backends": total_backends(replicas),
         }
 
@@ -88,7 +101,10 @@ class Overview(Collector):
         return problem and f"Redis {problem}"
 
     async def _own_summary(self) -> bytes:
-        return pydantic_core.to_json(await self._summarise())
+        summary = await self._summarise()
+        for row in (*summary["running"], *summary["waiting"]):
+            del row["tenant_name"]  # it may be a person's
+        return pydantic_core.to_json(summary)
 
 
 def cluster_routes(overview: Overview) -> APIRouter:

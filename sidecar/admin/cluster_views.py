@@ -1,6 +1,6 @@
 """The payload of `GET /api/v1/cluster`. A `ReplicaSummary` is also what is accepted from Redis."""
 
-from typing import Annotated
+from typing import Annotated, NotRequired
 
 from pydantic import Field
 
@@ -19,6 +19,8 @@ class RequestCounts(View):
 
 class TenantTotals(RequestCounts):
     name: str
+    tenant_name: NotRequired[str]
+    """In the cluster's totals: a name for people to read if this replica knows one, or else `name`."""
 
 
 class BackendTotals(View):

@@ -13,7 +13,7 @@ from fastapi import FastAPI, Request, Response
 from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
 
-from sidecar.admin import cluster_views, views
+from sidecar.admin import cluster_views, traffic_views, views
 
 # A plain schema, since FastAPI would build a validator for a model again for every status of every route.
 _PROBLEM = {"type": "object", "properties": {"detail": {"type": "string"}}, "required": ["detail"]}
@@ -46,7 +46,7 @@ def describe(app: FastAPI, policies: list[str], *, needs_token: bool) -> dict[st
 def _field_meanings() -> dict[str, dict[str, str]]:
     """By view and field. pydantic's own reader parses a whole file for each use of a view, at each start."""
     meanings: dict[str, dict[str, str]] = {}
-    for module in (views, cluster_views):
+    for module in (views, cluster_views, traffic_views):
         for view in ast.parse(inspect.getsource(module)).body:
             if isinstance(view, ast.ClassDef):
                 fields = meanings[view.name] = {}

@@ -8,6 +8,7 @@ from policies.bounded import Recent
 from policies.job import Job, Outcome, SplitReason
 from policies.view import SchedulerView
 from sidecar.admin.explaining import Started, Story
+from sidecar.admin.loads import Loads
 from sidecar.admin.ring import Ring
 from sidecar.admin.rows import finished_row
 from sidecar.admin.sums import Series, Sums, Tenants
@@ -30,6 +31,7 @@ class Journal:
         self.totals = Sums()
         self.backend_s: defaultdict[Unpausable | None, float] = defaultdict(float)
         self.timeline = Timeline(scheduler)
+        self.loads = Loads(scheduler)
         self.tenants = Tenants(authenticator.lists)
         self.splits: Recent[str, Counter[SplitReason]] = Recent()
         self.starts: deque[Started] = deque(maxlen=5000)
@@ -52,6 +54,7 @@ class Journal:
             self.timeline.moved(moved, at_s)
         for job in started:
             self.timeline.started(job, at_s)
+            self.loads.started(job, at_s)
             if not job.state.served_s:
                 self.starts.append(Started.of(job))
         if self.timeline.loading:
@@ -84,6 +87,7 @@ class Journal:
         self.totals.add(record)
         self.backend_s[record.unpausable] += record.backend_s
         self._series.add(record, at_s)
+        self.loads.ended(record, at_s)
         if job.tenant:  # else it never said who it was
             self.tenants.add(job, record, at_s)
         self._finished.add(row := finished_row(job, record, at_s))

@@ -54,6 +54,7 @@ def request_routes(dispatcher: Dispatcher, tracker: Tracker, journal: Journal) -
                 "key": key,
                 "id": row["id"],
                 "tenant": row["tenant"],
+                "tenant_name": row["tenant_name"],
                 "class": row["class"],
                 "model": row["model"],
                 "state": "done",
@@ -116,5 +117,7 @@ def request_routes(dispatcher: Dispatcher, tracker: Tracker, journal: Journal) -
 
 
 def _done(action: str, job: Job, message: str) -> Done:
-    log.info(f"a request was {action}, by the admin API", extra={"fields": named(job)})
+    fields = named(job)
+    del fields["tenant_name"]  # it may be a person's
+    log.info(f"a request was {action}, by the admin API", extra={"fields": fields})
     return {**named(job), "message": message}

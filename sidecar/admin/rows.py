@@ -19,11 +19,17 @@ def shown(name: str) -> str:
     return name if name.isascii() else name.encode(errors="replace").decode()
 
 
+def readable_name(job: Job) -> str:
+    """It may be a person's, so it is for the admin API alone: not for metrics, the log or Redis."""
+    return shown(job.tenant_name or job.tenant)
+
+
 def named(job: Job) -> Named:
     return {
         "key": job.key,
         "id": job.id,
         "tenant": shown(job.tenant),
+        "tenant_name": readable_name(job),
         "class": job.service_class,
         "model": shown(job.model),
     }

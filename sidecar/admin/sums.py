@@ -1,9 +1,10 @@
 """Settled requests, added up: by time for the charts, and by tenant for the table."""
 
 from collections import Counter, deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from policies.bounded import Recent
 from policies.job import Job, Outcome
 from policies.view import SchedulerView
 from sidecar.admin.rows import REFUSALS, shown
@@ -122,8 +123,14 @@ class Tenants:
     def __init__(self, is_configured: Callable[[str], bool]) -> None:
         self._is_configured = is_configured
         self._slices: deque[tuple[int, dict[str | None, Sums], dict[str, float]]] = deque(maxlen=_SLICES)
+        self._names: Recent[str, str] = Recent()
+
+    def name_of(self, tenant: str) -> str:
+        """For people to read: the latest that one of its requests gave, or else the tenant."""
+        return shown(self._names.get(tenant, tenant))
 
     def add(self, job: Job, record: Record, at_s: float) -> None:
+        self._note_name(job)
         if not self._slices or self._slices[-1][0] < at_s // _SLICE_S:
             self._slices.append((int(at_s // _SLICE_S), {}, {}))
         _, sums, weights = self._slices[-1]
@@ -133,8 +140,10 @@ class Tenants:
         key = name if has_row else None
         (sums.get(key) or sums.setdefault(key, Sums())).add(record)
 
-    def rows(self, scheduler: SchedulerView, present: Iterable[Job], at_s: float) -> list[TenantView]:
+    def rows(self, scheduler: SchedulerView, present: Sequence[Job], at_s: float) -> list[TenantView]:
         """`present` gives a row to tenants that have yet to finish anything."""
+        for job in present:
+            self._note_name(job)
         slices = [each for each in self._slices if each[0] > at_s // _SLICE_S - _SLICES]
         weights = {name: weight for _, _, each in slices for name, weight in each.items()}
         weights |= {job.tenant: job.quota.weight for job in present}
@@ -156,6 +165,7 @@ class Tenants:
         return [
             {
                 "name": "(other)" if name is None else shown(name),
+                "tenant_name": "(other)" if name is None else self.name_of(name),
                 "is_other": name is None,
                 "weight": None if name is None else weights[name],
                 "weight_share": None if name is None else weights[name] / all_weight,
@@ -171,3 +181,7 @@ class Tenants:
             }
             for name, each in totals.items()
         ]
+
+    def _note_name(self, job: Job) -> None:
+        if job.tenant_name:
+            self._names[job.tenant] = job.tenant_name

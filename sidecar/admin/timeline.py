@@ -6,7 +6,7 @@ from typing import Literal
 from policies.job import Job, Phase
 from policies.view import SchedulerView
 from sidecar.admin.ring import Ring
-from sidecar.admin.rows import shown
+from sidecar.admin.rows import readable_name, shown
 from sidecar.admin.views import Span
 
 MAX_SLOTS = 32
@@ -71,6 +71,7 @@ class Timeline:
             "slot": slot,
             "key": job.key,
             "tenant": shown(job.tenant),
+            "tenant_name": readable_name(job),
             "class": job.service_class,
             "model": shown(job.model),
             "began_at_s": at_s,

@@ -11,6 +11,7 @@
     GET  /api/v1/predictor                  PredictorView
     POST /api/v1/predictor/rollback         PredictorView
     GET  /api/v1/pausable                   PausableView
+    GET  /api/v1/traffic                    `traffic_views.TrafficView`
     GET  /api/v1/benefit                    `benefit.BenefitView`
     GET  /api/v1/cluster                    `cluster_views.ClusterView`
     GET  /api/v1/queue, /api/v1/gpus, /api/v1/openapi.json
@@ -27,10 +28,10 @@ The stream ends when the proxy stops, the token changes or the reader falls behi
 With too many streams open the answer is 503.
 
 A name that ends in `at_s` is a Unix time on the proxy's clock: compare it with `Snapshot.at_s`.
-Ids, tenants and models are clients' text: show them as text.
+Ids, tenants, their names and models are clients' text: show them as text.
 """
 
-from typing import Literal
+from typing import Literal, NotRequired
 
 from typing_extensions import TypedDict  # pydantic cannot read `typing`'s before Python 3.12
 
@@ -53,6 +54,8 @@ class Named(View, _Classed):
     """Unique, and safe in a URL. Clients choose ids, which can repeat."""
     id: str
     tenant: str
+    tenant_name: NotRequired[str]
+    """For people to read, or else the tenant. Two tenants may have one name. Redis is given none."""
     model: str
 
 
@@ -101,6 +104,7 @@ class Span(View, _Classed):
     """From 0: the lowest that was free. Only the first 32 of a backend are recorded."""
     key: str
     tenant: str
+    tenant_name: str
     model: str
     began_at_s: float
     ended_at_s: float | None
@@ -137,6 +141,8 @@ class TenantView(View):
     """Over the last `Snapshot.tenant_window_s`, but for `waiting` and `running`, which are of now."""
 
     name: str
+    tenant_name: str
+    """For people to read. Unlike `name`, it can repeat."""
     is_other: bool
     """The one row that sums the tenants without a row of their own."""
     weight: float | None

@@ -23,7 +23,7 @@ _COLOURS = {Level.OK: "green", Level.WARNING: "yellow", Level.PROBLEM: "red"}
 @proxy_options
 @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 def command(as_json: bool, **flags: Any) -> None:
-    """Report what `serve` would find with the same flags, and what to change. Exits 1 on a problem."""
+    """Check the set-up, and a running proxy's traffic. Takes `serve`'s flags. Exits 1 on a problem."""
     findings = asyncio.run(examine(settings_from(flags)))
     if as_json:
         click.echo(json.dumps({"findings": [dataclasses.asdict(finding) for finding in findings]}, indent=2))
@@ -35,9 +35,9 @@ def command(as_json: bool, **flags: Any) -> None:
 def _table(findings: list[Finding]) -> Table:
     table = Table(box=None, show_header=False)
     for finding in findings:
-        # A backend chooses some of this text.
+        # Backends and clients choose some of this text.
         text = Text(printable(finding.found))
         if finding.change:
-            text.append(f"\n{finding.change}", "bold")
-        table.add_row(Text(finding.level, _COLOURS[finding.level]), finding.subject, text)
+            text.append(f"\n{printable(finding.change)}", "bold")
+        table.add_row(Text(finding.level, _COLOURS[finding.level]), Text(printable(finding.subject)), text)
     return table

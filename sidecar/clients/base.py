@@ -4,7 +4,7 @@ import math
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import NamedTuple, TypeAlias
+from typing import Literal, NamedTuple, TypeAlias
 
 from policies.job import ServiceClass
 from sidecar.http.messages import RequestHead
@@ -42,3 +42,5 @@ class Client:
     session_headers: tuple[str, ...] = ()
     patience_s: float = math.inf  # for how long it waits in silence
     takes_empty_events: bool = False  # they keep its stream waiting, where a comment might not
+    # What `headway doctor` advises if it gives up waiting, or names none of its people.
+    advice: Mapping[Literal["gave_up", "unnamed"], str] = field(default_factory=dict)

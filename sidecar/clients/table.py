@@ -47,6 +47,10 @@ CLIENTS = (
             "X-OpenWebUI-User-Jwt": open_webui.person_by_token,
         },
         session_headers=("X-OpenWebUI-Chat-Id",),
+        advice={
+            "gave_up": "Raise its AIOHTTP_CLIENT_TIMEOUT, which is in seconds.",
+            "unnamed": "Start it with ENABLE_FORWARD_USER_INFO_HEADERS=true.",
+        },
     ),
     Client(
         name="ollama",  # its command and its app
@@ -84,6 +88,7 @@ CLIENTS = (
         service_class=ServiceClass.AGENT,
         patience_s=120,
         takes_empty_events=True,
+        advice={"gave_up": "Raise its QWEN_CODE_API_TIMEOUT_MS."},
     ),
     Client(
         name="claude-code",
@@ -100,6 +105,7 @@ CLIENTS = (
         service_class=ServiceClass.AGENT,
         patience_s=600,
         takes_empty_events=True,
+        advice={"gave_up": "Raise its --timeout, which is in seconds."},
     ),
     Client(
         name="litellm",

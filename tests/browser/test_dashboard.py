@@ -79,6 +79,25 @@ async def test_a_request_goes_from_waiting_to_running_to_done(page, start, backe
     await expect(card(page, "Finished").get_by_text("completed")).to_have_count(2)
 
 
+async def test_tenants_have_names_which_stay_text_and_are_told_apart(page, start, backend):
+    proxy = await start()
+    proxy.post(headers={"User-Agent": "codex_exec/1"})
+    await backend.next_call()
+    for user_id, name in (("u1", "Alex"), ("u2", "Alex"), ("u3", "<b>Kim</b>")):
+        person = {"X-OpenWebUI-User-Id": user_id, "X-OpenWebUI-User-Name": name}
+        await proxy.enqueue(headers=person | {"X-Request-Id": f"by-{user_id}"})
+    await page.goto(proxy.headway.admin_url)
+    await expect(card(page, "Running").get_by_title("codex (codex@127.0.0.1)")).to_have_text("codex")
+    await expect(card(page, "Slots").locator(".legend .mark.agent")).not_to_have_css("clip-path", "none")
+    await button(card(page, "Waiting"), "by-u3").click()
+    await expect(page.get_by_role("dialog", name="Request")).to_contain_text("Tenant<b>Kim</b> (u3)")
+    await page.keyboard.press("Escape")
+    for view, title in (("Now", "Waiting"), ("Tenants", "Service"), ("Benefit", "Who gained and who paid")):
+        await show(page, view)
+        for shown in ("Alex (u1)", "Alex (u2)", "<b>Kim</b>"):
+            await expect(card(page, title).get_by_text(shown, exact=True)).to_be_visible()
+
+
 async def test_cancelling_asks_first_and_shows_a_refusal(page, start, backend, excused):
     proxy = await start()
     first, (doomed,) = await occupy(proxy, backend, "doomed")

@@ -27,7 +27,7 @@ TENANTS = [
     for each in (
         {"name": "chat", "class": "interactive", "weight": 3},
         {"name": "support", "class": "interactive", "weight": 1},
-        {"name": "agent", "class": "standard", "weight": 2},
+        {"name": "agent", "class": "agent", "weight": 2},
         {"name": "trial", "class": "standard", "weight": 1, "requests_per_minute": _TRIAL_PER_MINUTE},
         {"name": "reports", "class": "batch", "weight": 1},
     )

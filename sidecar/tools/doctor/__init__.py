@@ -9,11 +9,14 @@ from sidecar.fleet.sources import source_for
 from sidecar.telemetry.timings import TelemetryTimings
 from sidecar.tools.doctor.backend import examine_backend
 from sidecar.tools.doctor.batching import examine_batching
+from sidecar.tools.doctor.clients import examine_clients, examine_rules
 from sidecar.tools.doctor.finding import Finding, Level
 from sidecar.tools.doctor.gpus import examine_gpus
-from sidecar.tools.doctor.pausable_time import examine_pausable_time
+from sidecar.tools.doctor.loads import examine_loads
+from sidecar.tools.doctor.pausable_time import beside_the_traffic, examine_pausable_time
 from sidecar.tools.doctor.pausing import examine_pausing
 from sidecar.tools.doctor.proxy import examine_ports, examine_predictor, examine_state
+from sidecar.tools.doctor.traffic import read_traffic
 
 
 async def examine(settings: Settings, timings: TelemetryTimings = TelemetryTimings()) -> list[Finding]:
@@ -29,6 +32,8 @@ async def examine(settings: Settings, timings: TelemetryTimings = TelemetryTimin
         for name, source in sources.items()
         if source.problem
     ]
+    traffic = await read_traffic(settings)
+    pausable = None if isinstance(traffic, Finding) else traffic["pausable"]
     engines = []
     for name, member in name_members(sources, {}).items():
         backend = Backend(name, member.settings, settings.timeouts, member.address)
@@ -39,10 +44,14 @@ async def examine(settings: Settings, timings: TelemetryTimings = TelemetryTimin
                 engines.append(backend.engine)
                 findings += await examine_batching(backend)
             if settings.preempt == "auto" and not backend.problem:
-                findings += await examine_pausing(backend)
+                findings += [beside_the_traffic(each, pausable) for each in await examine_pausing(backend)]
         finally:
             await backend.close()
-    findings += await examine_pausable_time(settings, engines)
+    if isinstance(traffic, Finding):
+        findings.append(traffic)
+    else:
+        findings += [*examine_clients(traffic), *examine_rules(traffic), *examine_loads(traffic["loads"])]
+        findings += examine_pausable_time(traffic["pausable"], engines)
     findings += await examine_gpus(settings, timings)
     if settings.redis:
         from sidecar.tools.doctor.cluster import examine_redis  # Redis's client is slow to import

@@ -16,3 +16,7 @@ class Finding:
     subject: str
     found: str
     change: str = ""
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"

@@ -1,24 +1,18 @@
 """How much of a running Headway's backend time could be paused, and why the rest could not."""
 
-import contextlib
 from collections.abc import Collection
+from dataclasses import replace
 
-import httpx
-from prometheus_client.parser import text_string_to_metric_families
-
-from sidecar.admin.pausable import pausable_view
-from sidecar.config import Settings
+from sidecar.admin.views import PausableView
 from sidecar.engines.base import Engine
 from sidecar.protocols.unpausable import Unpausable
 from sidecar.tools.doctor.finding import Finding, Level
-from sidecar.tools.doctor.proxy import get_local
 
-_LISTED_SHARE, _WARNED_SHARE = 0.01, 0.1
+_LISTED_SHARE, _WARNED_SHARE, _MOST_SHARE = 0.01, 0.1, 0.5
 _NO_FAULT = (Unpausable.OFF, Unpausable.OPTED_OUT, Unpausable.UNCHECKED)
 
 
-async def examine_pausable_time(settings: Settings, engines: Collection[Engine]) -> list[Finding]:
-    view = pausable_view(await _backend_seconds(settings))
+def examine_pausable_time(view: PausableView, engines: Collection[Engine]) -> list[Finding]:
     if not view["backend_s"]:
         return []
     found = (
@@ -26,6 +20,9 @@ async def examine_pausable_time(settings: Settings, engines: Collection[Engine])
         f"{view['unpausable_share']:.0%} was not, and {view['unchecked_share']:.0%} was not checked"
     )
     findings = [Finding(Level.OK, "pausable time", found)]
+    if sum(each["share"] for each in view["obstacles"] if each["reason"] not in _NO_FAULT) >= _MOST_SHARE:
+        change = "A chat mostly has to wait for the running answer to end. Remove the largest reason below."
+        findings = [Finding(Level.WARNING, "pausable time", found, change)]
     engines_advice = {
         Unpausable.CONTEXT: {engine.context_advice for engine in engines},
         Unpausable.TEMPLATE: {engine.template_advice for engine in engines},
@@ -40,14 +37,12 @@ async def examine_pausable_time(settings: Settings, engines: Collection[Engine])
     return findings
 
 
-async def _backend_seconds(settings: Settings) -> dict[Unpausable | None, float]:
-    """From its metrics, which unlike its API need no token."""
-    with contextlib.suppress(httpx.HTTPError, ValueError):
-        families = text_string_to_metric_families((await get_local(settings.admin_listen, "/metrics")).text)
-        return {
-            None if (label := sample.labels["pausable"]) == "yes" else Unpausable(label): sample.value
-            for family in families
-            for sample in family.samples
-            if sample.name == "headway_backend_seconds_total"
-        }
-    return {}
+def beside_the_traffic(verdict: Finding, view: PausableView | None) -> Finding:
+    """A model that passes with a sample chat may still be sent little that can be paused."""
+    if "can be paused" not in verdict.found:
+        return verdict
+    found = f"{verdict.found}, going by a sample chat"
+    if view and (share := view["unpausable_share"]) and share >= _WARNED_SHARE:
+        found += f"; but {share:.0%} of the real traffic's time could not be paused"
+        return replace(verdict, found=found, change=verdict.change or "See `pausable time` for the reasons.")
+    return replace(verdict, found=found)

@@ -1,7 +1,7 @@
 """Headway's own needs: its ports, its predictor and its state directory."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 import httpx
 
@@ -15,7 +15,7 @@ from sidecar.tools.doctor.finding import Finding, Level
 
 
 async def examine_ports(settings: Settings) -> list[Finding]:
-    if await _headway_runs_at(settings.listen):
+    if await headway_runs_at(settings.listen):
         return [Finding(Level.OK, "listen", f"Headway is running on {settings.listen}")]
     findings = []
     for flag, address in (("listen", settings.listen), ("admin-listen", settings.admin_listen)):
@@ -55,13 +55,17 @@ def examine_state(settings: Settings) -> Finding:
     )
 
 
-async def _headway_runs_at(address: str) -> bool:
+async def headway_runs_at(address: str) -> bool:
     with contextlib.suppress(httpx.HTTPError, ValueError, TypeError):
         return "id" in (await get_local(address, INSTANCE_PATH)).json()
     return False
 
 
-async def get_local(address: str, path: str) -> httpx.Response:
+async def get_local(
+    address: str, path: str, headers: Mapping[bytes, bytes] | None = None, timeout_s: float = 1.0
+) -> httpx.Response:
+    if not split_address(address)[1]:  # httpx would go to port 80, and take the token there
+        raise httpx.ConnectError("its port is chosen when it starts")
     reachable = address.replace("0.0.0.0:", "127.0.0.1:").replace("[::]:", "[::1]:")
-    async with httpx.AsyncClient(timeout=1, trust_env=False) as http:
+    async with httpx.AsyncClient(timeout=timeout_s, headers=headers, trust_env=False) as http:
         return await http.get(f"http://{reachable}{path}")

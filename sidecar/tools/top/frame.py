@@ -1,6 +1,7 @@
 """Draws a snapshot in a given number of columns and lines. Clients' text is never read as markup."""
 
-from collections.abc import Callable, Sequence
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from rich.text import Text
@@ -8,7 +9,7 @@ from rich.text import Text
 from sidecar.admin.views import BackendView, LiveRequest, Snapshot
 from sidecar.text import printable
 
-_CLASS_STYLES = {"interactive": "cyan", "standard": "magenta", "batch": "blue"}
+_CLASS_STYLES = {"interactive": "cyan", "agent": "magenta", "standard": "green", "batch": "blue"}
 _BAR_CELLS, _MAX_NAME_CELLS, _GAP = 10, 24, "  "
 
 
@@ -24,14 +25,15 @@ def draw(snapshot: Snapshot, width: int, height: int | None, notice: str = "") -
     counts, running, waiting = snapshot["counts"], snapshot["running"], snapshot["waiting"]
     lines = [Text(printable(notice), "bold red")] if notice else []
     lines.append(_header(snapshot))
+    names = _tenant_names([*running, *waiting])
     tables = [
         (_table(_backend_columns(snapshot["backends"]), width), len(snapshot["backends"]), "No backends."),
         (
-            _table(_running_columns(running), width),
+            _table(_running_columns(running, names), width),
             max(counts["running"], len(running)),
             "Nothing is running.",
         ),
-        (_table(_waiting_columns(waiting), width), _in_line(snapshot), "Nobody is waiting."),
+        (_table(_waiting_columns(waiting, names), width), _in_line(snapshot), "Nobody is waiting."),
     ]
     wanted = [len(rows) + (total >= len(rows)) for rows, total, _ in tables]
     spaced = height is None or height >= len(lines) + 5 * len(tables)
@@ -101,12 +103,12 @@ def _backend_columns(backends: Sequence[BackendView]) -> list[_Column]:
     ]
 
 
-def _running_columns(requests: Sequence[LiveRequest]) -> list[_Column]:
+def _running_columns(requests: Sequence[LiveRequest], names: Mapping[str, str]) -> list[_Column]:
     def column(title: str, cell: Callable[[LiveRequest], Text], rank: int, right: bool = False) -> _Column:
         return _Column(title, list(map(cell, requests)), rank, right)
 
     return [
-        *_who("RUNNING", requests),
+        *_who("RUNNING", requests, names),
         column("backend", lambda each: _name(each["backend"] or "-"), 6),
         column("tokens/forecast", lambda each: Text(f"{each['produced_tokens']}/{_forecast(each)}"), 1, True),
         column("", _progress, 4),
@@ -114,13 +116,13 @@ def _running_columns(requests: Sequence[LiveRequest]) -> list[_Column]:
     ]
 
 
-def _waiting_columns(requests: Sequence[LiveRequest]) -> list[_Column]:
+def _waiting_columns(requests: Sequence[LiveRequest], names: Mapping[str, str]) -> list[_Column]:
     places = [
         Text("paused", "yellow") if each["state"] == "paused" else Text(str(each["position"]))
         for each in requests
     ]
     return [
-        *_who("WAITING", requests),
+        *_who("WAITING", requests, names),
         _Column("place", places, 1, True),
         _Column("forecast", [Text(_forecast(each)) for each in requests], 5, True),
         _Column("waited", [_duration(each["waited_ms"]) for each in requests], 4, True),
@@ -128,9 +130,20 @@ def _waiting_columns(requests: Sequence[LiveRequest]) -> list[_Column]:
     ]
 
 
-def _who(title: str, requests: Sequence[LiveRequest]) -> list[_Column]:
+def _tenant_names(requests: Sequence[LiveRequest]) -> dict[str, str]:
+    """By tenant. Those who share a name give half of its room to their ids."""
+    names = {each["tenant"]: each.get("tenant_name", each["tenant"]) for each in requests}
+    uses = Counter(names.values())
+    return {
+        tenant: name if uses[name] == 1 or name == tenant else f"{name[: _MAX_NAME_CELLS // 2]} ({tenant})"
+        for tenant, name in names.items()
+    }
+
+
+def _who(title: str, requests: Sequence[LiveRequest], names: Mapping[str, str]) -> list[_Column]:
+    tenants = [_name(names[each["tenant"]], _CLASS_STYLES.get(each["class"], "")) for each in requests]
     return [
-        _Column(title, [_name(each["tenant"], _CLASS_STYLES.get(each["class"], "")) for each in requests], 0),
+        _Column(title, tenants, 0),
         _Column("class", [_name(each["class"]) for each in requests], 3),
         _Column("id", [_name(each["id"]) for each in requests], 8),
         _Column("model", [_name(each["model"]) for each in requests], 7),

@@ -19,6 +19,7 @@ async def test_queue_lists_waiting_in_order_and_running(proxy, backend):
     assert short.keys() == {
         "id",
         "tenant",
+        "tenant_name",
         "class",
         "model",
         "predicted_tokens",

@@ -56,6 +56,17 @@ async def test_a_pipe_gets_one_frame_in_which_clients_text_is_text(tmp_path):
     assert result.output.replace("\n", "").isprintable()
 
 
+async def test_it_shows_names_with_ids_where_two_are_alike_and_agents_in_their_own_colour(proxy, backend):
+    proxy.post(headers={"User-Agent": "codex_exec/1"})
+    await backend.next_call()
+    for user_id, name in (("u1", "Alex"), ("u2", "Alex"), ("u3", "%1B[red]Kim")):
+        await proxy.enqueue(headers={"X-OpenWebUI-User-Id": user_id, "X-OpenWebUI-User-Name": name})
+    snapshot = json.loads((await top("--admin", proxy.headway.admin_url, "--json")).output)
+    lines = {line.plain.split("  ")[0]: line for line in draw(snapshot, 200, None)}
+    assert {"codex", "Alex (u1)", "Alex (u2)", r"\x1b[red]Kim"} <= lines.keys()
+    assert (lines["codex"].spans[0].style, lines["Alex (u1)"].spans[0].style) == ("magenta", "green")
+
+
 async def test_a_frame_fits_any_size_and_counts_what_it_leaves_out():
     async with busy_proxy() as url:
         snapshot = json.loads((await top("--admin", url, "--json")).output)

@@ -47,13 +47,31 @@ async def test_a_replica_shows_them_all_and_nothing_is_posted_until_it_looks(sta
     assert [row["id"] for row in there["waiting"]] == [f"there-{number}" for number in range(50)]
     assert view["counts"] == {"running": 1, "waiting": 56, "paused": 0}
     assert view["tenants"] == [
-        {"name": "etl", "running": 1, "waiting": 55, "paused": 0},
-        {"name": "web", "running": 0, "waiting": 1, "paused": 0},
+        {"name": "etl", "tenant_name": "etl", "running": 1, "waiting": 55, "paused": 0},
+        {"name": "web", "tenant_name": "web", "running": 0, "waiting": 1, "paused": 0},
     ]
     assert view["backends"] == [{"name": "backend-1", "running": 1, "slots": 1, "healthy_for": 2}]
     found = await metrics(one)
     assert (found["shared"], found["replicas"]) == (1, 2)
     assert 0 < found["round_trips_total"] <= one.headway.cluster.link.round_trips
+
+
+async def test_no_name_goes_to_redis_and_a_replica_shows_those_that_it_knows(start, redis, backend):
+    def person(user_id, name):
+        return {"headers": {"X-OpenWebUI-User-Id": user_id, "X-OpenWebUI-User-Name": name}}
+
+    one, other = await start(redis=redis.url), await start(redis=redis.url)
+    one.post(**person("u1", "Ada Lovelace"))
+    await backend.next_call()
+    await other.enqueue(**person("u1", "Ada Lovelace"))
+    await other.enqueue(**person("u2", "Grace Hopper"))
+    view = await overview(one)
+    with redis.client() as client:
+        posted = client.get(client.keys("*summary*")[0])
+    assert b'"u2"' in posted and b"Lovelace" not in posted and b"Hopper" not in posted
+    expected = {"u1": "Ada Lovelace", "u2": "u2"}
+    assert {row["tenant"]: row["tenant_name"] for row in view["replicas"][1]["waiting"]} == expected
+    assert {row["name"]: row["tenant_name"] for row in view["tenants"]} == expected
 
 
 async def test_without_redis_it_is_a_cluster_of_one_with_no_series(proxy):

@@ -123,7 +123,7 @@ async def test_it_leaves_a_sleeping_server_asleep(serve):
 
 async def test_it_says_what_share_of_a_running_headways_time_was_not_pausable(start, backend):
     proxy = await start(preempt="auto", admin_token="s3")
-    running = {"admin_listen": proxy.headway.admin_url.removeprefix("http://")}
+    running = {"admin_listen": proxy.headway.admin_url.removeprefix("http://"), "admin_token": "s3"}
     assert "pausable time" not in await findings(backend, **running)
     pending = proxy.post(chat() | {"seed": 7})
     (await backend.next_call()).reply()
@@ -131,5 +131,5 @@ async def test_it_says_what_share_of_a_running_headways_time_was_not_pausable(st
     await proxy.record(0)
     found = await findings(backend, **running)
     assert "0% was pausable, 100% was not, and 0% was not checked" in found["pausable time"].found
-    assert found["pausable time: seed"].level is Level.WARNING
+    assert found["pausable time"].level is found["pausable time: seed"].level is Level.WARNING
     assert "pause_despite" in found["pausable time: seed"].change

@@ -3,6 +3,7 @@
 import { describe, post } from "./api.js";
 import { sentence, shortened } from "./format.js";
 import { state, update } from "./store.js";
+import { inFull } from "./tenant.js";
 
 const TOAST_MS = 6000;
 
@@ -55,7 +56,7 @@ export const promote = (request) => act(onRequest(request, "promote"));
 export const cancel = (request) =>
   ask({
     title: "Cancel this request?",
-    text: `${shortened(request.id)}, from ${shortened(request.tenant)}. Its client gets an error.`,
+    text: `${shortened(request.id)}, from ${shortened(inFull(request))}. Its client gets an error.`,
     verb: "Cancel request",
     run: onRequest(request, "cancel"),
   });

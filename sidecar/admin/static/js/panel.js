@@ -7,6 +7,7 @@ import { count, duration, shortened } from "./format.js";
 import { facts, name, serviceClass } from "./parts.js";
 import { outcome, progress, requestButtons } from "./requests.js";
 import { state, subscribe, update } from "./store.js";
+import { inFull } from "./tenant.js";
 
 export function explain({ key }) {
   update({ panel: { key } });
@@ -58,7 +59,7 @@ function details(request) {
       "section",
       facts([
         ["State", live ? live.state : outcome(finished)],
-        ["Tenant", name(request.tenant)],
+        ["Tenant", name(inFull(request))],
         ["Class", serviceClass(request.class)],
         ["Model", name(request.model)],
         common.backend && ["Backend", name(common.backend)],

@@ -5,13 +5,14 @@ import { count, duration, shortened } from "./format.js";
 import { explain } from "./panel.js";
 import { card, empty, marked, name, serviceClass } from "./parts.js";
 import { update } from "./store.js";
+import { inFull, inShort } from "./tenant.js";
 import { colour } from "./theme.js";
 
 const RANGES_S = [60, 300, 900, 3600];
 const MOST_ROWS = 32; // all that the proxy records
 const MOST_IDLE_ROWS = 4;
 const LABELLED_ROW_PX = 16;
-const HEIGHTS = { interactive: 1, standard: 0.78, batch: 0.56 }; // so that colour is not the only sign
+const HEIGHTS = { interactive: 1, agent: 0.84, standard: 0.68, batch: 0.52 }; // so that colour is not the only sign
 const CLASSES = Object.keys(HEIGHTS);
 const DOINGS = { run: "ran", prefill: "prefill", load: "model load" };
 
@@ -77,7 +78,7 @@ class Lanes extends Component {
   point(event) {
     const span = this.spanAt(event);
     const lasted = span && duration(((span.ended_at_s ?? this.props.nowS) - span.began_at_s) * 1000);
-    const parts = span ? [span.tenant, span.class, span.model, `${DOINGS[span.kind]} ${lasted}`] : [];
+    const parts = span ? [inFull(span), span.class, span.model, `${DOINGS[span.kind]} ${lasted}`] : [];
     this.base.title = printable(parts.map(shortened).join(" · "));
     this.base.style.cursor = span ? "pointer" : "";
   }
@@ -99,7 +100,7 @@ function drawRun(pen, [left, rowTop, width, rowHeight], tones, span) {
   pen.fillStyle = tones[span.class];
   pen.fillRect(left, top, width, height);
   if (height < LABELLED_ROW_PX - 3 || width < 30) return;
-  const label = printable(shortened(span.tenant));
+  const label = printable(shortened(inShort(span)));
   if (pen.measureText(label).width > width - 8) return;
   pen.fillStyle = span.class === "batch" ? tones.ink : tones.card;
   pen.fillText(label, left + 5, top + height / 2 + 0.5);

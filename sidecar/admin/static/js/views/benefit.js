@@ -4,6 +4,7 @@ import { timeChart } from "../chart.js";
 import { el } from "../dom.js";
 import { UNKNOWN, count, duration, percent, plural, ratio } from "../format.js";
 import { card, empty, figures, name, note, serviceClass, table } from "../parts.js";
+import { tenantName } from "../tenant.js";
 
 const SIZES = { short: "under 200 tokens", long: "200 or more" };
 
@@ -43,9 +44,9 @@ export function benefit({ benefit: view, snapshot }) {
     ]),
     card(
       { title: "Who gained and who paid", about: "mean latency, from arrival to the last token" },
-      comparisons("By class", view.by_class, serviceClass),
-      comparisons("By answer", view.by_size, (size) => name(SIZES[size] ?? size)),
-      comparisons("By tenant", view.by_tenant, name),
+      comparisons("By class", view.by_class, (group) => serviceClass(group.name)),
+      comparisons("By answer", view.by_size, (group) => name(SIZES[group.name] ?? group.name)),
+      comparisons("By tenant", view.by_tenant, (group) => tenantName(group, view.by_tenant)),
       note("Scheduling moves waiting from one request to another; it does not make the backend faster."),
     ),
     card(
@@ -81,7 +82,7 @@ function comparisons(title, groups, label) {
     side.requests ? [count(side.requests), el("span.soft", ` by ${seconds(side.mean_s)}`)] : UNKNOWN;
   const longest = Math.max(...groups.flatMap((group) => [group.served.mean_s, group.first_come.mean_s]));
   const columns = [
-    { title, width: 150, cell: (group) => label(group.name) },
+    { title, width: 150, cell: label },
     number("Requests", (group) => count(group.requests), "wide"),
     number("As served", (group) => el("strong", seconds(group.served.mean_s))),
     number("First come, est.", (group) => seconds(group.first_come.mean_s)),

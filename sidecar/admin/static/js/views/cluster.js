@@ -5,6 +5,7 @@ import { el } from "../dom.js";
 import { count, duration, plural, sentence } from "../format.js";
 import { card, empty, figures, name, note, status, table } from "../parts.js";
 import { state, subscribe, update } from "../store.js";
+import { tenantName } from "../tenant.js";
 import { ACTIONS, BACKEND, CLASS, MODEL, PLACE, PROGRESS, REQUEST, TENANT, firstOf, number } from "./now.js";
 
 let asking = false;
@@ -47,7 +48,7 @@ const COUNTS = [
 ];
 const named = (title) => ({ title, cell: (row) => name(row.name) });
 const REPLICAS = [named("Replica"), { title: "State", cell: (replica) => replica.state }, ...COUNTS];
-const TENANTS = [named("Tenant"), ...COUNTS];
+const tenantColumns = ({ tenants }) => [{ title: "Tenant", cell: (row) => tenantName(row, tenants) }, ...COUNTS];
 const backendColumns = ({ replicas }) => [
   named("Backend"),
   number("Running", "running", count),
@@ -87,7 +88,7 @@ export function cluster({ cluster: view, clusterProblem }) {
     ),
     card(
       { title: "Tenants", half: true },
-      view.tenants.length ? table(TENANTS, view.tenants, byName) : empty("No tenant has a request"),
+      view.tenants.length ? table(tenantColumns(view), view.tenants, byName) : empty("No tenant has a request"),
     ),
     card({ title: "Backends", half: true }, table(backendColumns(view), view.backends, byName)),
   ];

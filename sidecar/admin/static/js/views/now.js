@@ -6,6 +6,7 @@ import { UNKNOWN, clock, count, duration, percent, ratio, sum } from "../format.
 import { explain } from "../panel.js";
 import { card, empty, figures, name, note, serviceClass, table } from "../parts.js";
 import { outcome, progress, requestButtons } from "../requests.js";
+import { tenantName } from "../tenant.js";
 import { timeline } from "../timeline.js";
 
 const RECENT_S = 60;
@@ -16,7 +17,7 @@ export const REQUEST = {
   cell: (request) =>
     el("button.link.name", { title: request.id, onClick: () => explain(request) }, request.id),
 };
-export const TENANT = { title: "Tenant", cell: (request) => name(request.tenant) };
+export const TENANT = { title: "Tenant", cell: (request) => tenantName(request) };
 export const CLASS = {
   title: "Class",
   width: 104,

@@ -2,14 +2,15 @@
 
 import { el } from "../dom.js";
 import { UNKNOWN, count, duration, percent, ratio } from "../format.js";
-import { card, empty, gauge, name, note, table } from "../parts.js";
+import { card, empty, gauge, note, table } from "../parts.js";
+import { tenantName } from "../tenant.js";
 
-const tenantName = (tenant) => (tenant.is_other ? el("em.soft", "all the others") : name(tenant.name));
+const label = (tenant) => (tenant.is_other ? el("em.soft", "all the others") : tenantName(tenant));
 const number = (title, cell) => ({ title, cell, kind: "number" });
 const wide = (column) => ({ ...column, kind: `${column.kind} wide` });
 
 const SHARES = [
-  { title: "Tenant", cell: tenantName },
+  { title: "Tenant", cell: label },
   { title: "Share used", cell: (tenant) => gauge(tenant.share, { target: tenant.weight_share }) },
   number("Share by weight", (tenant) => percent(tenant.weight_share)),
   wide(number("Weight", (tenant) => tenant.weight ?? UNKNOWN)),
@@ -17,7 +18,7 @@ const SHARES = [
 ];
 
 const SERVICE = [
-  { title: "Tenant", cell: tenantName },
+  { title: "Tenant", cell: label },
   wide(number("Running", (tenant) => count(tenant.running))),
   wide(number("Waiting", (tenant) => count(tenant.waiting))),
   wide(number("Completed", (tenant) => count(tenant.completed))),

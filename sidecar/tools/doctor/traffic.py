@@ -1,0 +1,43 @@
+"""Reads a running Headway's traffic from its admin API, or says why it cannot."""
+
+import httpx
+from pydantic import TypeAdapter, ValidationError
+
+from sidecar.admin.traffic_views import TrafficView
+from sidecar.config import Settings
+from sidecar.http.client import describe_failure
+from sidecar.tools.doctor.finding import Finding, Level
+from sidecar.tools.doctor.proxy import get_local, headway_runs_at
+
+_PATIENCE_S = 5.0
+_SAME_ADDRESS = "Give doctor the proxy's own --admin-listen, or its --config."
+_SAME_TOKEN = "Give the proxy and doctor the same HEADWAY_ADMIN_TOKEN. Off loopback, the API needs one."
+
+
+async def read_traffic(settings: Settings) -> TrafficView | Finding:
+    address, token = settings.admin_listen, settings.admin_token
+    headers = {b"authorization": f"Bearer {token.get_secret_value()}".encode()} if token else {}
+    try:
+        response = await get_local(address, "/api/v1/traffic", headers, _PATIENCE_S)
+    except httpx.LocalProtocolError:  # whose text would show the token
+        return _unread("the admin token holds a character that cannot be sent in a header", _SAME_TOKEN)
+    except httpx.HTTPError as error:
+        if isinstance(error, httpx.ConnectError) and not await headway_runs_at(settings.listen):
+            change = "Run doctor again once Headway has served your clients for a while."
+            return Finding(Level.OK, "traffic", f"not read: Headway is not running at {address}", change)
+        cause = "timed out" if isinstance(error, httpx.TimeoutException) else describe_failure(error)
+        return _unread(f"{address}: {cause}", _SAME_ADDRESS)
+    if response.status_code == httpx.codes.UNAUTHORIZED:
+        problem = "refuses this admin token" if token else "needs an admin token"
+        return _unread(f"{address} {problem}", _SAME_TOKEN)
+    if response.status_code == httpx.codes.FORBIDDEN:
+        return _unread(f"{address} does not allow this Host", "Add it to the proxy's allowed_hosts.")
+    try:
+        return TypeAdapter(TrafficView).validate_json(response.content)
+    except ValidationError:
+        found = f"{address} answered {response.status_code}, and not as this version's admin port does"
+        return _unread(found, f"{_SAME_ADDRESS} If the proxy is older than this command, restart it.")
+
+
+def _unread(why: str, change: str) -> Finding:
+    return Finding(Level.WARNING, "traffic", f"not read: {why}", change)
