@@ -15,6 +15,15 @@ conda_install() {
     micromamba create --yes --quiet --prefix "$PWD/env" --override-channels --channel conda-forge "$@"
 }
 
+# Takes the `hf` command, a model's name and a folder. For several files at once, `hf` would first list the
+# repository, which not every mirror can do.
+download_model() {
+    local file
+    for file in config.json model.safetensors tokenizer.json tokenizer_config.json; do
+        "$1" download --quiet --local-dir "$3" "$2" "$file" >/dev/null
+    done
+}
+
 step() {
     local folder=$root/$1 recipe
     recipe=$(declare -f "$2")
