@@ -12,6 +12,8 @@ from policies.simulation.workload import closed_loops
 from sidecar.tools.simulate.forecasts import drawn_forecasts
 from tests.policies.driving import request
 
+CLASSES = (ServiceClass.INTERACTIVE, ServiceClass.STANDARD, ServiceClass.BATCH)
+
 
 @dataclass
 class Case:
@@ -57,8 +59,7 @@ def random_case(seed, *, exact, classes=False):
         requests = [replace(each, arrival_s=next(times_s)) for each in requests]
     if classes:
         requests = [
-            replace(each, service_class=rng.choice(list(ServiceClass)), tenant=rng.choice("abc"))
-            for each in requests
+            replace(each, service_class=rng.choice(CLASSES), tenant=rng.choice("abc")) for each in requests
         ]
     name = (
         f"{type(engine).__name__} {seats=} {len(models)} models {metrics=} {streams=} {mixed=} "

@@ -215,6 +215,11 @@ async def test_a_model_that_can_be_paused_is_set_beside_traffic_that_cannot():
 async def test_it_says_why_it_cannot_read_the_traffic(start, backend):
     proxy = await start(admin_token="s3")
     other = await start(admin_token="another")
+
+    async def know_nothing(call):
+        call.reply(status=404)
+
+    backend.handler = know_nothing
     assert (await findings(proxy))["traffic"].found == "0 requests since the proxy started"
     for changes, why in (
         ({"admin_token": None}, "needs an admin token"),
@@ -222,7 +227,6 @@ async def test_it_says_why_it_cannot_read_the_traffic(start, backend):
         ({"admin_listen": address(backend.url)}, "not as this version's admin port does"),
         ({"admin_listen": "127.0.0.1:0"}, "its port is chosen when it starts"),
     ):
-        backend.probes["/api/v1/traffic"] = 404
         finding = (await findings(proxy, **changes))["traffic"]
         assert (finding.level, why in finding.found, bool(finding.change)) == (Level.WARNING, True, True)
     finding = (await findings(proxy, listen="127.0.0.1:0", admin_listen="127.0.0.1:0"))["traffic"]
