@@ -6,6 +6,7 @@ from pydantic import TypeAdapter, ValidationError
 from sidecar.admin.traffic_views import TrafficView
 from sidecar.config import Settings
 from sidecar.http.client import describe_failure
+from sidecar.http.origin import split_address
 from sidecar.tools.doctor.finding import Finding, Level
 from sidecar.tools.doctor.proxy import get_local, headway_runs_at
 
@@ -25,6 +26,8 @@ async def read_traffic(settings: Settings) -> TrafficView | Finding:
         if isinstance(error, httpx.ConnectError) and not await headway_runs_at(settings.listen):
             change = "Run doctor again once Headway has served your clients for a while."
             return Finding(Level.OK, "traffic", f"not read: Headway is not running at {address}", change)
+        if not split_address(address)[1]:
+            return _unread("admin_listen ends in 0, so its port is chosen when it starts", _SAME_ADDRESS)
         cause = "timed out" if isinstance(error, httpx.TimeoutException) else describe_failure(error)
         return _unread(f"{address}: {cause}", _SAME_ADDRESS)
     if response.status_code == httpx.codes.UNAUTHORIZED:
