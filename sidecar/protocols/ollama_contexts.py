@@ -29,9 +29,11 @@ def shared_runner(asked_options: str, in_use: Mapping[str, int | None]) -> Runne
         other = orjson.loads(options or "{}")
         chosen_tokens = positive_count(other.get("num_ctx"))
         if _but_context(other) == _but_context(asked) and (tokens := chosen_tokens or stated_tokens):
-            if tokens >= asked_tokens:
+            # One that is far larger may not fit in memory, and would fail every request that joined it.
+            is_safe = tokens == stated_tokens or tokens <= _MAX_GROWTH * asked_tokens
+            if tokens >= asked_tokens and is_safe:
                 fitting.append(Runner(tokens, options))
-            is_growing |= asked_tokens <= _MAX_GROWTH * (chosen_tokens or 0)
+            is_growing |= tokens < asked_tokens <= _MAX_GROWTH * (chosen_tokens or 0)
     if fitting or not is_growing:
         return min(fitting, default=None)
     step = max(2 ** (asked_tokens.bit_length() - 1) // _STEPS_PER_DOUBLING, 1)

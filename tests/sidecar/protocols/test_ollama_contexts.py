@@ -18,6 +18,9 @@ def options(tokens=None, **others):
         (options(8990), {options(8938): 8938}, (10240, options(10240))),
         (options(12288), {options(10240): None}, (12288, options(12288))),
         (options(900, num_gpu=1), {options(1000, num_gpu=1): None}, (1000, options(1000, num_gpu=1))),
+        (options(2000), {options(32768): 32768}, (32768, options(32768))),
+        (options(2000), {options(32768): None}, None),  # nothing shows that it can be loaded
+        (options(2000), {options(32768): 4096}, None),  # that was the runner before it
         (options(8938), {}, None),
         (options(8938), {options(8938): None, options(16384): None}, None),
         (options(5000), {"": 4096}, None),

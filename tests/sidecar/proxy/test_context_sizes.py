@@ -46,3 +46,13 @@ async def test_nothing_else_in_the_body_changes(start, ollama):
 async def test_some_keep_their_own(start, ollama, settings, path, body):
     body = body | {"options": {"num_ctx": 8933}}
     assert (await second_call(await start(ollama, **settings), ollama, body, path)).json == body
+
+
+async def test_a_context_that_cannot_be_loaded_fails_no_other_tenant(start, ollama):
+    proxy = await start(ollama, tenants=[{"name": each, "keys": [each]} for each in "ab"], preempt="off")
+    proxy.post(chat(options={"num_ctx": 10**7}), "/api/chat", headers={"X-Api-Key": "a"})
+    loading = await ollama.next_call()
+    await proxy.enqueue(chat(options={"num_ctx": 2048}), "/api/chat", headers={"X-Api-Key": "b"})
+    ollama.probes["/api/ps"] = {"models": []}
+    loading.reply({"error": "model requires more system memory"}, 500)
+    assert (await ollama.next_call()).json["options"] == {"num_ctx": 2048}
