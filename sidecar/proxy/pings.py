@@ -4,6 +4,7 @@ import math
 from typing import NamedTuple
 
 from sidecar.clients.base import Asked, Client
+from sidecar.clients.recognition import Program, patience_s
 from sidecar.protocols import Codec
 
 COMMENT = b": waiting\n\n"
@@ -26,7 +27,8 @@ def pings_for(client: Client | None, codec: Codec, asked: Asked, interval_s: flo
     content_type = b"text/event-stream" if is_sse else b"application/x-ndjson"
     if client and client.takes_empty_events:
         event = codec.empty_event(asked.head.path, asked.work.prompt.model)
-        soonest_s = min(interval_s or math.inf, _SHARE_OF_PATIENCE * client.patience_s)
+        silence_s = patience_s(Program(client.name, client), asked.head)  # its user may have lowered that
+        soonest_s = min(interval_s or math.inf, _SHARE_OF_PATIENCE * silence_s)
         if event and soonest_s < math.inf:
             return Pings(soonest_s, event, content_type, prolong_patience=True)
     return Pings(interval_s, COMMENT, content_type, prolong_patience=False) if interval_s and is_sse else None

@@ -7,6 +7,7 @@ import math
 import pytest
 
 from sidecar.proxy import pings
+from sidecar.proxy.response import Response
 from tests.support.backend import NDJSON
 from tests.support.client_shapes import SHAPES
 from tests.support.proxy import chat, eventually, wire
@@ -48,6 +49,16 @@ async def give_up(proxy, request):
 async def test_a_known_client_gets_empty_events_unasked(proxy, running, impatient, name, content_type, part):
     received = await (await connect(proxy, name)).readuntil(part)
     assert received.startswith(b"HTTP/1.1 200 OK\r\nContent-Type: " + content_type)
+
+
+@pytest.mark.parametrize(("stated_s", "interval_s"), [("60", 45), ("6000", 450)])
+async def test_pings_come_before_a_timeout_that_the_user_has_lowered(
+    proxy, seen, monkeypatch, stated_s, interval_s
+):
+    begun = []
+    monkeypatch.setattr(Response, "begin_pinging", lambda _, chosen: begun.append(chosen.interval_s))
+    await SHAPES["aider by OpenAI's API"].send(proxy.post, {"x-stainless-read-timeout": stated_s})
+    assert begun == [interval_s]
 
 
 async def test_codex_and_unknown_programs_wait_in_silence(proxy, running, backend, impatient):
