@@ -15,7 +15,6 @@ from fastapi import FastAPI
 from gpu_probe.kernels import open_kernels
 from policies import events
 from policies.distributed.allocator import LeasedAllocator
-from sidecar.admin import port
 from sidecar.admin.api import create_app
 from sidecar.admin.cluster import Overview
 from sidecar.admin.cluster_sums import summarise
@@ -24,6 +23,7 @@ from sidecar.admin.gpus import GpuMetrics
 from sidecar.admin.guards import Access
 from sidecar.admin.live import LiveTimings
 from sidecar.admin.metrics import Metrics
+from sidecar.admin.port import AdminHandler
 from sidecar.admin.predictor import PredictorMetrics
 from sidecar.admin.traffic import Traffic
 from sidecar.config import ConfigError, Settings
@@ -115,7 +115,6 @@ class Headway:
             stack.callback(dispatcher.close)
             data_socket = stack.enter_context(_listen("--listen", settings.listen))
             admin_socket = stack.enter_context(_listen("--admin-listen", settings.admin_listen))
-            data_port = data_socket.getsockname()[1]
             self.url, self.admin_url = _url_of(data_socket), _url_of(admin_socket)
 
             store = CapacityStore(settings.state_directory(), writes=settings.learning)
@@ -154,8 +153,9 @@ class Headway:
             await self.server.start(data_socket)
             stack.push_async_callback(self._cut_off)
             await fleet.membership.start(self._instance_id)
+            admin_handler = AdminHandler(admin, admin_socket.getsockname()[:2], data_socket.getsockname()[1])
             await stack.enter_async_context(
-                port.serving(admin, admin_socket, ConnectionLimit(admin_room), self._admin_limits, data_port)
+                asgi.serving(admin_handler, admin_socket, ConnectionLimit(admin_room), self._admin_limits)
             )
             stack.callback(self.dashboard.broadcast.close)  # first, or the port would wait for its streams
             stack.callback(self._drain.done.set)

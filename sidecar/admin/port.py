@@ -1,23 +1,17 @@
-"""Serves the admin port, and tells a client that was meant for the data port where that is."""
-
-import asyncio
-import contextlib
-import socket
-from collections.abc import AsyncIterator
+"""Tells a client that reached the admin port, but was meant for the data port, where that is."""
 
 from starlette.types import ASGIApp
 
 from sidecar.http import asgi
 from sidecar.http.exchange import Exchange
 from sidecar.http.messages import HttpError, RequestHead
-from sidecar.http.server import Limiter, Server, ServerLimits
 from sidecar.protocols import route_of
 from sidecar.proxy.errors import send_error
 
 _OWN_PATHS = frozenset({"/", "/healthz", "/readyz", "/drained", "/metrics"})
 
 
-class _Handler(asgi._Handler):
+class AdminHandler(asgi.Handler):
     """It answers before the body is read, which may be far larger than this port allows."""
 
     def __init__(self, app: ASGIApp, address: tuple[str, int], data_port: int) -> None:
@@ -45,22 +39,3 @@ def _is_for_the_data_port(head: RequestHead) -> bool:
         return route_of(method, path.removeprefix("/api")).for_tenants
     is_a_page = method in (b"GET", b"HEAD") and not path.startswith(("/api/", "/v1/", "/headway/"))
     return not is_a_page or route_of(method, path).for_tenants
-
-
-@contextlib.asynccontextmanager
-async def serving(
-    app: ASGIApp, listener: socket.socket, limiter: Limiter, limits: ServerLimits, data_port: int
-) -> AsyncIterator[None]:
-    handler = _Handler(app, listener.getsockname()[:2], data_port)
-    server = Server(handler, limits, limiter)
-    await server.start(listener)
-    try:
-        yield
-    finally:
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(asgi._GOODBYE_S):
-                await server.drain()
-        await server.abort()
-        for task in handler.tasks:
-            task.cancel()
-        await asyncio.gather(*handler.tasks, return_exceptions=True)

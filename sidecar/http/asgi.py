@@ -19,9 +19,8 @@ _GOODBYE_S = 1.0
 
 @contextlib.asynccontextmanager
 async def serving(
-    app: ASGIApp, listener: socket.socket, limiter: Limiter, limits: ServerLimits
+    handler: "Handler", listener: socket.socket, limiter: Limiter, limits: ServerLimits
 ) -> AsyncIterator[None]:
-    handler = _Handler(app, listener.getsockname()[:2])
     server = Server(handler, limits, limiter)
     await server.start(listener)
     try:
@@ -36,7 +35,7 @@ async def serving(
         await asyncio.gather(*handler.tasks, return_exceptions=True)
 
 
-class _Handler:
+class Handler:
     def __init__(self, app: ASGIApp, address: tuple[str, int]) -> None:
         self.tasks: set[asyncio.Future[None]] = set()
         self._app, self._address = app, address
