@@ -94,7 +94,10 @@ class Traffic:
             is_default = record.service_class is ServiceClass.STANDARD and record.rule is None
             seen.unclassed += is_default and not has_a_class
             return
-        seen.unnamed += bool(client.person_headers) and _is_address(record.tenant_label)
+        is_nobody = (
+            tenant and tenant.name == record.tenant if self._keyed else _is_address(record.tenant_label)
+        )
+        seen.unnamed += bool(client.person_headers and is_nobody)
         # By the key's class and not the request's, which is also lower for a background call.
         is_low = tenant and CLASS_RANK[tenant.service_class] > CLASS_RANK[client.service_class]
         if self._keyed and tenant and is_low and record.rule is None:

@@ -36,7 +36,8 @@ class Client:
     user_agent: re.Pattern[str]  # how it begins
     has_its_shape: Test = lambda _: True  # for a client whose User-Agent is only a library's
     service_class: ServiceClass = ServiceClass.STANDARD
-    is_background: Test = lambda _: False  # nobody waits for this call
+    earns_its_class: Test = lambda _: True  # if not, the request is like an unknown program's
+    is_background: Test = lambda _: False  # nobody waits for this call, so it lowers even a tenant's class
     # The headers in which it names a person, each with its reader. They name the client too.
     person_headers: Mapping[str, PersonReader] = field(default_factory=dict)
     session_headers: tuple[str, ...] = ()

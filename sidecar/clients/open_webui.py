@@ -9,6 +9,7 @@ from sidecar.protocols.reading import json_object, objects_in, section, text_of
 
 # Each group of its built-in tools can be turned off, so any one will do.
 _OWN_TOOLS = frozenset({"calculate_timestamp", "query_knowledge_files", "search_chats", "view_note"})
+_MAX_QUERY_TOKENS = 100  # it cuts a document into pieces of about 250
 
 
 def has_its_shape(asked: Asked) -> bool:
@@ -21,8 +22,10 @@ def has_its_shape(asked: Asked) -> bool:
 def is_background(asked: Asked) -> bool:
     """Titles, tags and follow-ups; and scripts that use it as a gateway. A chat waits for search queries."""
     prompt = asked.work.prompt
-    if asked.head.fields.get(b"x-openwebui-auth-type") == b"api_key" or not asked.work.answers:
+    if asked.head.fields.get(b"x-openwebui-auth-type") == b"api_key":
         return True
+    if not asked.work.answers:  # a chat waits for its question's embedding too
+        return asked.work.prompt_tokens > _MAX_QUERY_TOKENS
     is_task = not (asked.streams or prompt.tool_count) and len(prompt.turns) == 1
     return is_task and '"queries"' not in prompt.turns[0].text
 

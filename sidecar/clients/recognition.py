@@ -29,10 +29,7 @@ class Program:
     name: str  # a known client's, or else the first word of its User-Agent, which may be empty
     client: Client | None = None
     is_background: bool = False
-
-    @property
-    def service_class(self) -> ServiceClass:
-        return self.client.service_class if self.client and not self.is_background else ServiceClass.STANDARD
+    service_class: ServiceClass = ServiceClass.STANDARD
 
 
 def recognise(asked: Asked) -> Program:
@@ -40,7 +37,11 @@ def recognise(asked: Asked) -> Program:
     unknown, candidates = _by_user_agent(fields.get(b"user-agent", b"")[:_MAX_USER_AGENT_BYTES])
     named = next((client for name, (client, _) in _PERSON_HEADERS.items() if name in fields), None)
     client = named or next((each for each in candidates if each.has_its_shape(asked)), None)
-    return Program(client.name, client, client.is_background(asked)) if client else unknown
+    if client is None:
+        return unknown
+    if (is_background := client.is_background(asked)) or not client.earns_its_class(asked):
+        return Program(client.name, client, is_background)
+    return Program(client.name, client, service_class=client.service_class)
 
 
 def unknown_program(head: RequestHead) -> Program | None:

@@ -31,8 +31,8 @@ def _is_from_aider(asked: Asked) -> bool:
     return is_worked_out or any(_AIDER_PROMPT.match(turn.text) for turn in asked.work.prompt.turns[:1])
 
 
-def _is_unstreamed(asked: Asked) -> bool:
-    return not asked.streams
+def _streams(asked: Asked) -> bool:
+    return asked.streams
 
 
 CLIENTS = (
@@ -49,21 +49,22 @@ CLIENTS = (
         session_headers=("X-OpenWebUI-Chat-Id",),
         advice={
             "gave_up": "Raise its AIOHTTP_CLIENT_TIMEOUT, which is in seconds.",
-            "unnamed": "Start it with ENABLE_FORWARD_USER_INFO_HEADERS=true.",
+            "unnamed": "Start it with ENABLE_FORWARD_USER_INFO_HEADERS=true. "
+            "If it has a key, mark that `delegate: true`.",
         },
     ),
     Client(
         name="ollama",  # its command and its app
         user_agent=re.compile("ollama/"),
         service_class=ServiceClass.INTERACTIVE,
-        is_background=_is_unstreamed,
+        earns_its_class=_streams,
     ),
     Client(
         name="browser",
         user_agent=re.compile("Mozilla/"),
         has_its_shape=lambda asked: b"origin" in asked.head.fields,
         service_class=ServiceClass.INTERACTIVE,
-        is_background=_is_unstreamed,
+        earns_its_class=_streams,
     ),
     Client(
         name="codex",

@@ -38,6 +38,11 @@ def open_webui(service_class, body, **headers):
     return Shape("open-webui", service_class, NATIVE, by(AIOHTTP, **headers), body)
 
 
+def embedding(service_class, text):
+    shape = open_webui(service_class, {"model": "m", "input": [text]}, x_openwebui_user_id="u1")
+    return shape._replace(path="/api/embed")
+
+
 def codex(service_class, kind):
     metadata = json.dumps({"session_id": "s1", "request_kind": kind})
     agent = "codex_exec/0.177.4 (Debian 12.0.0; x86_64) unknown (codex_exec; 0.177.4)"
@@ -65,6 +70,8 @@ SHAPES = {
     "search": open_webui("interactive", turns('### Task:\nReply with { "queries": [] }.', stream=False)),
     "title": open_webui("standard", turns("### Task:\nName this chat.", stream=False)),
     "reworded title": open_webui("standard", turns("A name?", stream=False), x_openwebui_user_id="u1"),
+    "question's embedding": embedding("interactive", "What does the contract say about notice?"),
+    "document's embedding": embedding("standard", RULES[:1000]),
     "script through it": open_webui(
         "standard", turns("Why?"), x_openwebui_user_id="u1", x_openwebui_auth_type="api_key"
     ),
@@ -73,6 +80,12 @@ SHAPES = {
     ),
     "page": Shape(
         "browser", "interactive", CHAT, by("Mozilla/5.0", origin="http://localhost"), turns("Why?")
+    ),
+    "unstreamed page": Shape(
+        "browser", "standard", CHAT, by("Mozilla/5.0", origin="http://localhost"), turns("Why?", stream=False)
+    ),
+    "Go program": Shape(
+        "ollama", "standard", NATIVE, by("ollama/0.0.0 Go/go1.26"), turns("Why?", stream=False)
     ),
     "codex": codex("agent", "turn"),
     "codex's summary": codex("agent", "compaction"),

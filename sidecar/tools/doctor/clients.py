@@ -59,9 +59,8 @@ def _summary(client: ClientView, subject: str, time_share: float, all_requests: 
 
 def _troubles(client: ClientView, subject: str) -> Iterator[Finding]:
     advice = _ADVICE.get(client["name"], {})
-    if client["unnamed"]:
+    if client["unnamed"] and (change := advice.get("unnamed")):
         found = f"it named nobody in {counted(client['unnamed'], 'request')}, so its people have one share"
-        change = advice.get("unnamed", "Have it send X-Headway-Tenant.")
         yield Finding(Level.WARNING, f"{subject}: people", found, change)
     if held := client["held_by_keys"]:
         usual, tenants = client["usual_class"], ", ".join(held)

@@ -71,6 +71,10 @@ async def test_chat_goes_first_then_agents_then_the_rest(start, backend):
         ({"tenants": [{"name": "a", "keys": ["k"], "class": "batch"}]}, KEY, "title", "batch"),
         ({"tenants": [{"name": "a", "keys": ["k"], "class": "interactive"}]}, KEY, "script", "interactive"),
         ({"tenants": [{"name": "a", "keys": ["k"], "class": "interactive"}]}, KEY, "title", "standard"),
+        *(
+            ({"tenants": [{"name": "a", "keys": ["k"], "class": "interactive"}]}, KEY, each, "interactive")
+            for each in ("unstreamed page", "Go program")
+        ),
         (
             {"tenants": [{"name": "a", "keys": ["k"]}, {"name": "b"}], "anonymous": "b"},
             {},

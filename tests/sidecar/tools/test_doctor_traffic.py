@@ -81,6 +81,21 @@ async def test_it_tells_open_webui_to_name_its_people(start, seen, settings):
     assert "ENABLE_FORWARD_USER_INFO_HEADERS=true" in finding.change
 
 
+@pytest.mark.parametrize(
+    ("delegate", "headers", "warned"), [(True, PERSON, False), (True, {}, True), (False, PERSON, True)]
+)
+async def test_with_keys_its_people_need_a_delegates(start, seen, delegate, headers, warned):
+    proxy = await start(tenants=[{"name": "ui", "keys": [{"key": "k" * 32, "delegate": delegate}]}])
+    await send(proxy, WEBUI_CHAT, headers=WEBUI | headers | {"X-Api-Key": "k" * 32})
+    finding = (await findings(proxy)).get("client open-webui: people")
+    assert bool(finding and "`delegate: true`" in finding.change) == warned
+
+
+async def test_a_script_that_uses_litellm_has_no_people_to_name(proxy, seen):
+    await send(proxy, headers={"User-Agent": "litellm/1.81"})
+    assert [subject for subject in await findings(proxy) if "litellm" in subject] == ["client litellm"]
+
+
 async def test_it_names_the_tenant_whose_key_holds_a_known_client_down(start, seen):
     low, high = "l" * 32, "h" * 32
     proxy = await start(
@@ -93,7 +108,11 @@ async def test_it_names_the_tenant_whose_key_holds_a_known_client_down(start, se
     await send(proxy, headers=CODEX | {"X-Api-Key": high})
     assert (await proxy.post(headers={"User-Agent": "keyless/1"})).status_code == 401
     found = await findings(proxy)
-    assert {each for each in found if "client" in each} == {"client open-webui", "client codex"}
+    assert {each for each in found if "client" in each} == {
+        "client open-webui",
+        "client open-webui: people",
+        "client codex",
+    }
     await send(proxy, WEBUI_CHAT, headers=WEBUI | PERSON | {"X-Api-Key": low})
     finding = (await findings(proxy))["client open-webui: key"]
     assert "`class: interactive` on its tenant (low)" in finding.change
