@@ -7,6 +7,7 @@ from enum import Enum, Flag, StrEnum, auto
 
 from policies.estimates.length import UNFORECAST, Length
 from policies.queue_key import DEFAULT_QUEUE, QueueKey
+from policies.run import Run
 from policies.shares import Holders
 
 
@@ -79,7 +80,7 @@ class WaitReason(Flag):
     TENANT_LIMIT = auto()
     TENANT_DEBT = auto()  # another tenant's job with a larger key went first
     MODEL_TURN = auto()  # a slot was free, but the backend's memory was another model's
-    KEPT_SLOT = auto()  # a free slot was kept for a session whose prompt it held
+    CACHE_FULL = auto()  # it was held, since it would have evicted the prompts of active runs
     BETTER_BACKEND = auto()  # it was set aside for a busy backend that would finish it sooner
     OWN_BACKEND = auto()  # it was set aside, since only some backends could take it
 
@@ -138,6 +139,7 @@ class JobState:
     order: tuple[float, int] = (0.0, 0)  # the policy's key, then a count of arrivals; smaller goes first
     late: bool = False  # it could no longer meet its first-token target, and yielded
     fcfs_wait_s: float | None = None  # its wait under first come, first served, once that time has passed
+    reread_s: float = 0.0  # if it was held: the prefills that such an order would have added to that wait
     alone_s: float = math.inf  # its time on an idle batching engine, if its answer is short
     overdue: bool = False  # it has waited as long as it may be made to, so no later arrival passes it
     promoted: bool = False  # by an operator
@@ -157,6 +159,8 @@ class JobState:
     resumed_tokens: float = 0.0  # the prompt of the attempt after the latest pause
     repeated_s: float = 0.0  # the expected price of its resumes
     restarted: bool = False
+    run: Run | None = None
+    repeated_tokens: int = 0  # of its prompt, with which its run's last step began too
 
     @property
     def backends(self) -> tuple[str, ...]:
@@ -197,6 +201,7 @@ class Job:
     may_split: bool = False  # its prefill may run on another backend; only a first attempt's ever does
     streams: bool = False  # the driver will report its first token
     session: Hashable | None = None  # each job of a session extends the prompt of the one before
+    unchanged_tokens: float = math.inf  # of the session's last prompt, if this one only partly extends it
     deadline_s: float | None = None  # on the same clock as `arrival_s`
     gives_up_s: float = math.inf  # likewise; when its client is known to stop waiting
     body_bytes: int = 0
@@ -217,6 +222,11 @@ class Job:
     def shows_progress(self) -> bool:
         """It is silent only when no work is done on it. One with tools may be writing a call unseen."""
         return self.streams and self.progress.unkept_since_s == math.inf
+
+    @property
+    def patience_s(self) -> float:
+        """For how long it may be passed over. Half is left for running answers and earlier arrivals."""
+        return (self.gives_up_s - self.arrival_s - self.size_s) / 2
 
     @property
     def expected_tokens(self) -> float:

@@ -29,6 +29,9 @@ class Policy(ABC):
     def key(self, job: Job) -> float:
         """Smaller goes first; ties go by arrival."""
 
+    def finished(self, job: Job, output_tokens: float) -> None:  # noqa: B027 - optional
+        """Each job that was given a key ends here once, however it ended."""
+
     def shared_key(self, job: Job, clock_offset_s: float) -> float:
         """Its key on a clock that other replicas have too, which is ahead of ours by the offset."""
         deadline_s = None if job.deadline_s is None else job.deadline_s + clock_offset_s
@@ -41,7 +44,16 @@ class Policy(ABC):
         if not self.bounds_waits:
             return math.inf
         own_s = min(job.size_s, job.state.alone_s)  # in a batch, most of its size is what it costs the others
-        return _FCFS_FACTOR * (job.state.fcfs_wait_s or 0.0) + self.config.stretch * own_s
+        return (
+            _FCFS_FACTOR * ((job.state.fcfs_wait_s or 0.0) + job.state.reread_s) + self.config.stretch * own_s
+        )
+
+    def floor(self, job: Job) -> float:
+        return (
+            self.config.classes[job.service_class].floor
+            if issubclass(self.class_order, classes.Floors)
+            else 0.0
+        )
 
     def rank(self, job: Job) -> float:
         return precedence.rank(job, by_class=self.class_order.has_precedence)

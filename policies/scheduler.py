@@ -26,6 +26,7 @@ from policies.queueing.queues import Queues
 from policies.routing.picker import Pick, Picker
 from policies.routing.prefill_decode import PrefillDecodeRouter
 from policies.routing.router import Route, Router
+from policies.runs import Runs
 
 _NOTHING = Served(0, 0, whole=False)
 _UNKNOWN = Condition()
@@ -37,6 +38,7 @@ class Scheduler:
         self.pool = Pool()
         self.costs = CostModels()
         self.tenants = TenantLimits()
+        self.runs = Runs()
         self._adopt(policy)
         self.running_count = 0
         self._starts = itertools.count(1)
@@ -102,7 +104,7 @@ class Scheduler:
     def _try_start(self, job: Job, now_s: float) -> list[Decision]:
         if len(self.pool.endpoints) > 1 or self._admission.over_rate(job, now_s):
             return []
-        if (pick := self._uncontended(job, now_s)) is None:
+        if self.pool.has_runs(now_s) or (pick := self._uncontended(job, now_s)) is None:
             return []
         self._admit(job, now_s)
         return [self._start(pick, self._allocator.offer, now_s)]
@@ -198,11 +200,7 @@ class Scheduler:
         if self._model_queues or job.tenant in self.tenants.at_limit:
             return None
         endpoints = (route := self._pd_router.route(job, {}, self._allocator.offer, now_s)).endpoints
-        if (
-            endpoints
-            and endpoints[0].residency.is_ready(job.queue_key)
-            and not endpoints[0].caches.holds_slots(job.queue_key)
-        ):
+        if endpoints and endpoints[0].residency.is_ready(job.queue_key):
             return Pick(job, endpoints[0], route)
         return None
 
@@ -229,9 +227,14 @@ class Scheduler:
         return decisions
 
     def _pick(self, offer: Offer, now_s: float) -> Pick | Wait:
-        if self.pauses.paused and (resumed := self.pauses.next_on_free_slot(self.queues.most_urgent, now_s)):
+        pauses = self.pauses
+        if pauses.paused and (
+            resumed := pauses.next_on_free_slot(self.queues.most_urgent, self.policy, now_s)
+        ):
             return self._with_split_decided(*resumed, offer, now_s)
         result = self._picker.pick(offer, now_s) if self._model_queues else Wait(math.inf)
+        if isinstance(result, Pick) and (owed := pauses.owed_on(result.endpoint, result.job)):
+            return Pick(owed, result.endpoint)
         may_overbook = isinstance(result, Wait) and self.preempts and self.pool.has_preempting_engine
         if may_overbook and (booked := self._overbooking.book(self.queues.all_most_urgent(), self.policy)):
             return Pick(*booked)
@@ -249,6 +252,9 @@ class Scheduler:
     # Changing phase
 
     def _admit(self, job: Job, now_s: float) -> None:
+        self.runs.arrived(job, now_s)
+        if job.tenant not in self.tenants.at_limit:  # or its run's claim could last for any time
+            self.pool.keep_claim(job, now_s)
         for each in self.pool.serving(job.queue_key):
             each.arrived(job, self.costs.of(job.queue_key).load_s)
         self._resize(job)
@@ -273,7 +279,8 @@ class Scheduler:
             if prefill_worker := route.prefill_worker:
                 state.prefill_worker, prefill_worker.last_turn = prefill_worker.name, endpoint.last_turn
                 prefill_worker.begin_remote_prefill(job)
-        endpoint.started(job, now_s)
+        self.pool.let_go(job)
+        endpoint.started(job, self.costs.of(job.queue_key), now_s)
         self.running_count += 1
         state.loaded_model |= job in endpoint.residency.loaders
         self.queues.started(job, endpoint, now_s)
@@ -286,13 +293,14 @@ class Scheduler:
         if job.state.prefill_worker is not None:
             self._release_prefill_worker(job, now_s, ok=False)
         if served.whole and job.state.served_s == 0:
+            endpoint.cache.learn(job, served, elapsed_s, cost)
             # Only a choice between backends needs each one's own speed.
             learners = (self.costs, endpoint.costs) if len(self.pool.endpoints) > 1 else (self.costs,)
             endpoint.learn(job, served, elapsed_s, learners)
             self.queues.learned()
-        if served.output_tokens and job.session is not None:
-            endpoint.caches.ended(job, served, self.costs.of(job.queue_key), now_s)
-        endpoint.ended(job, served, elapsed_s, now_s)
+        if served.output_tokens:
+            self.runs.answered(job, served.output_tokens, called_tool=served.called_tool, now_s=now_s)
+        endpoint.ended(job, served, elapsed_s, self.costs.of(job.queue_key), now_s)
         self.running_count -= 1
         used_s = elapsed_s
         if endpoint.batch:
@@ -333,6 +341,7 @@ class Scheduler:
     def _end(self, job: Job, served: Served, now_s: float) -> None:
         if job.state.phase is Phase.WAITING:
             self.queues.remove(job)
+            self.pool.let_go(job)
         elif job.state.phase is Phase.PAUSED:
             self.pauses.unpause(job, now_s)
             self._release_tenant(job)
@@ -341,4 +350,6 @@ class Scheduler:
             self._release_slot(job, served, now_s)
             self._release_tenant(job)
         job.state.phase = Phase.DONE
+        self.runs.ended(job, now_s)
         self.tenants.settle(job, served.prompt_tokens + self._charged_output(job, served, now_s), now_s)
+        self.policy.finished(job, served.output_tokens)

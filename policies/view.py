@@ -1,6 +1,6 @@
 """What anyone may ask of a scheduler. To change anything, send it an event."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 from policies.decisions import Refuse
 from policies.endpoints import wait_estimator
@@ -10,6 +10,8 @@ from policies.estimates.cost_model import CostModel
 from policies.job import Job, WaitReason
 from policies.ordering import Policy
 from policies.queue_key import QueueKey
+from policies.queueing.blocked_queue import CacheRoom
+from policies.run import Run
 from policies.scheduler import Scheduler
 
 
@@ -50,6 +52,16 @@ class BackendView:
     def load_may_be_undone(self) -> bool:
         """Another queue's running job could evict the loading model as soon as that has answered."""
         return self._endpoint.residency.may_be_pushed_out()
+
+    @property
+    def working_set_share(self) -> float:
+        """Of a paged cache, what runs have claimed."""
+        return self._endpoint.cache.used_share()
+
+    @property
+    def cache_saving_share(self) -> float:
+        """How much of a prefill is saved by keeping a prompt cached, going by the engine's own hits."""
+        return self._endpoint.cache.check.saved_share
 
     def is_loading_for(self, job: Job) -> bool:
         return job in self._endpoint.residency.loaders
@@ -144,6 +156,26 @@ class SchedulerView:
         """A `Stop` takes a while to carry out, and the reason for it may be gone by then."""
         return self.preempts and self._pauses.is_awaited(job)
 
+    # Runs
+
+    def runs(self) -> Collection[Run]:
+        """The latest to send a step is last. Any long prompt begins one, so most may have only one step."""
+        return self._scheduler.runs.recent.values()
+
+    def step_of(self, run: Run) -> Job | None:
+        return self._scheduler.runs.in_flight.get(run)
+
+    def is_expected_back(self, run: Run, now_s: float) -> bool:
+        """It is between steps, or its step waits, and it has a claim on its backend's cache."""
+        home = self._pool.endpoints.get(run.backend or "")
+        return home is not None and home.cache.has_claim(run, now_s)
+
+    def is_held(self, job: Job) -> bool:
+        """It waits now because it would evict active runs' prompts."""
+        model_queue = self._scheduler.queues.model_queues.get(job.queue_key)
+        blocked = model_queue.blocked if model_queue else None
+        return blocked is not None and job in blocked and blocked.awaited_by(job) == CacheRoom()
+
     # Waiting jobs
 
     @property
@@ -176,9 +208,11 @@ class SchedulerView:
         yield from self._scheduler.queues.ranked(now_s, limit)
 
     def wait_reasons_now(self, job: Job) -> WaitReason:
-        """What a waiting job's tenant has against it. Its state has all that it has met so far."""
+        """What keeps a job waiting now, besides a lack of slots. Its state has all that it has met so far."""
         if job.tenant in self._scheduler.tenants.at_limit:
             return WaitReason.TENANT_LIMIT
+        if self.is_held(job):
+            return WaitReason.CACHE_FULL
         in_debt = self._scheduler.queues.model_queues[job.queue_key].is_in_debt(job)
         return WaitReason.TENANT_DEBT if in_debt else WaitReason(0)
 

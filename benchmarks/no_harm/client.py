@@ -59,7 +59,7 @@ async def _send_all(port: int, workload: Workload, patience_s: float) -> list[Ro
 
     async def ask(place: int, arrival_s: float) -> None:
         await asyncio.sleep(start_s + arrival_s - time.perf_counter())
-        reply = await _exchange(port, workload.bodies[place], start_s + patience_s - time.perf_counter())
+        reply = await exchange(port, workload.bodies[place], start_s + patience_s - time.perf_counter())
         rows.append(reply.row(place, arrival_s, due_s=start_s + arrival_s))
 
     places = iter(range(len(workload.bodies)))
@@ -137,7 +137,7 @@ class _Reply(asyncio.Protocol):
         )
 
 
-async def _exchange(port: int, body: Body, timeout_s: float) -> _Reply:
+async def exchange(port: int, body: Body, timeout_s: float) -> _Reply:
     reply, content = _Reply(body["stream"]), orjson.dumps(body)
     try:
         async with asyncio.timeout(timeout_s):

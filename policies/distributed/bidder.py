@@ -54,7 +54,7 @@ class Bidder:
             # Without a lease, routing never gets as far as finding that it must wait for a worker.
             for job, route in heads:
                 if route.blocked_on is not None:
-                    self._queues.set_aside(job, route.blocked_on, route.look_at_s)
+                    self._queues.set_aside(job, route.blocked_on, route.look_at_s, now_s)
 
     def _bid(self, name: str, job: Job, route: Route, clock_offset_s: float, now_s: float) -> Bid | None:
         if route.prefill_worker:  # it names only the best backend to answer, which others may have filled

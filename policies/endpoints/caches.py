@@ -1,115 +1,251 @@
-"""Long prompts that a backend still has cached, and when to keep a slot for their next step.
+"""A backend's prompt cache: which runs it keeps, and which requests must wait so as not to evict them.
 
-An engine that caches one prompt in each slot must read an agent's whole conversation again if anyone
-else runs in between. So a session that comes back sooner than that would take keeps its slot, until
-whoever is first in line has waited as long as the eviction and their own run would take together.
+When more runs are active than a cache holds, each evicts the next, and every step reads its whole prompt. So
+a run has a claim on the cache between its steps, and a request that does not fit beside the claims is held.
+
+A claim on a share of the cache costs that share of the backend's time, and saves one prefill. That sets how
+long it is worth keeping. The rule is the same for a pool of tokens and for one prompt in each slot.
 """
 
 import math
-from collections.abc import Container, Hashable
-from dataclasses import dataclass
+from collections.abc import Container
 
-from policies.bounded import Recent
+from policies.endpoints.cache_check import CacheCheck, Expectation
+from policies.endpoints.capacity import Capacity, Load
+from policies.endpoints.prefixes import PrefixIndex
+from policies.endpoints.slots import Slots
+from policies.endpoints.working_set import Claim, WorkingSet
 from policies.estimates.cost_model import CostModel, Served
-from policies.job import Job, Phase, Wait, WaitReason
+from policies.job import CLASS_RANK, Job
 from policies.ordering import Policy
-from policies.queue_key import QueueKey
+from policies.queue_key import DEFAULT_QUEUE, QueueKey
+from policies.run import Run
 
-LONG_PROMPT_TOKENS = 512
-_MAX_SESSIONS = 4096
-_MAX_MISSES = 2  # its prompts do not extend one another after all, as when each begins with a nonce
 _GAP_MARGIN, _MIN_KEEP_S = 3.0, 0.5
+_LOWER_CLASS_WAIT = 3.0  # times what its turn would cost, with the prefills that it causes
+_ALL_RANKS = range(len(CLASS_RANK))
+_USABLE_SHARE = 0.95  # of a pool of tokens; other requests pass through it too
+_SCALE_DECAY = 0.9
+_LEAST_SAVING = 1 / 3  # of a prefill's time, for the prompt to have been cached
 
 
-@dataclass(slots=True, eq=False)
-class _Session:
-    last_job: Job
-    tokens: float = 0.0
-    ended_s: float = 0.0
-    warm_since_s: float = 0.0
-    gap_s: float = math.inf  # from an answer's end to the next request
-    misses: int = 0
-    next_job: Job | None = None
+class PromptCache:
+    def __init__(self, slots: Slots) -> None:
+        self.prefixes = PrefixIndex()
+        self.check = CacheCheck(offloads=slots.capacity.keeps_prompts)
+        self._slots = slots
+        self._capacity = slots.capacity
+        self._sets: dict[QueueKey, WorkingSet] = {}  # one for each model, if each has slots of its own
+        self._in_free_slots: dict[QueueKey, list[Run]] = {}  # likewise; oldest first
+        self._last_starts_s = [-math.inf for _ in _ALL_RANKS]
+        self._expected: dict[Job, Expectation] = {}
+        self._engine_tokens = self._our_tokens = 1.0  # in the same prompts; we have no tokeniser
 
-
-class PromptCaches:
-    def __init__(self) -> None:
-        self.in_slots = False  # True if each slot holds one prompt; False if the engine keeps many
-        self._sessions: Recent[Hashable, _Session] = Recent(_MAX_SESSIONS)
-        # By model queue: whose prompt is in a free slot, oldest first.
-        self._idle: dict[QueueKey, list[_Session]] = {}
-
-    def holds_slots(self, queue_key: QueueKey) -> bool:
-        return queue_key in self._idle
-
-    def cached_tokens(self, job: Job) -> int:
-        session = self._session_of(job)
-        if (
-            session is None
-            or session.misses >= _MAX_MISSES
-            or job.prompt_tokens < session.last_job.prompt_tokens
-        ):
-            return 0
-        if self.in_slots and session not in self._idle.get(job.queue_key, ()):
-            return 0
-        return int(min(session.tokens, job.prompt_tokens))
-
-    def arrived(self, job: Job) -> None:
-        session = self._session_of(job)
-        if session and (session.next_job is None or session.next_job.state.phase is Phase.DONE):
-            session.next_job, session.gap_s = job, job.arrival_s - session.ended_s
-
-    def started(self, job: Job, free_slots: int) -> None:
-        """`free_slots` counts those left after it."""
-        if idle := self._idle.pop(job.queue_key, None):
-            others = [session for session in idle if session is not self._session_of(job)]
-            if kept := others[max(len(others) - free_slots, 0) :]:
-                self._idle[job.queue_key] = kept
-
-    def ended(self, job: Job, served: Served, cost: CostModel, now_s: float) -> None:
-        if job.session is None or job.prompt_tokens < LONG_PROMPT_TOKENS or not job.answers:
-            return
-        session = self._sessions[job.queue_key, job.session] = self._session_of(job) or _Session(job)
-        if not job.cached_tokens:
-            session.warm_since_s = now_s
-        elif served.prefill_s is not None:
-            saved_s = cost.seconds(job.prompt_tokens, 0) - served.prefill_s
-            session.misses = 0 if saved_s > cost.seconds(job.cached_tokens, 0) / 4 else session.misses + 1
-        session.last_job, session.next_job = job, None
-        session.tokens, session.ended_s = job.prompt_tokens + served.output_tokens, now_s
-        if self.in_slots and session not in (idle := self._idle.setdefault(job.queue_key, [])):
-            idle.append(session)
+    def set_capacity(self, capacity: Capacity) -> None:
+        before, self._capacity = self._capacity, capacity
+        self.prefixes.max_tokens = capacity.kv_tokens
+        if capacity.keeps_prompts != before.keeps_prompts:
+            self.check = CacheCheck(offloads=capacity.keeps_prompts)
+        may_be_empty = (before.healthy and not capacity.healthy) or capacity.sleep > before.sleep
+        if may_be_empty:
+            self.prefixes.clear()
+        if may_be_empty or _layout(capacity) != _layout(before):
+            self._sets, self._in_free_slots = {}, {}
 
     def unloaded_all_but(self, loaded: Container[QueueKey]) -> None:
-        self._idle = {queue_key: idle for queue_key, idle in self._idle.items() if queue_key in loaded}
+        if self._capacity.per_model:
+            self._sets = {
+                key: each for key, each in self._sets.items() if key in loaded or key in self._slots.running
+            }
+            self._in_free_slots = {key: runs for key, runs in self._in_free_slots.items() if key in loaded}
 
-    def taker_of_slot(
-        self, first: Job, most_urgent: Job, free_slots: int, policy: Policy, cost: CostModel, now_s: float
-    ) -> Job | Wait:
-        """Who gets a free slot: `first`, a session's next step, or nobody for a while."""
-        idle = self._idle.get(first.queue_key, [])
-        if len(idle) < free_slots or self._session_of(first) in idle:
-            return first
-        kept_until_s = []
-        for session in idle:
-            eviction_s = cost.seconds(session.tokens, 0)
-            patience_s = min(eviction_s + first.size_s, policy.config.max_warm_wait_s)
-            until_s = max(first.arrival_s, session.warm_since_s) + patience_s
-            step = session.next_job
-            if (
-                until_s <= now_s
-                or session.misses >= _MAX_MISSES
-                or policy.outranks(most_urgent, step or session.last_job)
-            ):
-                continue
-            if step and step.state.phase is Phase.WAITING and self.cached_tokens(step):
-                return step
-            if step is None and session.gap_s < eviction_s:
-                keep_s = max(_GAP_MARGIN * session.gap_s, _MIN_KEEP_S)
-                expected_s = session.ended_s + min(keep_s, eviction_s, policy.config.max_warm_wait_s)
-                if expected_s > now_s:
-                    kept_until_s.append(min(until_s, expected_s))
-        return Wait(min(kept_until_s), WaitReason.KEPT_SLOT) if len(kept_until_s) >= free_slots else first
+    def read_load(self, load: Load | None) -> None:
+        self.check.read_counters(load.cache_counters if load else None, self._capacity.kv_tokens or math.inf)
 
-    def _session_of(self, job: Job) -> _Session | None:
-        return None if job.session is None else self._sessions.get((job.queue_key, job.session))
+    # Questions
+
+    def cached_tokens(self, job: Job) -> int:
+        """An engine that caches only one prompt in each slot keeps too little for the index to be right."""
+        if job.blocks and (self._capacity.keeps_prompts or not self._capacity.per_model):
+            return self.prefixes.cached_tokens(job)
+        if (run := job.state.run) is None:
+            return 0
+        share = self.check.kept if self._was_kept(job, run) else self.check.restored
+        return int(job.state.repeated_tokens * share.value)
+
+    def has_claim(self, run: Run | None, now_s: float) -> bool:
+        return self.has_runs(now_s) and any(run in each for each in self._sets.values())
+
+    def has_runs(self, now_s: float) -> bool:
+        for each in self._sets.values():
+            each.lapse(now_s)
+        return any(each.has_runs(_ALL_RANKS) for each in self._sets.values())
+
+    def used_share(self) -> float:
+        """Of a pool of tokens, by the running steps and the claims."""
+        working_set = None if self._capacity.caches_in_slots else self._sets.get(DEFAULT_QUEUE)
+        return working_set.size / self._pool_tokens if working_set and self._pool_tokens else 0.0
+
+    def reread_s(self, job: Job) -> float:
+        """The prefills that the active runs' claims save, in one step of each."""
+        working_set = self._sets.get(self._key(job))
+        return working_set.reread_s if working_set else 0.0
+
+    def held_until_s(self, job: Job, policy: Policy, now_s: float) -> float | None:
+        """None if it may start. Otherwise when to ask again."""
+        run, working_set = job.state.run, self._sets.get(self._key(job))
+        if not (working_set and policy.keeps_warm and (run or self._capacity.caches_in_slots)):
+            return None
+        working_set.lapse(now_s)
+        is_active = run in working_set
+        if not working_set.has_runs(_ALL_RANKS) or len(working_set) == is_active:
+            return None
+        claim, room = self._claim(job, job.prompt_tokens + job.expected_tokens / 2, 0.0), self._room(job)
+        has_its_floor = working_set.size_of(claim.rank) + claim.size > room * policy.floor(job)
+        since_s = max(job.arrival_s, self._last_starts_s[claim.rank]) if has_its_floor else -math.inf
+        ranks, until_s = _yields_to(job, policy, since_s, working_set.reread_s, now_s)
+        if not working_set.has_runs(ranks):
+            return None
+        size = working_set.size_with(claim, run, ranks)
+        # Without room for all to grow, one more run would be held again at once. An idle engine takes it.
+        if run and run.steps and not is_active and self._slots.used:
+            size += working_set.growth + claim.growth
+        if size <= room or working_set.is_owed_room(claim, run):
+            return None
+        return min(working_set.next_lapse_s, until_s)
+
+    # Events
+
+    def keep(self, run: Run, now_s: float) -> None:
+        for each in self._sets.values():
+            each.lapse(now_s)
+            if run in each:
+                each.keep_until(run, math.inf)
+
+    def let_go(self, run: Run) -> None:
+        for each in self._sets.values():
+            each.remove(run)
+
+    def started(self, job: Job, cost: CostModel, now_s: float) -> None:
+        """Call once it has its slot."""
+        self._last_starts_s[CLASS_RANK[job.service_class]] = now_s
+        key, run = self._key(job), job.state.run
+        if run and not job.state.served_s:
+            self._expect(job, run)
+        if runs := self._in_free_slots.pop(key, None):
+            others = [each for each in runs if each is not run]
+            self._in_free_slots[key] = others[max(len(others) - self._slots.free(job.queue_key), 0) :]
+        self.prefixes.use(job)
+        if self._capacity.caches_in_slots or (run and self._capacity.kv_tokens):
+            gap_s = min(run.tool_gaps.typical_s, run.other_gaps.typical_s) if run and run.steps else math.inf
+            saved_s = self._saved_s(job, run, cost) if run else 0.0
+            saved_s *= gap_s < self._worth_s(job, saved_s)
+            self._add(job, job, self._claim(job, job.prompt_tokens + job.expected_tokens / 2, saved_s))
+
+    def learn(self, job: Job, served: Served, elapsed_s: float, cost: CostModel) -> None:
+        """From a whole answer. Corrects the job's `cached_tokens`, where there is evidence."""
+        if not (job.state.run and served.prompt_tokens):
+            return
+        self._engine_tokens = self._engine_tokens * _SCALE_DECAY + served.prompt_tokens
+        self._our_tokens = self._our_tokens * _SCALE_DECAY + job.prompt_tokens
+        if served.cached_tokens is not None:
+            hit_share = min(served.cached_tokens / served.prompt_tokens, 1.0)
+        elif self._capacity.caches_in_slots and job.state.repeated_tokens:
+            # A tool call may be written in silence, which is no prefill.
+            prefill_s = min(served.prefill_s or math.inf, elapsed_s - cost.seconds(0, served.output_tokens))
+            hit_share = job.state.repeated_tokens / job.prompt_tokens
+            hit_share *= prefill_s < cost.seconds(served.prompt_tokens * (1 - _LEAST_SAVING * hit_share), 0)
+        else:
+            return
+        job.cached_tokens = int(hit_share * job.prompt_tokens)
+        if expected := self._expected.get(job):
+            self.check.sample(expected, hit_share)
+
+    def ended(self, job: Job, cost: CostModel, now_s: float) -> None:
+        """Call after its run has noted any answer."""
+        key, run = self._key(job), job.state.run
+        self._expected.pop(job, None)
+        if working_set := self._sets.get(key):
+            working_set.remove(job)
+        if run is None or run.ended_s != now_s:
+            return
+        if self._capacity.caches_in_slots:
+            self._in_free_slots.setdefault(key, []).append(run)
+        elif not self._capacity.kv_tokens:
+            return
+        saved_s = self._saved_s(job, run, cost)
+        if (gap_s := run.gaps.typical_s) < (worth_s := self._worth_s(job, saved_s)):
+            working_set = self._add(run, job, self._claim(job, run.tokens, saved_s))
+            working_set.keep_until(run, now_s + min(max(_GAP_MARGIN * gap_s, _MIN_KEEP_S), worth_s))
+
+    def _expect(self, job: Job, run: Run) -> None:
+        repeated_tokens = job.state.repeated_tokens
+        if self._capacity.caches_in_slots or not job.blocks:
+            cached_tokens = repeated_tokens * self._was_kept(job, run)
+        else:
+            cached_tokens = job.cached_tokens
+        evicted_tokens = max(repeated_tokens - cached_tokens, 0) * (run.backend == job.state.backend)
+        expected = Expectation(job.prompt_tokens, cached_tokens, evicted_tokens)
+        if self.check.has_counters:
+            self.check.sent(expected)
+        else:
+            self._expected[job] = expected
+
+    def _was_kept(self, job: Job, run: Run) -> bool:
+        return run in self._in_free_slots.get(self._key(job), ())
+
+    def _saved_s(self, job: Job, run: Run, cost: CostModel) -> float:
+        """By keeping its prompt for the next step."""
+        batch = self._slots.batch
+        is_timed = batch and batch.prefills.is_learned
+        s_per_token = batch.prefills.s_per_token if batch and is_timed else cost.prefill_s_per_token
+        return job.prompt_tokens * run.repeated_share * s_per_token * self.check.saved_share
+
+    def _worth_s(self, job: Job, saved_s: float) -> float:
+        """For how long a claim costs less than it saves."""
+        return saved_s * self._room(job) / (1 if self._capacity.caches_in_slots else job.prompt_tokens)
+
+    def _room(self, job: Job) -> float:
+        if self._capacity.caches_in_slots:
+            return self._slots.limit(job.queue_key)
+        return _USABLE_SHARE * self._pool_tokens
+
+    @property
+    def _pool_tokens(self) -> float:
+        return (self._capacity.kv_tokens or 0) * self._our_tokens / self._engine_tokens
+
+    def _claim(self, job: Job, tokens: float, saved_s: float) -> Claim:
+        holder = CLASS_RANK[job.service_class], job.tenant, job.quota.weight
+        if self._capacity.caches_in_slots:
+            return Claim(1, (), 0, saved_s, *holder)
+        growth_tokens = job.state.run.growth_tokens + job.expected_tokens if job.state.run else 0.0
+        return Claim(tokens, job.blocks, growth_tokens, saved_s, *holder)
+
+    def _add(self, holder: Job | Run, job: Job, claim: Claim) -> WorkingSet:
+        if (working_set := self._sets.get(self._key(job))) is None:
+            working_set = self._sets[self._key(job)] = WorkingSet()
+        working_set.add(holder, claim, job.block_tokens)
+        return working_set
+
+    def _key(self, job: Job) -> QueueKey:
+        return job.queue_key if self._capacity.per_model else DEFAULT_QUEUE
+
+
+def _yields_to(
+    job: Job, policy: Policy, since_s: float, reread_s: float, now_s: float
+) -> tuple[range, float]:
+    """The ranks whose runs it waits for, and when that next changes. Its class has waited since `since_s`."""
+    if job.state.promoted or job.deadline_s is not None:
+        return range(0), math.inf
+    longest_s, rank = policy.config.max_warm_wait_s, CLASS_RANK[job.service_class]
+    own_until_s = -math.inf if job.state.overdue else job.arrival_s + longest_s
+    if not policy.class_order.has_precedence:
+        return _ALL_RANKS if now_s < own_until_s else range(0), own_until_s
+    higher_until_s = since_s + min(_LOWER_CLASS_WAIT * (reread_s + job.size_s), longest_s)
+    higher_until_s = min(higher_until_s, job.arrival_s + job.patience_s)
+    ranks = range(0 if now_s < higher_until_s else rank, rank + (now_s < own_until_s))
+    return ranks, min((each for each in (own_until_s, higher_until_s) if each > now_s), default=math.inf)
+
+
+def _layout(capacity: Capacity) -> tuple[bool, bool]:
+    return capacity.per_model, capacity.caches_in_slots

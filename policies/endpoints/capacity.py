@@ -33,7 +33,7 @@ class Capacity:
     adaptive: bool = False  # it batches continuously: `slots` is a first guess, and load decides the rest
     known_limit: int | None = None  # if `adaptive`: the most that it ran at once, when last seen full
     per_model: bool = False  # models load on demand, and each has slots of its own
-    keeps_prompts: bool = False  # if `per_model`: it caches more than the one prompt in each slot
+    keeps_prompts: bool = False  # it caches a prompt in each slot, and may also save one that is displaced
     one_model_at_a_time: bool = False  # said in advance; otherwise each pair is tried
     slots_by_queue: Mapping[QueueKey, int] = field(default_factory=dict)  # those that differ from `slots`
     # While the driver is still searching for its slots: the model queues that were found to have no more.
@@ -52,6 +52,10 @@ class Capacity:
     sleep: Sleep = Sleep.AWAKE
     draining: bool = False  # it finishes what it has, and gets only what can run nowhere else
 
+    @property
+    def caches_in_slots(self) -> bool:
+        return self.per_model or self.keeps_prompts
+
     def may_have_more_slots(self, queue_key: QueueKey) -> bool:
         return self.found_full is not None and queue_key not in self.found_full
 
@@ -64,6 +68,7 @@ class Load:
     waiting: int
     kv_used: float | None = None  # from 0 to 1
     preemptions: float = 0.0  # a counter, which starts again when the engine does
+    cache_counters: tuple[float, float] | None = None  # likewise: prompt tokens looked up, and found
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

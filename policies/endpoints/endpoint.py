@@ -6,13 +6,12 @@ from dataclasses import replace
 
 from policies.endpoints.adapters import Adapters
 from policies.endpoints.batching.batch import Batch
-from policies.endpoints.caches import PromptCaches
+from policies.endpoints.caches import PromptCache
 from policies.endpoints.capacity import Capacity, Condition, Load
 from policies.endpoints.kv_transfer import RemotePrefills, Transfers
-from policies.endpoints.prefixes import PrefixIndex
 from policies.endpoints.residency import Residency
 from policies.endpoints.slots import Slots
-from policies.estimates.cost_model import CostModels, Served
+from policies.estimates.cost_model import CostModel, CostModels, Served
 from policies.job import Job
 
 _QUEUED_S = 0.05  # for each request in an engine's queue that is not ours
@@ -29,17 +28,14 @@ class Endpoint:
         self.redone_paid_s = -math.inf  # when the work that pauses have made it repeat is paid off
         self.last_turn = 0  # a count of the starts on all backends, as of its latest
         self.residency = Residency(self.slots)
-        self.caches = PromptCaches()
-        self.prefixes = PrefixIndex()
+        self.cache = PromptCache(self.slots)
         self.adapters = Adapters()
         self.costs = CostModels()
         self.batch: Batch | None = None
 
     def set_capacity(self, capacity: Capacity) -> None:
-        if (self.capacity.healthy and not capacity.healthy) or capacity.sleep > self.capacity.sleep:
-            self.prefixes.clear()  # it may come back empty
-        self.capacity, self.caches.in_slots = capacity, capacity.per_model and not capacity.keeps_prompts
-        self.prefixes.max_tokens, self.adapters.limit = capacity.kv_tokens, capacity.max_adapters
+        self.capacity, self.adapters.limit = capacity, capacity.max_adapters
+        self.cache.set_capacity(capacity)
         self.batch = (self.batch or Batch(capacity)) if capacity.adaptive else None
         self.slots.capacity, self.slots.batch = capacity, self.batch
 
@@ -51,7 +47,7 @@ class Endpoint:
     def begin_remote_prefill(self, job: Job) -> None:
         self.slots.used += 1
         self.remote_prefills.add(job, self.cached_tokens(job))
-        self.prefixes.use(job)
+        self.cache.prefixes.use(job)
 
     def end_remote_prefill(self, job: Job, now_s: float, *, ok: bool) -> None:
         self.slots.used -= 1
@@ -77,26 +73,20 @@ class Endpoint:
             load = replace(load, waiting=max(load.waiting - len(self.transfers), 0))
         if self.batch and not self.remote_prefills:
             self.batch.read(load, now_s)
+        self.cache.read_load(load)
 
     def cached_tokens(self, job: Job) -> int:
-        """An engine that caches one prompt in each slot keeps too little for the index to be right."""
-        if job.blocks and not self.caches.in_slots:
-            return self.prefixes.cached_tokens(job)
-        return self.caches.cached_tokens(job)
+        return self.cache.cached_tokens(job)
 
     def arrived(self, job: Job, load_s: float) -> None:
         self.residency.arrived(job, load_s)
-        if job.session is not None:
-            self.caches.arrived(job)
         job.cached_tokens = max(job.cached_tokens, self.cached_tokens(job))
 
-    def started(self, job: Job, now_s: float) -> None:
+    def started(self, job: Job, cost: CostModel, now_s: float) -> None:
         self.slots.take(job)
         job.cached_tokens = self.cached_tokens(job)
         self.residency.started(job, now_s)
-        if self.caches.holds_slots(job.queue_key):
-            self.caches.started(job, self.slots.free(job.queue_key))
-        self.prefixes.use(job)
+        self.cache.started(job, cost, now_s)
         self.adapters.started(job, now_s)
         if self.batch:
             self.batch.started(job, now_s)
@@ -112,16 +102,17 @@ class Endpoint:
         for costs in learners:
             costs.learn(job.queue_key, served, elapsed_s, loaded=loaded, cached=cached, sharers=sharers)
 
-    def ended(self, job: Job, served: Served, elapsed_s: float, now_s: float) -> None:
+    def ended(self, job: Job, served: Served, elapsed_s: float, cost: CostModel, now_s: float) -> None:
         self.slots.give_back(job)
         self.residency.ended(job, now_s, answered=served.whole)
         self.adapters.ended(job)
         self.transfers.discard(job)
         if served.output_tokens:
-            self.prefixes.use(job)
+            self.cache.prefixes.use(job)
+        self.cache.ended(job, cost, now_s)
         if self.batch:
             self.batch.ended(job, served, elapsed_s, now_s)
 
     def observe(self, resident: frozenset[str], now_s: float) -> None:
         self.residency.observe(resident, now_s)
-        self.caches.unloaded_all_but(self.residency.loaded)
+        self.cache.unloaded_all_but(self.residency.loaded)

@@ -47,7 +47,10 @@ class Pool:
         self._open = [each for each in self.endpoints.values() if not each.capacity.draining]
         self.has_prefill_pool = any(each.capacity.role is Role.PREFILL for each in self.endpoints.values())
         self.has_preempting_engine = any(each.capacity.preempts_by_class for each in self.endpoints.values())
-        self.uses_prefixes = len(self.endpoints) > 1 or any(each.batch for each in self.endpoints.values())
+        self.uses_prefixes = len(self.endpoints) > 1 or any(
+            each.batch or (each.capacity.kv_tokens and not each.capacity.caches_in_slots)
+            for each in self.endpoints.values()
+        )
         contexts = [each.capacity.context_tokens for each in self.endpoints.values()]
         self.contexts_differ = any(each != contexts[0] for each in contexts)
 
@@ -113,6 +116,19 @@ class Pool:
         return [
             each for each in endpoints if model in each.capacity.models or model in each.capacity.installed
         ]
+
+    def keep_claim(self, job: Job, now_s: float) -> None:
+        """Makes its run's claim last until `let_go`, unless that has lapsed."""
+        if (run := job.state.run) and (home := self.endpoints.get(run.backend or "")):
+            home.cache.keep(run, now_s)
+
+    def let_go(self, job: Job) -> None:
+        """Ends the claim that its run has had since its last step."""
+        if (run := job.state.run) and (home := self.endpoints.get(run.backend or "")):
+            home.cache.let_go(run)
+
+    def has_runs(self, now_s: float) -> bool:
+        return any(each.cache.has_runs(now_s) for each in self.endpoints.values())
 
     def running(self) -> Iterator[Job]:
         for endpoint in self.endpoints.values():

@@ -22,6 +22,8 @@ class Served:
     prefill_s: float | None = None
     decode_s: float | None = None
     load_s: float | None = None
+    cached_tokens: float | None = None  # of the prompt, if the engine says
+    called_tool: bool = False
     whole: bool = True  # the answer ran to its end, so its timings are worth learning from
     uncounted_tokens: tuple[float, float] = (0.0, 0.0)  # the least and the most that it may also have written
 

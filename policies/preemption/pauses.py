@@ -33,7 +33,7 @@ class Pauses:
         stops = []
         paused = self.paused.values()
         overdue = [Waiter(each.job, 0, overdue_on=each.endpoint) for each in paused if each.due_s <= now_s]
-        self.look_at_s = min((each.due_s for each in paused if each.due_s > now_s), default=math.inf)
+        self.look_at_s = min([self.look_at_s, *(each.due_s for each in paused if each.due_s > now_s)])
         for waiter in (*overdue, *firsts):
             queue_key = waiter.job.queue_key
             endpoints = [waiter.overdue_on] if waiter.overdue_on else self._pool.candidates(waiter.job)
@@ -65,7 +65,7 @@ class Pauses:
         return stops
 
     def next_on_free_slot(
-        self, first_of: Callable[[QueueKey], Job | None], now_s: float
+        self, first_of: Callable[[QueueKey], Job | None], policy: Policy, now_s: float
     ) -> tuple[Job, Endpoint] | None:
         """A paused job whose backend has a slot for it, or the waiting job that it lets go first."""
 
@@ -73,11 +73,24 @@ class Pauses:
             return each.due_s if each.due_s <= now_s else math.inf, precedence.rank(each.job), each.index_s
 
         ready = (each for each in self.paused.values() if each.endpoint.slots.free(each.job.queue_key) > 0)
+        ready = (
+            each
+            for each in ready
+            if not self._leaves_slot_to_a_run(each, first_of(each.job.queue_key), policy, now_s)
+        )
         if (paused := min(ready, key=urgency, default=None)) is None:
             return None
         first, endpoint = first_of(paused.job.queue_key), paused.endpoint
         fits = first and endpoint in self._pool.candidates(first) and endpoint.adapters.admits(first)
         return first if first and fits and self._all_yield([endpoint], first, now_s) else paused.job, endpoint
+
+    def owed_on(self, endpoint: Endpoint, job: Job) -> Job | None:
+        """A paused job that has left a free slot to a run, and so must have it before this job."""
+        queue_key, rank = job.queue_key, precedence.rank(job)
+        owed = (each.job for each in self.paused.values() if each.endpoint is endpoint)
+        return next(
+            (each for each in owed if each.queue_key == queue_key and precedence.rank(each) <= rank), None
+        )
 
     def asked_of(self, job: Job) -> Stop:
         return self._stopping[job][0]
@@ -115,6 +128,14 @@ class Pauses:
     def attempt_ended(self, job: Job) -> None:
         self._stopping.pop(job, None)
         self._resting_until_s.pop(job, None)
+
+    def _leaves_slot_to_a_run(self, paused: Paused, first: Job | None, policy: Policy, now_s: float) -> bool:
+        """Between a run's steps, a resume would only evict its prompt and be paused again."""
+        if paused.due_s <= now_s or (first and policy.outranks(first, paused.job)):
+            return False
+        if (until_s := paused.endpoint.cache.held_until_s(paused.job, policy, now_s)) is not None:
+            self.look_at_s = min(self.look_at_s, until_s, paused.due_s)
+        return until_s is not None
 
     def _frees_slots_quickly(self, endpoint: Endpoint, queue_key: QueueKey) -> bool:
         return (

@@ -34,7 +34,12 @@ class PrefillWorker:
     for_long_prompt: bool
 
 
-Awaited: TypeAlias = BetterBackend | OwnBackends | PrefillWorker
+@dataclass(frozen=True, slots=True)
+class CacheRoom:
+    """Room in a cache that active runs have filled. The job can do without it."""
+
+
+Awaited: TypeAlias = BetterBackend | CacheRoom | OwnBackends | PrefillWorker
 _Key = tuple[Awaited, str | None, ServiceClass]  # what is waited for, and by whom
 
 

@@ -6,7 +6,7 @@ has waited as long as it may be made to.
 
 import itertools
 import math
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 
 from policies.admission.controller import AdmissionController
 from policies.admission.quotas import TenantLimits
@@ -21,7 +21,7 @@ from policies.heap import Heap
 from policies.job import Job, Phase, ServiceClass, WaitReason
 from policies.ordering import Policy
 from policies.queue_key import QueueKey
-from policies.queueing.blocked_queue import Awaited, BetterBackend
+from policies.queueing.blocked_queue import Awaited, BetterBackend, CacheRoom
 from policies.queueing.model_queue import ModelQueue
 from policies.queueing.shortlist import Shortlist
 from policies.queueing.turns import Turns
@@ -50,6 +50,7 @@ class Queues:
         self._patience_ends: Heap[float, Job] = Heap()
         self._turns: dict[tuple[QueueKey, ServiceClass], Turns] = {}
         self._answers_since_resize = 0
+        self._has_held = False  # since the queues were last empty
 
     def add(self, job: Job, now_s: float) -> None:
         job.state.phase = Phase.WAITING
@@ -81,6 +82,7 @@ class Queues:
             self._idle_class_orders[job.queue_key] = self.model_queues.pop(job.queue_key).class_order
             if not self.model_queues:
                 self._idle_class_orders.clear()
+                self._has_held = False
         self._shortlist.changed(job.queue_key)
         if self.policy.bounds_waits:
             self._leave_turns(job, started_s)
@@ -228,8 +230,10 @@ class Queues:
             for position, (job, wait_s) in enumerate(waits, 1):
                 yield job, position, wait_s
 
-    def set_aside(self, job: Job, awaited: Awaited, until_s: float) -> None:
-        if isinstance(awaited, BetterBackend):
+    def set_aside(self, job: Job, awaited: Awaited, until_s: float, now_s: float) -> None:
+        if isinstance(awaited, CacheRoom):
+            self._hold(job, now_s)
+        elif isinstance(awaited, BetterBackend):
             job.state.wait_reasons |= WaitReason.BETTER_BACKEND
             job.state.set_aside_until_s = min(job.state.set_aside_until_s, until_s)
             self._patience_ends.push(job, job.state.set_aside_until_s)
@@ -248,7 +252,8 @@ class Queues:
         while (first := self._patience_ends.first()) and first[0] <= now_s:
             self._patience_ends.discard(job := first[1])
             self.recall(job)
-        return first[0] if first else math.inf
+        overdue = self._overdue_at.first() if self._has_held else None
+        return min(first[0] if first else math.inf, overdue[0] if overdue else math.inf)
 
     def reorder(self, now_s: float) -> None:
         """Late jobs yield, since serving them first would make the next one late too. Overdue jobs stop."""
@@ -276,9 +281,24 @@ class Queues:
         self.model_queues[job.queue_key].charge_tenant(job, seconds, self.costs.of(job.queue_key).typical_s)
         self._shortlist.changed(job.queue_key)
 
+    def _hold(self, job: Job, now_s: float) -> None:
+        self._has_held = True
+        self.pool.let_go(job)
+        if (until_s := job.arrival_s + self.policy.config.max_warm_wait_s) > now_s:
+            self._patience_ends.push(job, until_s)
+        job.state.wait_reasons |= WaitReason.CACHE_FULL
+        if self.policy.bounds_waits:
+            if job.state.repeated_tokens:
+                job.state.reread_s = min(each.cache.reread_s(job) for each in self.pool.candidates(job))
+            self._refile(job)
+            self._watch_bound(job)
+            self._note_turns(self._turns[job.queue_key, job.service_class].due(), now_s)
+
     def _refile(self, job: Job) -> None:
         state = job.state
         key = self.policy.key(job)
+        if state.run and WaitReason.CACHE_FULL in state.wait_reasons and self.policy.bounds_waits:
+            key += state.run.served_s  # of the runs that are held, the one that has had least goes first
         # Under aging, no later arrival's key is smaller than an arrival time. A subclass's may be no time.
         key = min(key, job.arrival_s) if state.overdue else key + _YIELD_S * state.late
         if not state.promoted:
@@ -290,20 +310,23 @@ class Queues:
         if started_s is None:
             turns.cancel(job)
         else:
-            for each in (job, *turns.start(job)):
-                if each.state.fcfs_wait_s is None:
-                    each.state.fcfs_wait_s = started_s - each.arrival_s
-                    if each is not job:
-                        self._watch_bound(each)
+            if job.state.fcfs_wait_s is None:
+                job.state.fcfs_wait_s = started_s - job.arrival_s
+            self._note_turns(turns.start(job), started_s)
         if not turns:
             del self._turns[job.queue_key, job.service_class]
+
+    def _note_turns(self, passed: Iterable[Job], now_s: float) -> None:
+        for job in passed:
+            if job.state.fcfs_wait_s is None:
+                job.state.fcfs_wait_s = now_s - job.arrival_s
+                self._watch_bound(job)
 
     def _watch_bound(self, job: Job) -> None:
         state = job.state
         if state.overdue or not self.policy.bounds_waits:
             return
-        # Half of its client's patience is left for the running answers, and for earlier arrivals.
-        longest_s = (job.gives_up_s - job.arrival_s - job.size_s) / 2
+        longest_s = job.patience_s
         if state.fcfs_wait_s is not None:
             cost = self.costs.of(job.queue_key)
             state.alone_s = min((each.alone_s(job, cost) for each in self._batches(job)), default=math.inf)

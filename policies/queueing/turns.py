@@ -37,9 +37,13 @@ class Turns:
     def start(self, job: Job) -> Iterator[Job]:
         """Gives the jobs that still wait, though their turn has now come."""
         _, started_work = self._waiting.pop(job.state.order[1])
+        yield from self.due()
+        self._spare_work += started_work
+
+    def due(self) -> Iterator[Job]:
+        """A slot is free. Gives the waiting jobs whose turn has now come."""
         while self._line and self._spare_work >= -_ROUNDING:
             number, work = self._line.popitem(last=False)
             self._spare_work -= work
             if passed := self._waiting.get(number):
                 yield passed[0]
-        self._spare_work += started_work

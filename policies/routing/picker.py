@@ -70,45 +70,21 @@ class Picker:
             awaited_s = queues.model_queues[first.queue_key].blocked.work_s
             route = self._router.route(first, awaited_s, offer, now_s)
             if route.blocked_on is not None:
-                queues.set_aside(first, route.blocked_on, route.look_at_s)
+                queues.set_aside(first, route.blocked_on, route.look_at_s, now_s)
                 return _SET_ASIDE
             look_at_s = min(look_at_s, route.look_at_s)
             reason = None if route.endpoints else WaitReason.NO_ROOM
             for endpoint in route.endpoints:
                 if endpoint in spoken_for:
                     continue
-                taker = self._taker_of(endpoint, first, offer, context)
-                if isinstance(taker, Wait):
-                    look_at_s, reason = min(look_at_s, taker.until_s), taker.reason
-                elif taker is first or not self._may_run(taker, endpoint):
+                if (ready_at_s := endpoint.residency.ready_at_s(first, context)) <= now_s:
                     return Pick(first, endpoint, route)
-                else:
-                    first.state.wait_reasons |= WaitReason.KEPT_SLOT
-                    return Pick(taker, endpoint)
+                look_at_s, reason = min(look_at_s, ready_at_s), WaitReason.MODEL_TURN
             if reason and reason not in first.state.wait_reasons:
                 first.state.wait_reasons |= reason
             if len(firsts) > 1 and not route.endpoints:
                 spoken_for.update(each for each in queues.pool.candidates(first) if each.batch)
         return Wait(look_at_s)
-
-    def _taker_of(self, endpoint: Endpoint, first: Job, offer: Offer, context: PickContext) -> Job | Wait:
-        """The job that takes a free slot, or until when the slot is kept."""
-        policy, now_s, queue_key = context.policy, context.now_s, first.queue_key
-        if (ready_at_s := endpoint.residency.ready_at_s(first, context)) > now_s:
-            return Wait(ready_at_s, WaitReason.MODEL_TURN)
-        if not (policy.keeps_warm and offer.lasts and endpoint.caches.holds_slots(queue_key)):
-            return first
-        most_urgent, cost = self._queues.most_urgent(queue_key) or first, context.costs.of(queue_key)
-        return endpoint.caches.taker_of_slot(
-            first, most_urgent, endpoint.slots.free(queue_key), policy, cost, now_s
-        )
-
-    def _may_run(self, job: Job, endpoint: Endpoint) -> bool:
-        return (
-            job.tenant not in self._queues.tenants.at_limit
-            and job.only_on is None
-            and endpoint in self._queues.pool.candidates(job)
-        )
 
 
 def _order(first: Job, offer: Offer, context: PickContext) -> tuple[float, float, tuple[float, int]]:

@@ -13,7 +13,7 @@ from policies.estimates.cost_model import CostModel, CostModels
 from policies.job import Job, Reason, SplitReason
 from policies.offer import Offer
 from policies.ordering import Policy
-from policies.queueing.blocked_queue import Awaited, BetterBackend, OwnBackends
+from policies.queueing.blocked_queue import Awaited, BetterBackend, CacheRoom, OwnBackends
 
 _MIN_SAVING_S = 0.05
 _PATIENCE_SHARE = 0.5  # of the time to its first-token target
@@ -32,7 +32,7 @@ class Route:
 
 class Router:
     def __init__(self, pool: Pool, costs: CostModels, policy: Policy, *, exclusive: bool) -> None:
-        self._pool, self._costs, self._config = pool, costs, policy.config
+        self._pool, self._costs, self._policy, self._config = pool, costs, policy, policy.config
         self._may_wait = policy.keeps_warm and exclusive  # or a backend that looks busy or free may not be
 
     def route(
@@ -53,6 +53,11 @@ class Router:
         free = [each for each in candidates if offer.covers(job, each) and _has_room(job, each, now_s)]
         if not free:
             return self._blocked(job, candidates, now_s)
+        if held := self._holds(job, free, now_s):
+            if len(held) == len(free):
+                return Route([], CacheRoom(), min(held.values()))
+            free = [each for each in free if each not in held]
+            candidates = [each for each in candidates if each not in held]
         if len(candidates) == 1:
             return Route(free)
         drawbacks = self._pool.drawbacks(job, candidates)
@@ -90,6 +95,13 @@ class Router:
             return Reason.LOADED
         return Reason.SOONEST
 
+    def _holds(self, job: Job, endpoints: list[Endpoint], now_s: float) -> dict[Endpoint, float]:
+        """Those on which it would evict an active run, each with when to look again."""
+        if not self._may_wait or self._pool.has_prefill_pool:
+            return {}
+        holds = ((each, each.cache.held_until_s(job, self._policy, now_s)) for each in endpoints)
+        return {endpoint: until_s for endpoint, until_s in holds if until_s is not None}
+
     def _blocked(self, job: Job, candidates: list[Endpoint], now_s: float) -> Route:
         route = Route([])
         if any(each.batch for each in candidates):
@@ -114,7 +126,7 @@ class Router:
     ) -> Route | None:
         """`savings_s` holds the busy backends that would serve it better than the best free one."""
         patience_s = self._config.max_warm_wait_s
-        if free.batch:
+        if free.batch and not any(each.cache.has_claim(job.state.run, now_s) for each in savings_s):
             patience_s = min(patience_s, _PATIENCE_SHARE * self._config.classes[job.service_class].ttft_s)
         until_s = min(job.arrival_s + patience_s, job.state.set_aside_until_s)
         if not self._may_wait or until_s <= now_s or job.deadline_s is not None or job.state.promoted:

@@ -7,6 +7,7 @@ from policies.estimates.cost_model import Served
 from policies.job import Interruption, Job, Outcome, Progress, ServiceClass
 from policies.simulation.engine_model import EngineJob, EngineModel
 from policies.simulation.report import Row
+from policies.simulation.slot_engine import SlotEngine
 from policies.simulation.workload import Request
 
 
@@ -56,6 +57,7 @@ class Call:
             streams=streams,
             may_split=request.output_tokens > 0,
             session=request.session,
+            unchanged_tokens=request.unchanged_tokens,
             deadline_s=None if request.deadline_s is None else now_s + request.deadline_s,
             prompt_tokens=request.prompt_tokens,
             answers=1 if request.output_tokens else 0,
@@ -113,6 +115,11 @@ class Call:
         self._backend_s += now_s - started_s
         whole = self._tokens == self._request.output_tokens
         served = Served(attempt.prompt_tokens, attempt.final_tokens, whole=whole)
+        served.called_tool = whole and self._request.calls_tool
+        if (
+            isinstance(self._backend, SlotEngine) and not self._backend.spec.slots_per_model
+        ):  # as llama-server does
+            served.cached_tokens = attempt.cached_tokens
         if attempt.final_tokens and (prefilled_s := attempt.prefilled_s) is not None:
             if self.job.streams:
                 served.prefill_s, served.decode_s = prefilled_s - started_s, now_s - prefilled_s

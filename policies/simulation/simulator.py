@@ -22,6 +22,7 @@ from policies.scheduler import Scheduler
 from policies.simulation.batching_engine import BatchingEngine, BatchingSpec
 from policies.simulation.call import Call, SimulatedRow
 from policies.simulation.engine_model import EngineJob, Event, EventKind
+from policies.simulation.run_router import RunRouter
 from policies.simulation.slot_engine import EngineSpec, SlotEngine
 from policies.simulation.workload import Request
 
@@ -62,6 +63,20 @@ def simulate_direct(
     return _Simulation(requests, fleet, Fifo(replace(UNLIMITED, routing=routing)), metrics=False).run()
 
 
+def simulate_run_router(
+    requests: Sequence[Request], specs: Specs, max_runs: float = math.inf, *, releases: bool = True
+) -> Result:
+    """Directly, but through a `RunRouter`."""
+    fleet = [(spec, Capacity(sys.maxsize)) for spec in _listed(specs)]
+    router = RunRouter(requests, list(map(_name, range(len(fleet)))), max_runs, releases=releases)
+    policy = Fifo(replace(UNLIMITED, routing=Routing.LEAST_REQUESTS))
+    return _Simulation(requests, fleet, policy, metrics=False, router=router).run()
+
+
+def _name(place: int) -> str:
+    return f"engine-{place + 1}"
+
+
 def _listed(specs: Specs) -> Sequence[EngineSpec | BatchingSpec]:
     return specs if isinstance(specs, Sequence) else [specs]
 
@@ -69,7 +84,10 @@ def _listed(specs: Specs) -> Sequence[EngineSpec | BatchingSpec]:
 def _capacity(spec: EngineSpec | BatchingSpec, requests: Sequence[Request], metrics: bool) -> Capacity:
     if isinstance(spec, EngineSpec):
         models = frozenset(request.queue_key.model for request in requests if spec.slots_per_model)
-        return Capacity(spec.slots, per_model=spec.slots_per_model, installed=models)
+        like_llama_server = spec.prompt_cache and not spec.slots_per_model
+        return Capacity(
+            spec.slots, per_model=spec.slots_per_model, keeps_prompts=like_llama_server, installed=models
+        )
     if not metrics:
         return Capacity(_FIRST_GUESS_SLOTS, adaptive=True, transfers_kv=True)
     return Capacity(
@@ -88,8 +106,10 @@ class _Simulation:
         fleet: Sequence[tuple[EngineSpec | BatchingSpec, Capacity]],
         policy: Policy,
         metrics: bool,
+        router: RunRouter | None = None,
     ) -> None:
-        self._requests = requests
+        self._requests, self._router = requests, router
+        self._unrouted: dict[int, Job] = {}
         self._scheduler = Scheduler(policy)
         self._calls: dict[Job, Call] = {}
         self._attempts: dict[EngineJob, Call] = {}
@@ -106,8 +126,8 @@ class _Simulation:
         self._now_s = self._arrivals[0][0] if self._arrivals else 0.0
         self._look_at_s = math.inf
         self._engines: dict[str, SlotEngine | BatchingEngine] = {}
-        for number, (spec, capacity) in enumerate(fleet, 1):
-            name = f"engine-{number}"
+        for place, (spec, capacity) in enumerate(fleet):
+            name = _name(place)
             self._engines[name] = SlotEngine(spec) if isinstance(spec, EngineSpec) else BatchingEngine(spec)
             self._scheduler.handle(events.SetCapacity(name, capacity), self._now_s)
             self._scheduler.handle(events.ReportResident(name, frozenset()), self._now_s)
@@ -187,7 +207,8 @@ class _Simulation:
                 self._send(events.ReportResident(name, resident))
             elif self._scrapes:
                 stats = each.stats(now_s)
-                load = Load(stats.running, stats.waiting, stats.kv_used, stats.preemptions)
+                counters = stats.prefix_queries, stats.prefix_hits
+                load = Load(stats.running, stats.waiting, stats.kv_used, stats.preemptions, counters)
                 self._send(events.ReportLoad(name, load))
 
     def _arrive(self, place: int) -> None:
@@ -195,7 +216,14 @@ class _Simulation:
             self._look()
         call = Call(place, self._requests[place], self._now_s)
         self._calls[call.job] = call
-        self._send(events.Submit(call.job))
+        self._unrouted[place] = call.job
+        self._submit(self._router.arrived(place) if self._router else [(place, None)])
+
+    def _submit(self, routed: Iterable[tuple[int, str | None]]) -> None:
+        for place, engine in routed:
+            job = self._unrouted.pop(place)
+            job.only_on = frozenset({engine}) if engine else None
+            self._send(events.Submit(job))
 
     def _complete(self, call: Call) -> None:
         served = call.end_attempt(self._now_s)
@@ -227,3 +255,5 @@ class _Simulation:
         self._rows[row.request] = row
         for place in self._followers.pop(row.request, ()):
             heapq.heappush(self._arrivals, (self._now_s + self._requests[place].arrival_s, place))
+        if self._router:
+            self._submit(self._router.ended(row.request))

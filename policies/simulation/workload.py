@@ -23,6 +23,8 @@ class Request:
     service_class: ServiceClass = ServiceClass.STANDARD
     queue_key: QueueKey = DEFAULT_QUEUE
     session: Hashable | None = None
+    unchanged_tokens: float = math.inf  # as a job's
+    calls_tool: bool = False
     adapter: str | None = None
     blocks: Sequence[int] = ()  # as a job's
     block_tokens: int = 512
@@ -61,15 +63,30 @@ def at_rate(requests: Sequence[Request], per_s: float) -> list[Request]:
     return _timed(requests, ((request.arrival_s - start_s) * stretch for request in requests))
 
 
-def closed_loops(clients: Iterable[Iterable[Request]], think_s: float = 0.0) -> list[Request]:
-    """Each client sends its first request when that says, and each other `think_s` after the last ended."""
+def closed_loops(clients: Iterable[Iterable[Request]], think_s: float | None = 0.0) -> list[Request]:
+    """Each client sends its first request when that says, and each other `think_s` after the last ended.
+
+    With None, each request's own `arrival_s` is that gap.
+    """
     requests: list[Request] = []
     for client in clients:
         for step, request in enumerate(client):
-            requests.append(
-                replace(request, follows=len(requests) - 1, arrival_s=think_s) if step else request
-            )
+            gap_s = request.arrival_s if think_s is None else think_s
+            requests.append(replace(request, follows=len(requests) - 1, arrival_s=gap_s) if step else request)
     return requests
+
+
+def as_run(steps: Iterable[Request], session: Hashable, opening: Sequence[int] = ()) -> list[Request]:
+    """Gives each step the blocks of the one before, as far as they are unchanged. The first has `opening`."""
+    run, blocks = list[Request](), list(opening)
+    for number, step in enumerate(steps):
+        blocks = blocks[: int(min(step.unchanged_tokens, step.prompt_tokens)) // step.block_tokens]
+        blocks += (
+            hash((session, number, each))
+            for each in range(len(blocks), step.prompt_tokens // step.block_tokens)
+        )
+        run.append(replace(step, session=session, blocks=blocks))
+    return run
 
 
 def with_true_lengths(requests: Iterable[Request]) -> list[Request]:

@@ -15,7 +15,7 @@ _HELD = {
         "Its tenant had used more than its share, so another tenant's request went first."
     ),
     WaitReason.MODEL_TURN: "A slot was free, but the backend was holding or loading another model.",
-    WaitReason.KEPT_SLOT: "A free slot was kept for a conversation whose prompt was cached in it.",
+    WaitReason.CACHE_FULL: "It was held, since it would have pushed active runs' prompts out of the cache.",
     WaitReason.BETTER_BACKEND: "It was set aside for a busy backend that was expected to finish it sooner.",
     WaitReason.OWN_BACKEND: "It was set aside, since only some backends could take it and they had no room.",
 }

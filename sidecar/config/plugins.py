@@ -71,6 +71,12 @@ class _Guarded(Policy):
             return job.arrival_s
         return key
 
+    def finished(self, job: Job, output_tokens: float) -> None:
+        try:
+            self._policy.finished(job, output_tokens)
+        except Exception:
+            self._failed()
+
     def outranks(self, job: Job, other: Job) -> bool:
         try:
             return bool(self._policy.outranks(job, other))

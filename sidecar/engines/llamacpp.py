@@ -67,6 +67,7 @@ class LlamaCpp(Engine):
             capacity,
             slots=self.fixed_slots or size.slots,
             adaptive=False,
+            keeps_prompts=True,
             # It does not say whether its slots share one cache, as the default number of them does.
             kv_tokens=tokens and tokens * (1 if size.slots == AUTO_SLOTS else size.slots),
             context_tokens=dict.fromkeys(self.model_list.spellings, tokens) if tokens else {},

@@ -27,6 +27,9 @@ class MetricNames:
     waiting: tuple[str, ...]
     kv_used: tuple[str, ...]
     preemptions: tuple[str, ...]
+    cache_queries: tuple[str, ...] = ()
+    cache_hits: tuple[str, ...] = ()
+    offloaded_hits: tuple[str, ...] = ()
     progress: tuple[str, ...] = ("prompt_tokens_total", "generation_tokens_total")
 
 
@@ -101,11 +104,14 @@ class MeteredEngine(Engine, ABC):
         kv_used = by_batch(samples, names.kv_used)
         if any(used > 1 for used in kv_used):
             raise BadMetrics("give a KV cache that is more than full")
+        queries, hits = by_batch(samples, names.cache_queries), by_batch(samples, names.cache_hits)
+        offloaded_hits = sum(by_batch(samples, names.offloaded_hits))
         return Load(
             total_of(running, "count of running requests"),
             total_of(waiting, "count of waiting requests"),
             sum(kv_used) / len(kv_used) if kv_used else None,
             sum(by_batch(samples, names.preemptions)),
+            (sum(queries), sum(hits) + offloaded_hits) if queries and hits else None,
         )
 
 

@@ -44,6 +44,9 @@ class Vllm(MeteredEngine):
         waiting=("num_requests_waiting",),
         kv_used=("kv_cache_usage_perc", "gpu_cache_usage_perc"),
         preemptions=("num_preemptions_total",),
+        cache_queries=("prefix_cache_queries_total", "gpu_prefix_cache_queries_total"),
+        cache_hits=("prefix_cache_hits_total", "gpu_prefix_cache_hits_total"),
+        offloaded_hits=("external_prefix_cache_hits_total",),
     )
     metrics_advice = "Start vLLM without --disable-log-stats."
     priority_flag = "--scheduling-policy priority"

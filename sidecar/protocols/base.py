@@ -13,6 +13,7 @@ from sidecar.protocols.reading import Json, estimate_prompt_tokens, json_object,
 
 _NUMBER = re.compile(rb"\s*:\s*(\d{1,15}(?:\.\d{1,15})?)")
 _SSE_DATA = re.compile(rb"^data:(.*)", re.MULTILINE)
+_CALL = re.compile(rb'"(?:tool_calls"(?!: ?(?:null|\[\]))|tool_use"|(?:function|custom_tool)_call"(?!:))')
 _ID = re.compile(rb'"id": ?"([\w.:=-]{1,256})"')
 _MAX_ANSWERS = 128
 
@@ -33,6 +34,8 @@ class Usage:
 
     prompt_tokens: int | None = None  # cached ones included
     output_tokens: int | None = None  # hidden reasoning included
+    cached_tokens: int | None = None
+    called_tool: bool = False
     capped: bool = False  # the answer hit a token limit
     prefill_s: float | None = None
     decode_s: float | None = None
@@ -143,6 +146,19 @@ def last_number(sample: bytes, quoted_key: bytes, scale: float = 1.0) -> float |
     position = sample.rfind(quoted_key)
     match = _NUMBER.match(sample, position + len(quoted_key)) if position >= 0 else None
     return float(match[1]) * scale if match else None
+
+
+def cached_tokens(sample: bytes) -> int | None:
+    """In any API. Only llama.cpp's own zero is believed: some engines write one where they have no count."""
+    if sample.find(b"cache") < 0:
+        return None
+    counted = last_count(sample, b'"cached_tokens"') or last_count(sample, b'"cache_read_input_tokens"')
+    return counted or last_count(sample, b'"cache_n"')
+
+
+def calls_a_tool(sample: bytes) -> bool:
+    """In any API. Some engines give every answer an empty list of calls."""
+    return _CALL.search(sample) is not None
 
 
 def last_count(sample: bytes, quoted_key: bytes) -> int | None:

@@ -4,6 +4,10 @@ We have no tokeniser, so a block is a fixed number of bytes. Work is bounded by 
 always safe: the hashes then cover only the start of the prompt.
 """
 
+from array import array
+from collections.abc import Sequence
+from typing import NamedTuple
+
 from sidecar.protocols.reading import BYTES_PER_TOKEN, Json, as_json
 
 SALT_FIELD = "cache_salt"
@@ -24,24 +28,54 @@ _UNRENDERED_KEYS = frozenset({"role", "type", "cache_control"})
 _END = b"\x00"
 
 
-def prompt_blocks(body: Json, model: str, our_salt: str | None = None) -> list[int]:
-    """One hash for each whole block, covering all before it too. `model` is the adapter, if there is one."""
+class Blocks(NamedTuple):
+    hashes: Sequence[int]  # one for each whole block, covering all before it too
+    seed: int
+    turns: int  # in the body's list; 0 if it has none that a later prompt could add to
+    rest_bytes: int  # after the last whole block
+
+
+def prompt_blocks(
+    body: Json, model: str, our_salt: str | None = None, earlier: Blocks | None = None
+) -> Blocks:
+    """`model` is the adapter, if there is one. `earlier` are those of a prompt that this one begins with."""
     salt = our_salt or body.get(SALT_FIELD)
-    chain, hashes = hash((model, salt if isinstance(salt, str) else None)), []
-    for block in _blocks(body):
-        hashes.append(chain := hash((chain, block)))
-    return hashes
-
-
-def _blocks(body: Json) -> list[bytes]:
+    seed = hash((model, salt if isinstance(salt, str) else None))
     turns = body.get("messages") or body.get("prompt") or body.get("input") or body.get("input_prefix")
     if isinstance(turns, list) and turns and isinstance(turns[0], str | list):
         turns = turns[0]  # a batch of prompts, which do not follow one another
     if isinstance(turns, list) and turns and isinstance(turns[0], int):
         ends = range(BLOCK_TOKENS, min(len(turns), MAX_BLOCKS * BLOCK_TOKENS) + 1, BLOCK_TOKENS)
-        return [as_json(turns[end - BLOCK_TOKENS : end]) for end in ends]
-    text = _plain_chat(body, turns) or _rendered(body, turns)
-    return [text[end - _BLOCK_BYTES : end] for end in range(_BLOCK_BYTES, len(text) + 1, _BLOCK_BYTES)]
+        return Blocks(
+            _chained([], seed, [as_json(turns[end - BLOCK_TOKENS : end]) for end in ends]), seed, 0, 0
+        )
+    known: Sequence[int] = ()
+    if earlier and earlier.seed == seed and (text := _added_text(turns, earlier)) is not None:
+        known = earlier.hashes
+    else:
+        text = _plain_chat(body, turns) or _rendered(body, turns)
+    blocks = [text[end - _BLOCK_BYTES : end] for end in range(_BLOCK_BYTES, len(text) + 1, _BLOCK_BYTES)]
+    count = len(turns) if isinstance(turns, list) else 0
+    return Blocks(_chained(known, seed, blocks), seed, count, len(text) % _BLOCK_BYTES)
+
+
+def _chained(known: Sequence[int], seed: int, blocks: list[bytes]) -> Sequence[int]:
+    hashes, chain = array("q", known), known[-1] if known else seed
+    for block in blocks[: MAX_BLOCKS - len(known)]:
+        hashes.append(chain := hash((chain, block)))
+    return hashes
+
+
+def _added_text(turns: object, earlier: Blocks) -> bytes | None:
+    """All that follows the earlier prompt's last whole block, if that lies within the turns."""
+    if not (isinstance(turns, list) and 0 < earlier.turns <= len(turns)):
+        return None
+    rest, start = b"", earlier.turns
+    while len(rest) < earlier.rest_bytes:
+        if (start := start - 1) < 0:
+            return None
+        rest = _rendered({}, turns[start : start + 1]) + rest
+    return rest[len(rest) - earlier.rest_bytes :] + _rendered({}, turns[earlier.turns :])
 
 
 def _plain_chat(body: Json, turns: object) -> bytes:

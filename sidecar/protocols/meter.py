@@ -10,7 +10,7 @@ from enum import Enum
 
 import orjson
 
-from sidecar.protocols.base import Codec, Ending, Usage
+from sidecar.protocols.base import Codec, Ending, Usage, cached_tokens, calls_a_tool
 from sidecar.protocols.reading import BYTES_PER_TOKEN
 
 MAX_FRAME_BYTES = 16 * 2**20
@@ -126,7 +126,8 @@ class Meter:
 
     def usage(self) -> Usage:
         """None of it is believed if any is absurd, which would ruin a tenant's account and our speeds."""
-        usage = self.codec.usage(self.sample())
+        usage = self.codec.usage(sample := self.sample())
+        usage.cached_tokens, usage.called_tool = cached_tokens(sample), calls_a_tool(sample)
         tokens = (usage.prompt_tokens or 0) + (usage.output_tokens or 0)
         took_s = (usage.prefill_s or 0.0) + (usage.decode_s or 0.0) + (usage.load_s or 0.0)
         is_credible = tokens <= _MAX_CREDIBLE_TOKENS and took_s <= _MAX_CREDIBLE_S

@@ -4,23 +4,21 @@ import functools
 import hashlib
 import random
 import re
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 
-from policies.endpoints.caches import LONG_PROMPT_TOKENS
 from policies.job import CLASS_RANK, Quota, ServiceClass
 from sidecar.clients.base import Person
 from sidecar.clients.recognition import person_in
 from sidecar.config import Settings
 from sidecar.http.messages import HttpError, RequestHead
 from sidecar.http.origin import is_loopback
-from sidecar.protocols import Json, Route, Work
+from sidecar.protocols import Json, Route
 from sidecar.protocols.routes import is_plain
 from sidecar.proxy.credentials import Credentials
 from sidecar.proxy.isolation import MAX_NAME_CHARS, Isolation, digest, named_user
 
-_FINGERPRINT_CHARS = 1024
 _NOBODY = Person("")
 _is_local = functools.lru_cache(is_loopback)
 _USABLE_ID = re.compile(r"[\x20-\x7e]{1,200}")
@@ -155,16 +153,8 @@ class Authenticator:
         """For an `unnamed_delegate`."""
         return self._delegated(caller, Person(named_user(body)))
 
-    def session(self, head: RequestHead | None, tenant: str, work: Work) -> Hashable | None:
-        """Only a long prompt is worth keeping cached."""
-        if work.prompt_tokens < LONG_PROMPT_TOKENS or not work.prompt.turns:
-            return None
-        if head and (named := _first_value(head, self._session_headers)):
-            return tenant, named
-        # The end of the system prompt, since some agents open theirs with a nonce.
-        first, *rest = work.prompt.turns[:2]
-        system, opening = (first.text, rest[0].text) if first.role == "system" and rest else ("", first.text)
-        return hash((tenant, system[-_FINGERPRINT_CHARS:], opening[:_FINGERPRINT_CHARS]))
+    def session_name(self, head: RequestHead) -> str | None:
+        return _first_value(head, self._session_headers)
 
     def _person(self, head: RequestHead) -> Person:
         for header in self._tenant_headers:

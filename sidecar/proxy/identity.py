@@ -36,10 +36,6 @@ class Identity:
         if not self.is_settled:
             self._classify(asked)
             request.body.count_against(holders_with_class(job))
-        # A background call names its chat's session, but does not extend that prompt.
-        job.session = self._authenticator.session(
-            None if program.is_background else asked.head, job.tenant, asked.work
-        )
         return program
 
     def _name_tenant(self) -> None:

@@ -9,6 +9,7 @@ from policies.admission.quotas import holders_with_class
 from policies.decisions import Decision
 from policies.estimates.length import default_length
 from policies.job import Job, Phase
+from policies.run import LONG_PROMPT_TOKENS
 from sidecar.clients.base import Asked
 from sidecar.clients.recognition import patience_s
 from sidecar.config import Settings
@@ -23,7 +24,7 @@ from sidecar.protocols.objects import made_in, references
 from sidecar.protocols.ollama_contexts import shared_runner
 from sidecar.protocols.splitting import may_split
 from sidecar.protocols.unpausable import Unpausable
-from sidecar.proxy.authentication import Authenticator, Caller, request_id
+from sidecar.proxy.authentication import Authenticator, request_id
 from sidecar.proxy.bodies import Body, BodyBudget
 from sidecar.proxy.classifier import Classifier, allowed_s
 from sidecar.proxy.departures import Departures, fingerprint
@@ -36,6 +37,7 @@ from sidecar.proxy.pings import pings_for
 from sidecar.proxy.repeats import may_run_twice
 from sidecar.proxy.request import Request
 from sidecar.proxy.retry import RetryBudget
+from sidecar.proxy.sessions import Sessions, Step
 from sidecar.proxy.tracking import Tracker
 from sidecar.proxy.unqueued.call import Call
 from sidecar.proxy.unqueued.objects import backend_holding
@@ -60,6 +62,7 @@ class Intake:
         self._retry_budget = retry_budget
         self._batcher, self._reviser = batcher, reviser
         self._tracker, self._departures = tracker, departures
+        self._sessions = Sessions()
         self._loop = asyncio.get_running_loop()
 
     def configure(self, settings: Settings) -> None:
@@ -106,7 +109,11 @@ class Intake:
         if work.runner_options and work.answers and not (self._only_observes or request.body.from_worker):
             body = await self._share_runner(request, work, body)
         program = identity.read_body(asked)
-        self._describe(request, identity.caller, work, body)
+        salt = cache_salt(identity.caller.cache_scope, body) if identity.caller.keyed else None
+        self._describe(request, work, body, salt)
+        # A background call names its chat's session, but does not extend that prompt.
+        step = self._recognise_step(request, work, is_named=not program.is_background)
+        self._describe_for_routing(request, work, body, salt, step)
         pings = pings_for(program.client, codec, asked, self._ping_interval_s)
         if not (pings and pings.prolong_patience):
             job.gives_up_s = job.arrival_s + patience_s(program, head)
@@ -139,7 +146,7 @@ class Intake:
             return request.body.parsed()
         return body
 
-    def _describe(self, request: Request, caller: Caller, work: Work, body: Json) -> None:
+    def _describe(self, request: Request, work: Work, body: Json, salt: str | None) -> None:
         exchange, job, codec = request.exchange, request.job, request.route.codec
         job.arrival_s = self._loop.time()  # a slow upload earns no place in the queue
         job.model, job.streams = work.prompt.model, codec.streams(body)
@@ -147,8 +154,6 @@ class Intake:
         job.answers = work.answers
         job.body_bytes = len(request.body.raw)
         job.length = default_length(work.prompt.token_limit)
-        salt = cache_salt(caller.cache_scope, body) if caller.keyed else None
-        self._describe_for_routing(request, work, body, salt)
         request.outgoing = Outgoing(exchange.head, request.body, body, salt)
         request.may_run_twice = may_run_twice(self._retries, exchange.head, request.route, body)
         preempts = self._dispatcher.view.preempts
@@ -159,7 +164,15 @@ class Intake:
         if not preempts:
             request.resumer.unpausable = Unpausable.OFF
 
-    def _describe_for_routing(self, request: Request, work: Work, body: Json, salt: str | None) -> None:
+    def _recognise_step(self, request: Request, work: Work, *, is_named: bool) -> Step | None:
+        if work.prompt_tokens < LONG_PROMPT_TOKENS or not (work.answers and work.prompt.turns):
+            return None
+        name = self._authenticator.session_name(request.exchange.head) if is_named else None
+        return self._sessions.recognise(request.job, work.prompt, request.owner, name)
+
+    def _describe_for_routing(
+        self, request: Request, work: Work, body: Json, salt: str | None, step: Step | None
+    ) -> None:
         fleet, job, view = self._fleet, request.job, self._dispatcher.view
         path = request.exchange.head.path
         job.queue_key, job.adapter = fleet.queue_key(work), fleet.adapter(work)
@@ -167,7 +180,12 @@ class Intake:
             job.only_on = fleet.only_backends_for(job, request.route.codec.name)
         if view.uses_prefixes:
             salted = salt and any(each.engine.takes_cache_salt(path) for each in fleet.backends.values())
-            job.blocks = prompt_blocks(body, job.adapter or job.model, salt if salted else None)
+            blocks = prompt_blocks(
+                body, job.adapter or job.model, salt if salted else None, step.blocks if step else None
+            )
+            if step:
+                step.blocks = blocks
+            job.blocks = blocks.hashes
             job.block_tokens = min(BLOCK_TOKENS, job.prompt_tokens / max(len(job.blocks), 1))
         if view.has_prefill_pool and job.only_on is None:
             job.may_split = not request.body.from_worker and may_split(path, body)

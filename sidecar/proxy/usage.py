@@ -55,6 +55,7 @@ def _metered(request: Request, now_s: float, *, whole: bool) -> Charge:
     if output_tokens is None or not (prompt_tokens or output_tokens):
         return _uncounted(request, prompt_tokens)
     served = Served(prompt_tokens, output_tokens, usage.prefill_s, usage.decode_s, usage.load_s)
+    served.cached_tokens, served.called_tool = usage.cached_tokens, usage.called_tool
     served.whole = whole and not request.failovers  # or its tokens say nothing of the last backend's speed
     # The price of a resume is all the wait for its first frame, not only what the engine calls prefill.
     if (

@@ -99,7 +99,7 @@ def test_litellm_names_its_people_if_it_is_told_to(headway):
     with gateway_before(headway.url, names_people=True) as gateway:
         for route in ("native", "compatible"):
             assert ask_gateway(gateway, route, user="u7").endswith(LAST_WORD)
-    assert [each["tenant"] for each in settled(headway, 2)] == ["u7", "asyncopenai@127.0.0.1"]
+    assert [each["tenant"] for each in settled(headway, 2)] == ["u7", "u7"]
 
 
 @contextlib.contextmanager
@@ -154,4 +154,7 @@ def test_every_client_survives_ten_minutes_in_the_queue(headway):
         each for each in records if each["outcome"] == "completed" and each["queue_ms"] > WAIT_S * 1000
     ]
     assert {each["tenant"] for each in survivors} == expected
-    assert [each["client"] for each in records if each["gave_up"]] == []
+    # opencode exits when its run is over, and does not wait for its title.
+    assert {(each["client"], each["class"]) for each in records if each["gave_up"]} <= {
+        ("opencode", "standard")
+    }

@@ -2,9 +2,10 @@ from dataclasses import replace
 
 import pytest
 
+from policies.config import PauseConfig
 from policies.simulation.simulator import simulate, simulate_direct
 from policies.simulation.workload import closed_loops
-from tests.policies.driving import INTERACTIVE, OLLAMA, ended_s, patient, request
+from tests.policies.driving import AGENT, INTERACTIVE, OLLAMA, ended_s, patient, request
 
 SPEC = replace(OLLAMA, load_s=0.0)
 
@@ -55,3 +56,24 @@ def test_an_engine_that_keeps_nothing_cached_is_found_out():
     rows = simulate(requests, replace(SPEC, prompt_cache=False), patient()).rows
     running = max((row for row in rows[:-1] if row.arrival_s < 100), key=ended_s)
     assert rows[-1].queue_s == pytest.approx(ended_s(running) - 100)
+
+
+def test_a_paused_script_leaves_the_slot_to_an_agent_between_its_steps():
+    steps = [replace(each, service_class=AGENT, calls_tool=True) for each in agent("a", 8, 6000)]
+    scripts = [request(1000, arrival_s=1.0) for _ in range(4)]
+    rows = simulate(closed_loops([steps], 0.1) + scripts, SPEC, patient(pausing=PauseConfig())).rows
+    assert sum(row.pauses for row in rows) == 1
+    assert [bool(row.cached_tokens) for row in rows[:8]] == [False, False, *[True] * 6]
+
+
+def test_a_deep_queue_of_a_lower_class_does_not_evict_an_agent_at_every_step():
+    steps = [replace(each, service_class=AGENT) for each in agent("a", 60, 6000)]
+    rows = simulate(closed_loops([steps], 0.1) + [request()] * 200, SPEC, patient(max_warm_wait_s=20)).rows
+    assert sum(bool(row.cached_tokens) for row in rows[30:60]) > 20
+    assert sum(ended_s(row) < ended_s(rows[59]) for row in rows[60:]) > 4
+
+
+def test_an_engine_that_may_save_displaced_prompts_is_found_not_to():
+    requests = closed_loops([agent("a"), agent("b")], think_s=0.1)
+    rows = simulate(requests, replace(SPEC, slots_per_model=False, max_resident_models=None), patient()).rows
+    assert sum(bool(row.cached_tokens) for row in rows) >= 14

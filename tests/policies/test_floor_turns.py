@@ -86,7 +86,7 @@ def test_a_slot_is_not_kept_for_a_step_while_a_chat_waits_behind_a_floor():
     beside_scripts(desk, INTERACTIVE)
     chat(desk)
     answer(desk, step)
-    assert desk.started == ["script"]
+    assert desk.started == ["chat"]
 
 
 def test_a_floors_request_that_is_restarted_for_a_chat_does_not_run_again_before_it():

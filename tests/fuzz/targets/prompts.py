@@ -82,7 +82,7 @@ async def check(data):
         if path in (_CHAT, "/api/chat"):
             length = _forecaster().estimate(work.prompt, "tenant").length
             assert 0 <= length.low <= length.median <= length.limit and 0 <= length.mean < math.inf
-    assert len(prompt_blocks(body, "m")) <= MAX_BLOCKS
+    assert len(prompt_blocks(body, "m").hashes) <= MAX_BLOCKS
     # A field that the short cut does not expect, and which adds nothing, forces the general way.
     assert prompt_blocks(body, "m") == prompt_blocks({"images": None} | body, "m")
     assert all(isinstance(each, Unpausable) for each in unpausable_reasons(body))

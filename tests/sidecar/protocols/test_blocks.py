@@ -2,6 +2,11 @@ import pytest
 
 from sidecar.protocols.blocks import MAX_BLOCKS, prompt_blocks
 
+
+def hashes(*arguments):
+    return list(prompt_blocks(*arguments).hashes)
+
+
 LONG = "word " * 400
 
 
@@ -14,7 +19,7 @@ def image(data):
 
 
 def shared(one, other, other_model="m"):
-    pairs = zip(prompt_blocks(one, "m"), prompt_blocks(other, other_model), strict=False)
+    pairs = zip(hashes(one, "m"), hashes(other, other_model), strict=False)
     return sum(a == b for a, b in pairs)
 
 
@@ -22,7 +27,7 @@ def test_a_later_turn_extends_the_blocks_wherever_the_cache_marker_is():
     marked = turn([{"type": "text", "text": LONG, "cache_control": {"type": "ephemeral"}}])
     first = {"messages": [marked], "system": LONG, "tools": [{"name": LONG}]}
     later = first | {"messages": [turn(LONG), turn(LONG, "assistant")]}
-    assert shared(first, later) == len(prompt_blocks(first, "m")) == 11
+    assert shared(first, later) == len(hashes(first, "m")) == 11
     assert shared(first, first | {"system": "nonce " + LONG}) == 3  # the tools come first
 
 
@@ -48,12 +53,12 @@ def test_images_differ_by_any_byte_and_do_not_count_as_text():
 def test_token_ids_are_cut_into_exact_blocks():
     ids = list(range(400))
     assert shared({"prompt": ids}, {"prompt": [[*ids[:255], 0, *ids[256:]]]}) == 1
-    assert len(prompt_blocks({"prompt": ids}, "m")) == 3
+    assert len(hashes({"prompt": ids}, "m")) == 3
 
 
 @pytest.mark.parametrize("prompt", [lambda: "é" * 2**22, lambda: [1] * 2**20], ids=["text", "ids"])
 def test_only_the_start_of_a_huge_prompt_is_hashed(prompt):
-    assert len(prompt_blocks({"prompt": prompt()}, "m")) == MAX_BLOCKS
+    assert len(hashes({"prompt": prompt()}, "m")) == MAX_BLOCKS
 
 
 @pytest.mark.parametrize(
@@ -61,11 +66,11 @@ def test_only_the_start_of_a_huge_prompt_is_hashed(prompt):
 )
 def test_any_value_is_taken(value):
     for field in ("messages", "prompt", "input", "input_prefix", "tools", "system", "images", "cache_salt"):
-        assert prompt_blocks({field: value}, "m") == []
+        assert hashes({field: value}, "m") == []
 
 
 @pytest.mark.parametrize("text", [LONG, "é𝄞\0" * 300, ""])
 def test_a_plain_chat_has_the_blocks_of_the_same_chat_in_typed_parts(text):
     plain = [turn(LONG, "system"), turn(text), turn(LONG, "assistant")]
     typed = [turn([{"type": "text", "text": each["content"]}], each["role"]) for each in plain]
-    assert prompt_blocks({"messages": plain}, "m") == prompt_blocks({"messages": typed}, "m") != []
+    assert hashes({"messages": plain}, "m") == hashes({"messages": typed}, "m") != []

@@ -139,11 +139,6 @@ async def test_another_program_may_look_up_a_local_request(proxy, backend):
     assert (await proxy.http.get("/headway/requests/r")).json()["state"] == "running"
 
 
-async def test_a_background_call_is_no_step_of_its_session(proxy, seen):
-    step, title = [await record_of(proxy, each) for each in ("opencode", "opencode's title")]
-    assert title.job.session != step.job.session == ("opencode@127.0.0.1", "s2")
-
-
 @pytest.mark.parametrize("field", ["tools", "messages", "options", "stream", "input"])
 @pytest.mark.parametrize("value", [None, 7, "x", [7, {"function": 7}, {"name": []}], {"num_ctx": [1]}])
 async def test_an_odd_body_from_a_known_client_still_reaches_the_backend(proxy, seen, field, value):

@@ -1,0 +1,1 @@
+"""Whole agent runs, directly and through Headway."""
