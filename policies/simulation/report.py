@@ -48,6 +48,32 @@ class LatencySummary:
     by_size: dict[str, Group]  # all, short and long
 
 
+@dataclass(frozen=True, slots=True)
+class RunSummary:
+    """Of agents' runs. One lasts from its first step's arrival to its last one's end, with its gaps."""
+
+    runs: int
+    failed: int  # in any step
+    completion_s: Spread | None  # of the others
+    all_done_s: float | None  # from the first run's start; None if any failed
+    cache_hit_share: float | None  # of the answered steps' prompt tokens; None if unknown
+
+
+def summarize_runs(runs: Sequence[Sequence[Row]], cached_tokens: int | None = None) -> RunSummary:
+    """Each run is its steps' rows, in order. `cached_tokens` is the total over the answered steps."""
+    whole = [run for run in runs if all(row.error is None for row in run)]
+    starts_s = [run[0].arrival_s for run in whole]
+    ends_s = [run[-1].arrival_s + run[-1].latency_s for run in whole]
+    prompt_tokens = sum(row.prompt_tokens or 0 for run in runs for row in run if row.error is None)
+    return RunSummary(
+        runs=len(runs),
+        failed=len(runs) - len(whole),
+        completion_s=spread(end_s - start_s for start_s, end_s in zip(starts_s, ends_s, strict=True)),
+        all_done_s=max(ends_s) - min(starts_s) if whole and len(whole) == len(runs) else None,
+        cache_hit_share=None if cached_tokens is None else cached_tokens / max(prompt_tokens, 1),
+    )
+
+
 def summarize(rows: Sequence[Row], baseline: Sequence[Row] | None = None) -> LatencySummary:
     """Summarize a run.
 

@@ -10,7 +10,7 @@ from policies.config import SchedulerConfig
 from policies.ordering import Fair
 from policies.simulation.batching_spec import BatchingSpec
 from policies.simulation.simulator import simulate
-from policies.simulation.workload import Request, at_rate
+from policies.simulation.workload import Request, at_rate, work_s
 
 ON_TARGET_SHARE = 0.9
 _STEP = 1.02  # between the rates that are tried
@@ -37,14 +37,7 @@ class Sweep:
 
     def rough_per_s(self) -> float:
         """From the engine's costs alone, to start a search from."""
-        spec = self.spec
-        work_s = sum(
-            (each.prompt_tokens + each.output_tokens) * spec.token_s
-            + each.prompt_tokens**2 * spec.attention_s / 2
-            + each.output_tokens * (each.prompt_tokens * spec.kv_read_s + spec.step_s / spec.max_running)
-            for each in self.requests
-        )
-        return self.engines * len(self.requests) / max(work_s, 1e-9)
+        return self.engines * len(self.requests) / max(work_s(self.requests, self.spec), 1e-9)
 
     def best(self, pool_sizes: range, guess: Finding) -> Finding:
         """The highest rate that any of these pools serves. The share on target is taken to have one peak."""

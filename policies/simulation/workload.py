@@ -1,13 +1,14 @@
-"""What the simulator is asked to serve, and ways to time it."""
+"""What the simulator is asked to serve, and ways to time it. Of a closed loop, they move only the start."""
 
 import math
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 from policies.estimates.length import UNFORECAST, Length
 from policies.job import Quota, ServiceClass
 from policies.queue_key import DEFAULT_QUEUE, QueueKey
 from policies.simulation import arrivals
+from policies.simulation.batching_spec import BatchingSpec
 from policies.simulation.slot_engine import EngineSpec
 
 
@@ -32,35 +33,37 @@ class Request:
     deadline_s: float | None = None  # from its arrival
 
 
-def offered_load(requests: Sequence[Request], spec: EngineSpec) -> float:
+def offered_load(requests: Sequence[Request], spec: EngineSpec | BatchingSpec) -> float:
     """Work over the time in which it arrives. At 1 the engine just keeps up; a burst's is infinite."""
-    times_s = [request.arrival_s for request in requests]
+    times_s = _starts_s(requests)
     span_s = max(times_s) - min(times_s)
-    return _work_s(requests, spec) / span_s if span_s else math.inf
+    return work_s(requests, spec) / span_s if span_s else math.inf
 
 
 def as_burst(requests: Iterable[Request]) -> list[Request]:
     return _timed(requests, arrivals.burst())
 
 
-def as_poisson(requests: Sequence[Request], load: float, spec: EngineSpec, seed: int) -> list[Request]:
-    work_s = _work_s(requests, spec)
-    return _timed(requests, arrivals.poisson(load * len(requests) / work_s if work_s else math.inf, seed))
+def as_poisson(
+    requests: Sequence[Request], load: float, spec: EngineSpec | BatchingSpec, seed: int
+) -> list[Request]:
+    total_s, starts = work_s(requests, spec), len(_starts_s(requests))
+    return _timed(requests, arrivals.poisson(load * starts / total_s if total_s else math.inf, seed))
 
 
-def at_load(requests: Sequence[Request], load: float, spec: EngineSpec) -> list[Request]:
+def at_load(requests: Sequence[Request], load: float, spec: EngineSpec | BatchingSpec) -> list[Request]:
     """The same pattern of arrivals, faster or slower. A burst stays one."""
     stretch = offered_load(requests, spec) / load
     if stretch == math.inf:
         return list(requests)
-    return _timed(requests, (request.arrival_s * stretch for request in requests))
+    return _timed(requests, (at_s * stretch for at_s in _starts_s(requests)))
 
 
 def at_rate(requests: Sequence[Request], per_s: float) -> list[Request]:
     """The same pattern of arrivals, which must be in order and not all at once."""
-    start_s = requests[0].arrival_s
-    stretch = len(requests) / per_s / (requests[-1].arrival_s - start_s)
-    return _timed(requests, ((request.arrival_s - start_s) * stretch for request in requests))
+    times_s = _starts_s(requests)
+    stretch = len(requests) / per_s / (times_s[-1] - times_s[0])
+    return _timed(requests, ((at_s - times_s[0]) * stretch for at_s in times_s))
 
 
 def closed_loops(clients: Iterable[Iterable[Request]], think_s: float | None = 0.0) -> list[Request]:
@@ -98,12 +101,31 @@ def exactly(tokens: float) -> Length:
     return Length(tokens, tokens, tokens, tokens)
 
 
-def _timed(requests: Iterable[Request], times_s: Iterable[float]) -> list[Request]:
-    return [replace(request, arrival_s=at_s) for request, at_s in zip(requests, times_s, strict=False)]
-
-
-def _work_s(requests: Sequence[Request], spec: EngineSpec) -> float:
-    """The engine's time for all of them, with every batch full."""
+def work_s(requests: Sequence[Request], spec: EngineSpec | BatchingSpec) -> float:
+    """The engine's time for all of them, with every batch full and no run's prompt evicted."""
+    has_cache = spec.prompt_cache if isinstance(spec, EngineSpec) else spec.prefix_cache
+    cached = [_repeated_tokens(request, requests) if has_cache else 0 for request in requests]
+    if isinstance(spec, BatchingSpec):
+        return sum(
+            (each.prompt_tokens - tokens + each.output_tokens) * spec.token_s
+            + (each.prompt_tokens**2 - tokens**2) * spec.attention_s / 2
+            + each.output_tokens * (each.prompt_tokens * spec.kv_read_s + spec.step_s / spec.max_running)
+            for each, tokens in zip(requests, cached, strict=True)
+        )
     step_s = (1 + spec.batch_slowdown * (spec.slots - 1)) / spec.decode_tokens_per_s
-    prefill_s = sum(request.prompt_tokens for request in requests) / spec.prefill_tokens_per_s
+    prefill_s = (sum(request.prompt_tokens for request in requests) - sum(cached)) / spec.prefill_tokens_per_s
     return prefill_s + sum(max(request.output_tokens - 1, 0) for request in requests) * step_s / spec.slots
+
+
+def _repeated_tokens(request: Request, requests: Sequence[Request]) -> float:
+    if request.follows is None or request.session is None:
+        return 0
+    return min(requests[request.follows].prompt_tokens, request.prompt_tokens, request.unchanged_tokens)
+
+
+def _starts_s(requests: Iterable[Request]) -> list[float]:
+    return [request.arrival_s for request in requests if request.follows is None]
+
+
+def _timed(requests: Iterable[Request], starts_s: Iterator[float]) -> list[Request]:
+    return [replace(each, arrival_s=next(starts_s)) if each.follows is None else each for each in requests]

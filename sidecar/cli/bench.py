@@ -18,23 +18,40 @@ from sidecar.errors import BadInput
 from sidecar.http.open_files import allow_many_connections
 from sidecar.text import printable
 from sidecar.tools.bench import comparison
+from sidecar.tools.bench.agents import bundled_agents, uncached
 from sidecar.tools.bench.apis import APIS
 from sidecar.tools.bench.endpoint import Endpoint, EndpointError
 from sidecar.tools.bench.replay import replay, warm_up, with_models
 from sidecar.tools.bench.runs import Run, export_rows, load_runs, save_runs
-from sidecar.tools.bench.workload import Request, bundled_bodies, fingerprint, plan, read_bodies
+from sidecar.tools.bench.workload import (
+    Body,
+    Request,
+    Script,
+    agent_runs,
+    bundled_bodies,
+    fingerprint,
+    plan,
+    read_scripts,
+)
 
 _HEADER = re.compile(r"([\w!#$%&'*+.^`|~-]+):[ \t]*([ -~]*)", re.ASCII)
 _FRAMING_HEADERS = ("content-length", "transfer-encoding")
 _MAX_PORT = 65535
 _MAX_TOKENS = 10**9
+_DEFAULT_COUNT = 40
 
 
 @click.command("bench", context_settings={"show_default": True})
 @click.argument("saved", metavar="[SAVED]...", nargs=-1, type=click.Path(path_type=Path))
 @click.option("--url", "urls", metavar="URL", multiple=True, help="An endpoint. Repeat to compare several.")
 @click.option("--workload", "workload_file", metavar="FILE", help="JSON or CSV requests.  [default: bundled]")
-@click.option("--requests", "count", type=click.IntRange(min=1), default=40, help="How many to send.")
+@click.option("--agents", is_flag=True, help="Send the built-in agents' runs instead.")
+@click.option(
+    "--requests",
+    "count",
+    type=click.IntRange(min=1),
+    help="How many to send; an agent's run counts as one.  [default: 40, or all of a file with runs]",
+)
 @click.option(
     "--rate", type=float, callback=require_above_zero, help="Poisson arrivals a second.  [default: a burst]"
 )
@@ -54,7 +71,8 @@ def command(
     saved: tuple[Path, ...],
     urls: tuple[str, ...],
     workload_file: str | None,
-    count: int,
+    agents: bool,
+    count: int | None,
     rate: float | None,
     seed: int,
     max_tokens: int | None,
@@ -73,6 +91,8 @@ def command(
     """
     if not saved and not urls:
         raise BadInput("nothing to do: give --url URL, or a file of saved runs")
+    if agents and workload_file:
+        raise BadInput("--agents and --workload are both set; choose one")
     extra_headers = _parse_headers(headers, key)
     endpoints = [Endpoint(_checked_url(url), model, api, extra_headers, timeout) for url in urls]
     inputs = [Path(workload_file)] if workload_file else []
@@ -84,12 +104,12 @@ def command(
         raise BadInput("the saved runs are of different workloads, so they cannot be compared")
     workload: list[Request] = []
     if endpoints:
-        bodies = read_bodies(workload_file) if workload_file else bundled_bodies()
-        workload = plan(bodies, count, seed=seed, rate_per_s=rate, max_tokens=max_tokens)
+        population, count = _population(workload_file, agents, count, seed)
+        workload = plan(population, count, seed=seed, rate_per_s=rate, max_tokens=max_tokens)
         if runs and runs[0].workload != fingerprint(workload):
             raise BadInput(
                 "the saved runs are of another workload: "
-                "give the same --workload, --requests, --rate, --seed and --max-tokens"
+                "give the same --workload or --agents, --requests, --rate, --seed and --max-tokens"
             )
 
     allow_many_connections()
@@ -97,7 +117,7 @@ def command(
         for endpoint in endpoints[1:]:  # find a mistake now, not after the first run
             asyncio.run(warm_up(endpoint, workload))
         for endpoint in endpoints:
-            runs.append(asyncio.run(_measure(endpoint, workload)))
+            runs.append(asyncio.run(_measure(endpoint, workload, agents)))
     except EndpointError as error:
         raise click.ClickException(printable(f"{endpoint.name}: {error}")) from error
     finally:
@@ -107,7 +127,18 @@ def command(
         raise click.ClickException("a run completed no request")
 
 
-async def _measure(endpoint: Endpoint, workload: Sequence[Request]) -> Run:
+def _population(
+    workload_file: str | None, agents: bool, count: int | None, seed: int
+) -> tuple[Sequence[Body | Script], int]:
+    """What to draw from, and how many. A run that was sent twice would find its prompts cached."""
+    if workload_file:
+        scripts = read_scripts(workload_file)
+        return scripts, count or (len(scripts) if any(each.is_run for each in scripts) else _DEFAULT_COUNT)
+    count = count or _DEFAULT_COUNT
+    return bundled_agents(count, seed) if agents else bundled_bodies(), count
+
+
+async def _measure(endpoint: Endpoint, workload: Sequence[Request], agents: bool) -> Run:
     models = sorted({str(body["model"]) for body in await with_models(endpoint, workload)})
     await warm_up(endpoint, workload)
     with Progress(
@@ -119,8 +150,10 @@ async def _measure(endpoint: Endpoint, workload: Sequence[Request]) -> Run:
         refresh_per_second=2,  # drawing competes with timing
     ) as progress:
         bar = progress.add_task(printable(endpoint.name), total=len(workload))
-        rows = await replay(endpoint, workload, lambda _: progress.advance(bar))
-    return Run(endpoint.name, models, fingerprint(workload), rows)
+        rows = await replay(
+            endpoint, uncached(workload) if agents else workload, lambda _: progress.advance(bar)
+        )
+    return Run(endpoint.name, models, fingerprint(workload), rows, agent_runs(workload))
 
 
 def _report(runs: Sequence[Run], as_json: bool, save_file: Path | None, rows_file: Path | None) -> None:

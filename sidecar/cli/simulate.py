@@ -1,6 +1,7 @@
 """`headway simulate`: run one workload under several policies, or check that a policy conforms."""
 
 import itertools
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -13,6 +14,7 @@ from rich.progress import track
 
 from policies.ordering import POLICIES, Policy, ShortestFirst
 from policies.simulation import arrivals, workload
+from policies.simulation.batching_spec import BatchingSpec
 from policies.simulation.conformance import examine
 from policies.simulation.simulator import Result, simulate
 from policies.simulation.slot_engine import EngineSpec
@@ -40,6 +42,7 @@ _DEFAULT_LOAD, _SAMPLE_REQUESTS, _SWEPT_REQUESTS = 0.74, 5000, 3000
 @click.option("--requests", "count", type=COUNT, metavar="N", help="How many. [default: all, or 5,000]")
 @click.option("--load", type=ABOVE_ZERO, help="1 just fills the engine. [default: as recorded, or 0.74]")
 @click.option("--burst", is_flag=True, help="All requests arrive at once.")
+@click.option("--open-loop", is_flag=True, help="Ignore runs: each step arrives as recorded.")
 @click.option("--seed", type=click.IntRange(min=0), default=0, help="Decides every random draw.")
 @click.option("--slots", type=COUNT, metavar="N", help="Requests that the engine runs at once. [default: 1]")
 @click.option("--prefill", "prefill_tokens_per_s", type=ABOVE_ZERO, help="Tokens a second. [default: 2000]")
@@ -47,6 +50,9 @@ _DEFAULT_LOAD, _SAMPLE_REQUESTS, _SWEPT_REQUESTS = 0.74, 5000, 3000
 @click.option("--batch-slowdown", type=ZERO_OR_MORE, help="For each further sequence. [default: 0.1]")
 @click.option("--resident-models", type=COUNT, metavar="N", help="Swap models as Ollama does, keeping N.")
 @click.option("--swap-seconds", type=ZERO_OR_MORE, help="To load a model. [default: 5]")
+@click.option(
+    "--kv-tokens", type=click.IntRange(1024, 10**9), metavar="N", help="Model vLLM, with this cache."
+)
 @click.option(
     "--sweep-gpus", type=click.IntRange(2, 64), metavar="N", help="Find the best prefill:decode ratio."
 )
@@ -66,9 +72,11 @@ def command(
     count: int | None,
     load: float | None,
     burst: bool,
+    open_loop: bool,
     seed: int,
     resident_models: int | None,
     swap_seconds: float | None,
+    kv_tokens: int | None,
     sweep_gpus: int | None,
     chunk_tokens: int | None,
     ttft_s: float | None,
@@ -85,18 +93,21 @@ def command(
 
     Each FILE holds requests with their "output_tokens", an arrival trace, or the log of `headway serve`,
     which also gives the engine's slots and speeds. With no FILE, a built-in workload is used.
+    Records that share a "run" are an agent's steps: each is sent a gap after the one before has ended.
 
     A policy is a built-in name, module:Class, or `oracle`: sjf with true lengths.
 
     With --sweep-gpus, the engines are models of vLLM, and each ratio of prefill to decode GPUs is tried.
     """
     not_for_sweeps = (names, check, load, burst, resident_models, plot_file, rows_file, engine_flags["slots"])
-    if sweep_gpus and (any(not_for_sweeps) or engine_flags["batch_slowdown"] is not None):
+    if sweep_gpus and (any(not_for_sweeps) or kv_tokens or engine_flags["batch_slowdown"] is not None):
         raise BadInput(
             "--sweep-gpus chooses the policy, load and engine; only --prefill and --decode adjust it"
         )
     if not sweep_gpus and (chunk_tokens or ttft_s or token_s):
         raise BadInput("--chunk-tokens, --ttft-s and --token-s need --sweep-gpus")
+    if kv_tokens and (resident_models or engine_flags["batch_slowdown"] is not None):
+        raise BadInput("--kv-tokens models vLLM, which takes no --resident-models or --batch-slowdown")
     if burst and load:
         raise BadInput("--burst and --load are both set; choose one")
     if swap_seconds is not None and not resident_models:
@@ -113,7 +124,9 @@ def command(
             return
         settings = settings_from({"config": config, "model": model, "predictor": predictor})
         if files:
-            source = read_source(files, settings, seed, by_model=resident_models is not None)
+            source = read_source(
+                files, settings, seed, by_model=resident_models is not None, open_loop=open_loop
+            )
         else:
             source = Source(sample_requests(count or _SAMPLE_REQUESTS, seed))
     except ConfigError as error:
@@ -122,6 +135,11 @@ def command(
         click.echo(f"Left out, because they never ran and so have no size: {source.skipped:,}", err=True)
 
     if sweep_gpus:
+        if source.has_runs:
+            raise BadInput(
+                "--sweep-gpus varies the rate of requests, but a run's steps wait for each other; "
+                "add --open-loop to send them as recorded"
+            )
         requests = _on_terms(_drawn(source, count or _SWEPT_REQUESTS, seed), settings)
         if not source.timed:
             requests = workload.as_poisson(requests, _DEFAULT_LOAD, EngineSpec(), seed)
@@ -133,14 +151,21 @@ def command(
         return
 
     given = {name: value for name, value in engine_flags.items() if value is not None}
-    engine = replace(source.engine or EngineSpec(), **given)
-    if resident_models:
-        load_s = 5.0 if swap_seconds is None else swap_seconds
-        engine = replace(engine, slots_per_model=True, max_resident_models=resident_models, load_s=load_s)
+    engine: EngineSpec | BatchingSpec
+    if kv_tokens:
+        engine = _batching_engine(kv_tokens, **given)
+        _check_fit(source, count, engine)
+    else:
+        engine = replace(source.engine or EngineSpec(), prompt_cache=source.has_runs, **given)
+        if resident_models:
+            load_s = 5.0 if swap_seconds is None else swap_seconds
+            engine = replace(engine, slots_per_model=True, max_resident_models=resident_models, load_s=load_s)
     requests = _on_terms(_drawn(source, count, seed), settings)
     if burst:
         requests = workload.as_burst(requests)
-    elif not source.timed:
+    elif not source.timed or (
+        load and source.has_runs and workload.offered_load(requests, engine) == math.inf
+    ):
         requests = workload.as_poisson(requests, load or _DEFAULT_LOAD, engine, seed)
     elif load:
         requests = workload.at_load(requests, load, engine)
@@ -171,6 +196,28 @@ def _check(policies: Mapping[str, type[Policy]], as_json: bool) -> None:
         raise click.ClickException(printable(f"does not conform: {', '.join(failing)}"))
 
 
+def _batching_engine(
+    kv_tokens: int,
+    slots: int = BatchingSpec().max_running,
+    prefill_tokens_per_s: float | None = None,
+    decode_tokens_per_s: float | None = None,
+) -> BatchingSpec:
+    spec = ratios.engine(None, prefill_tokens_per_s, decode_tokens_per_s)
+    return replace(spec, kv_tokens=kv_tokens, max_running=slots, chunk_tokens=max(spec.chunk_tokens, slots))
+
+
+def _check_fit(source: Source, count: int | None, engine: BatchingSpec) -> None:
+    sizes = [
+        each.prompt_tokens + each.output_tokens for each in source.requests[: count if source.timed else None]
+    ]
+    if (tokens := max(sizes)) > engine.longest_sequence_tokens:
+        cause = (
+            f"a request of {tokens:,} tokens does not fit the engine's KV cache; "
+            f"it needs --kv-tokens {tokens + engine.block_tokens} or more"
+        )
+        raise source.records[sizes.index(tokens)].error(cause) if source.records else BadInput(cause)
+
+
 def _drawn(source: Source, count: int | None, seed: int) -> list[Request]:
     if source.timed:
         return source.requests[:count]
@@ -183,7 +230,11 @@ def _on_terms(requests: Sequence[Request], settings: Settings) -> list[Request]:
 
 
 def _run(
-    name: str, policy: type[Policy], requests: list[Request], engine: EngineSpec, settings: Settings
+    name: str,
+    policy: type[Policy],
+    requests: list[Request],
+    engine: EngineSpec | BatchingSpec,
+    settings: Settings,
 ) -> Result:
     if name == ORACLE:
         requests = workload.with_true_lengths(requests)

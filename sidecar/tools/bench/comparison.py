@@ -8,9 +8,17 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
-from policies.simulation.report import SHORT_TOKENS, Group, LatencySummary, summarize
+from policies.simulation.report import (
+    SHORT_TOKENS,
+    Group,
+    LatencySummary,
+    RunSummary,
+    summarize,
+    summarize_runs,
+)
 from sidecar.text import printable
 from sidecar.tools.bench.runs import Run
+from sidecar.tools.run_table import print_run_table
 
 _PERCENTILES = ("p50", "p95", "p99")
 _ERRORS_SHOWN = 5  # causes for each run
@@ -19,6 +27,7 @@ _ERRORS_SHOWN = 5  # causes for each run
 def as_json(runs: Sequence[Run]) -> str:
     report = [
         {"url": run.url, "models": run.models, "summary": summary}
+        | ({"agent_runs": _run_summary(run)} if run.agent_runs else {})
         for run, summary in zip(runs, _summaries(runs), strict=True)
     ]
     return orjson.dumps({"workload": runs[0].workload, "runs": report}, option=orjson.OPT_INDENT_2).decode()
@@ -29,6 +38,10 @@ def print_tables(runs: Sequence[Run], console: Console) -> None:
     console.print(_throughput_table(runs, summaries))
     console.print(_latency_table(summaries))
     console.print(Text(f"Times are seconds. Short: under {SHORT_TOKENS} output tokens in run 1."))
+    if runs[0].agent_runs:
+        print_run_table(
+            "run", {str(number): _run_summary(run) for number, run in enumerate(runs, 1)}, console
+        )
     for number, summary in enumerate(summaries, start=1):
         for cause, count in list(summary.errors.items())[:_ERRORS_SHOWN]:
             console.print(Text(f"Run {number}, {count} failed: {printable(cause)}", style="red"))
@@ -36,6 +49,10 @@ def print_tables(runs: Sequence[Run], console: Console) -> None:
 
 def _summaries(runs: Sequence[Run]) -> list[LatencySummary]:
     return [summarize(run.rows, baseline=runs[0].rows) for run in runs]
+
+
+def _run_summary(run: Run) -> RunSummary:
+    return summarize_runs([[run.rows[place] for place in places] for places in run.agent_runs])
 
 
 def _throughput_table(runs: Sequence[Run], summaries: Sequence[LatencySummary]) -> Table:

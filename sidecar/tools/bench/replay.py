@@ -3,6 +3,8 @@
 The loop is open: a request is due at its arrival time whatever became of the others, and is timed from
 then, so a slow server cannot hide by slowing the client. Each request has a connection of its own.
 Connections open side by side, but requests are written in workload order.
+
+Only an agent's run is a closed loop: each later step is due a gap after the one before ended, even in error.
 """
 
 import asyncio
@@ -22,7 +24,7 @@ from sidecar.tools.bench.endpoint import (
     find_model,
     one_line,
 )
-from sidecar.tools.bench.workload import Body, Request
+from sidecar.tools.bench.workload import Body, Request, clients
 
 
 async def replay(
@@ -36,19 +38,26 @@ async def replay(
     await endpoint.client().aclose()  # the first client imports modules and loads certificates
     start_s = time.perf_counter()
 
-    async def run(index: int, turn: _Turn) -> Row:
-        row = await _send(endpoint, bodies[index], index, workload[index].arrival_s, start_s, turn)
-        on_row(row)
-        return row
+    async def run(places: Sequence[int], turn: _Turn) -> list[Row]:
+        rows: list[Row] = []
+        for place in places:
+            arrival_s = workload[place].arrival_s
+            if rows:
+                arrival_s += rows[-1].arrival_s + rows[-1].latency_s
+                turn = _Turn(after=None)
+                await asyncio.sleep(start_s + arrival_s - time.perf_counter())
+            rows.append(await _send(endpoint, bodies[place], place, arrival_s, start_s, turn))
+            on_row(rows[-1])
+        return rows
 
     tasks = []
     turn = None
     async with asyncio.TaskGroup() as group:
-        for index, request in enumerate(workload):
-            await asyncio.sleep(start_s + request.arrival_s - time.perf_counter())
+        for places in clients(workload):
+            await asyncio.sleep(start_s + workload[places[0]].arrival_s - time.perf_counter())
             turn = _Turn(after=turn.written if turn else None)
-            tasks.append(group.create_task(run(index, turn)))
-    return [task.result() for task in tasks]
+            tasks.append(group.create_task(run(places, turn)))
+    return [row for task in tasks for row in task.result()]
 
 
 async def warm_up(endpoint: Endpoint, workload: Sequence[Request]) -> None:

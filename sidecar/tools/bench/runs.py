@@ -4,7 +4,7 @@ import csv
 import dataclasses
 import io
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import orjson
@@ -15,7 +15,8 @@ from sidecar.errors import BadInput
 from sidecar.text import printable
 
 _FORMAT = "headway-bench"
-_VERSION = 1
+_VERSION = 2
+_READABLE_VERSIONS = (1, _VERSION)  # the first had no `agent_runs`
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,6 +25,11 @@ class Run:
     models: list[str]
     workload: str  # its fingerprint
     rows: list[Row]
+    agent_runs: list[list[int]] = field(default_factory=list)  # each one's steps, as places in `rows`
+
+    def __post_init__(self) -> None:
+        if not all(run and 0 <= min(run) <= max(run) < len(self.rows) for run in self.agent_runs):
+            raise ValueError("agent_runs must list places in rows")
 
 
 def save_runs(path: Path, runs: Sequence[Run]) -> None:
@@ -40,9 +46,9 @@ def load_runs(path: Path) -> list[Run]:
         saved = None
     if not isinstance(saved, dict) or saved.get("format") != _FORMAT:
         raise _bad_file(path, "not a file that --save wrote (a file of requests goes after --workload)")
-    if saved.get("version") != _VERSION:
+    if saved.get("version") not in _READABLE_VERSIONS:
         raise _bad_file(
-            path, f"format version {saved.get('version')}, but this Headway reads version {_VERSION}"
+            path, f"format version {saved.get('version')}, but this Headway reads up to {_VERSION}"
         )
     try:
         runs = TypeAdapter(list[Run]).validate_python(saved.get("runs"))
@@ -59,9 +65,13 @@ def export_rows(path: Path, runs: Sequence[Run]) -> None:
     size_of = {row.request: size(row) for row in runs[0].rows}
     text = io.StringIO()
     writer = csv.writer(text)
-    writer.writerow(["run", "size", *(field.name for field in dataclasses.fields(Row))])
+    run_of = {place: number for number, places in enumerate(runs[0].agent_runs) for place in places}
+    names = (each.name for each in dataclasses.fields(Row))
+    writer.writerow(["run", "size", *names, *["agent_run"] * bool(run_of)])
     for number, run in enumerate(runs, start=1):
-        writer.writerows([number, size_of.get(row.request), *dataclasses.astuple(row)] for row in run.rows)
+        for row in run.rows:
+            agent_run = [run_of.get(row.request)] * bool(run_of)
+            writer.writerow([number, size_of.get(row.request), *dataclasses.astuple(row), *agent_run])
     _write(path, text.getvalue().encode())
 
 

@@ -11,10 +11,14 @@ AZURE_TRACE = ("timestamp", "ContextTokens", "GeneratedTokens")
 MOONCAKE_TRACE = ("timestamp", "input_length", "output_length")
 TRACE_FIELDS = frozenset({*OUR_TRACE, *AZURE_TRACE, *MOONCAKE_TRACE})
 PROMPT_FIELDS = frozenset({"prompt", "messages"})
+_RUN_COUNTS, _RUN_TIMES = frozenset({"step", "prefix_tokens"}), frozenset({"gap_s", "api_s"})
+RUN_FIELDS = _RUN_COUNTS | _RUN_TIMES | {"run"}
 
-COUNTS = frozenset({*OUR_TRACE[1:], *AZURE_TRACE[1:], *MOONCAKE_TRACE[1:], *ALL_LIMIT_FIELDS, "seed"})
-NUMBERS = COUNTS | TRACE_FIELDS | {"temperature", "top_p", "frequency_penalty", "presence_penalty"}
-LABELS = frozenset({"tenant", "class", "model", "source", "group", "finish_reason"})
+COUNTS = _RUN_COUNTS | {*OUR_TRACE[1:], *AZURE_TRACE[1:], *MOONCAKE_TRACE[1:], *ALL_LIMIT_FIELDS, "seed"}
+NUMBERS = (
+    COUNTS | TRACE_FIELDS | _RUN_TIMES | {"temperature", "top_p", "frequency_penalty", "presence_penalty"}
+)
+LABELS = frozenset({"run", "tenant", "class", "model", "source", "group", "finish_reason"})
 PROSE = frozenset({"prompt", "system"})
 STRUCTURES = frozenset({"messages", "tools", "options", "hash_ids"})
 KNOWN = NUMBERS | LABELS | PROSE | STRUCTURES
@@ -28,6 +32,7 @@ def snake_case(name: str) -> str:
 
 _BY_SPELLING = {spelling: field for field in KNOWN for spelling in (field.lower(), snake_case(field))}
 _BY_SPELLING["service_class"] = "class"  # as `simulate --rows` heads it
+_BY_SPELLING["stop"] = "stop"  # of no one kind: a reason in a trace, and text or a list in a request
 
 
 @lru_cache(maxsize=1024)

@@ -36,6 +36,9 @@ class Record(NamedTuple):
             raise self.wrong(field, "a number, zero or more")
         return float(value)
 
+    def optional_amount(self, field: str) -> float | None:
+        return None if self.body.get(field) is None else self.amount(field)
+
     def tokens(self, field: str) -> float:
         if (tokens := self.amount(field)) > _MOST_TOKENS:
             raise self.error(f'"{field}" is over {_MOST_TOKENS:,}')

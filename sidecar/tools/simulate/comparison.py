@@ -3,7 +3,7 @@
 import csv
 import dataclasses
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,12 +14,14 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from policies.job import ServiceClass
+from policies.simulation.batching_spec import BatchingSpec
 from policies.simulation.call import SimulatedRow
-from policies.simulation.report import SHORT_TOKENS, Spread, group, spread
+from policies.simulation.report import SHORT_TOKENS, RunSummary, Spread, group, spread, summarize_runs
 from policies.simulation.simulator import Result
 from policies.simulation.slot_engine import EngineSpec
 from policies.simulation.workload import Request, offered_load
 from sidecar.text import printable
+from sidecar.tools.run_table import print_run_table
 
 ORACLE = "oracle"
 _FORMULA_SIGNS = ("=", "+", "-", "@")  # a spreadsheet would run such a cell
@@ -28,7 +30,7 @@ _FORMULA_SIGNS = ("=", "+", "-", "@")  # a spreadsheet would run such a cell
 @dataclass(frozen=True, slots=True)
 class Comparison:
     requests: list[Request]
-    engine: EngineSpec
+    engine: EngineSpec | BatchingSpec
     results: Mapping[str, Result]  # by policy
 
     def groups(self) -> Iterator[tuple[str, dict[str, list[SimulatedRow]]]]:
@@ -44,25 +46,50 @@ class Comparison:
                 }
                 yield str(name), rows
 
+    def agent_runs(self) -> list[list[int]]:
+        """The places of each run's steps."""
+        places: dict[Hashable, list[int]] = {}
+        for place, request in enumerate(self.requests):
+            if request.session is not None:
+                places.setdefault(request.session, []).append(place)
+        return list(places.values())
+
+    def run_summaries(self) -> dict[str, RunSummary]:
+        """By policy. Empty if the workload has no runs."""
+        summaries = {}
+        if places := self.agent_runs():
+            for policy, result in self.results.items():
+                runs = [[result.rows[place] for place in run] for run in places]
+                cached_tokens = sum(row.cached_tokens for run in runs for row in _completed(run))
+                summaries[policy] = summarize_runs(runs, cached_tokens)
+        return summaries
+
     def describe(self) -> str:
-        engine, load = self.engine, offered_load(self.requests, self.engine)
+        load = offered_load(self.requests, self.engine)
         arrivals = "in one burst" if load == float("inf") else f"at load {load:.2f}"
-        return (
-            f"Simulated: {len(self.requests):,} requests {arrivals}; "
-            f"{engine.slots} slot{'s' * (engine.slots > 1)}, "
-            f"prefill {engine.prefill_tokens_per_s:,.0f} "
-            f"and decode {engine.decode_tokens_per_s:,.1f} tokens/s"
-        )
+        if runs := len(self.agent_runs()):
+            arrivals = f"with {runs:,} run{'s' * (runs > 1)}, started {arrivals}"
+        return f"Simulated: {len(self.requests):,} requests {arrivals}; {_described(self.engine)}"
+
+
+def _described(engine: EngineSpec | BatchingSpec) -> str:
+    if isinstance(engine, BatchingSpec):
+        return f"a model of vLLM with a cache of {engine.kv_tokens:,} tokens"
+    return (
+        f"{engine.slots} slot{'s' * (engine.slots > 1)}, prefill {engine.prefill_tokens_per_s:,.0f} "
+        f"and decode {engine.decode_tokens_per_s:,.1f} tokens/s"
+    )
 
 
 def as_json(comparison: Comparison) -> str:
-    groups = dict(comparison.groups())
+    groups, summaries = dict(comparison.groups()), comparison.run_summaries()
     runs = [
         {
             "policy": policy,
             "model_loads": result.loads,
             "refused": Counter(row.error for row in result.rows if row.error),
             "groups": {name: group(_completed(rows[policy])) for name, rows in groups.items()},
+            **({"agent_runs": summaries[policy]} if summaries else {}),
         }
         for policy, result in comparison.results.items()
     ]
@@ -99,20 +126,24 @@ def print_table(comparison: Comparison, console: Console) -> None:
     baseline = printable(next(iter(comparison.results)))
     console.print(Text(f"Latency in seconds, of those not refused. Ratios are to {baseline}."))
     console.print(Text(f"Short: under {SHORT_TOKENS} output tokens. The {ORACLE} is sjf with true lengths."))
-    if comparison.engine.slots_per_model:
+    if isinstance(comparison.engine, EngineSpec) and comparison.engine.slots_per_model:
         loads = ", ".join(f"{printable(policy)} {run.loads:,}" for policy, run in comparison.results.items())
         console.print(Text(f"Model loads: {loads}."))
+    if summaries := comparison.run_summaries():
+        print_run_table("policy", summaries, console)
 
 
 def export_rows(comparison: Comparison, path: Path) -> None:
     """A line for each request of each run: the columns of `headway bench`, then ours. Raises `OSError`."""
     names = [field.name for field in dataclasses.fields(SimulatedRow)]
+    run_of = {place: number for number, run in enumerate(comparison.agent_runs()) for place in run}
     with path.open("w", newline="", encoding="utf-8") as file:
         writer = csv.writer(file)
-        writer.writerow(["run", "size", *names])
+        writer.writerow(["run", "size", *names, *["agent_run"] * bool(run_of)])
         for policy, result in comparison.results.items():
             for request, row in zip(comparison.requests, result.rows, strict=True):
-                writer.writerow([policy, _size(request), *(_inert(getattr(row, name)) for name in names)])
+                cells = (_inert(getattr(row, name)) for name in names)
+                writer.writerow([policy, _size(request), *cells, *[run_of.get(row.request)] * bool(run_of)])
 
 
 def _inert(value: object) -> object:

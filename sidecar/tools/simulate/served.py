@@ -29,6 +29,10 @@ class Entry:
     length: Length | None
 
     @property
+    def cached_tokens(self) -> float:
+        return min(self.record.optional_amount("cached_tokens") or 0.0, self.prompt_tokens)
+
+    @property
     def paused_s(self) -> float:
         return self.record.amount("paused_ms") / 1000 if "paused_ms" in self.record.body else 0.0
 
@@ -48,9 +52,13 @@ def entries_in(records: Sequence[Record]) -> list[Entry]:
     return entries
 
 
-def fitted_engine(entries: Sequence[Entry], *, slots_per_model: bool) -> EngineSpec:
+def fitted_engine(
+    entries: Sequence[Entry], *, slots_per_model: bool, prompt_cache: bool = False
+) -> EngineSpec:
     """The speeds are those seen at the log's own batch sizes, so they include any slowdown."""
     tokens = np.array([(entry.prompt_tokens, max(entry.output_tokens - 1, 0)) for entry in entries], float)
+    if prompt_cache:  # or the cache's gain would count twice
+        tokens[:, 0] -= [entry.cached_tokens for entry in entries]
     seconds = np.array([max(entry.ended_s - entry.started_s - entry.paused_s, 0) for entry in entries])
     scale = np.sqrt(np.maximum(tokens.sum(axis=1), 1))  # or the longest few would decide
     s_per_token, _ = nnls(tokens / scale[:, None], seconds / scale)

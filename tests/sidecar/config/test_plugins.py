@@ -25,6 +25,14 @@ class CannotRank(Policy):
         raise KeyError(job)
 
 
+class CannotFinish(Policy):
+    def key(self, job):
+        return job.arrival_s
+
+    def finished(self, job, output_tokens):
+        raise KeyError(job)
+
+
 class CannotStart(Raises):
     def __init__(self):
         pass
@@ -35,7 +43,7 @@ class ForgetsRules(Raises):
         pass
 
 
-@pytest.mark.parametrize("policy", ["Raises", "NoNumber"])
+@pytest.mark.parametrize("policy", ["Raises", "NoNumber", "CannotFinish"])
 async def test_a_broken_policy_costs_no_request(start, backend, caplog, policy):
     proxy = await start(policy=f"{__name__}:{policy}")
     pending, call = [proxy.post()], await backend.next_call()
