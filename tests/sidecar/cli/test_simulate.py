@@ -8,7 +8,7 @@ import pytest
 from click.testing import CliRunner
 
 from policies.config import PauseConfig, SchedulerConfig
-from policies.job import Outcome, ServiceClass
+from policies.job import Outcome
 from policies.ordering import POLICIES, Aging, Fifo
 from policies.simulation.simulator import simulate
 from policies.simulation.slot_engine import EngineSpec
@@ -84,7 +84,7 @@ def served_rows(spec):
 def test_the_built_in_workload_compares_every_policy_by_class():
     found = report("--requests", "400")
     assert [each["policy"] for each in found["runs"]] == [*POLICIES, "oracle"]
-    assert list(found["fair"]["groups"]) == ["all", "short", "long", *ServiceClass]
+    assert list(found["fair"]["groups"]) == ["all", "short", "long", "interactive", "standard", "batch"]
     assert p50(found["oracle"], "short") < p50(found["sjf"], "short") < p50(found["fifo"], "short")
     assert p50(found["fair"], "interactive") < p50(found["aging"], "interactive")
     assert found == report("--requests", "400") != report("--requests", "400", "--seed", "1")
