@@ -112,8 +112,9 @@ def _is_data(row: _Row, header: _Header) -> bool:
             if names != header.names:
                 raise row.line.error("a second header, with other columns; keep one table in each file")
             return False
-    if "prompt" in header.names and dict(_filled(row, header)).get("prompt", "").lower() in _TOTALS:
-        raise row.line.error("this looks like a row of totals, not a prompt; remove it")
+    for name, cell in _filled(row, header):
+        if name in ("prompt", "run") and cell.lower() in _TOTALS:
+            raise row.line.error(f"this looks like a row of totals, not a {name}; remove it")
     return True
 
 

@@ -102,8 +102,15 @@ def test_the_run_column_of_a_rows_file_is_no_agent():
 def logged(arrival_s, number, step, **fields):
     line = {
         "time": datetime.fromtimestamp(1.7e9 + arrival_s + 2, UTC).isoformat(),
-        "level": "info", "message": "request", "outcome": "completed", "queue_ms": 0, "total_ms": 2000,
-        "prompt_tokens": 1000, "output_tokens": 11, "run": number, "step": step,
+        "level": "info",
+        "message": "request",
+        "outcome": "completed",
+        "queue_ms": 0,
+        "total_ms": 2000,
+        "prompt_tokens": 1000,
+        "output_tokens": 11,
+        "run": number,
+        "step": step,
     }
     return json.dumps(line | fields) + "\n"
 
@@ -146,6 +153,7 @@ def test_the_cache_that_the_error_asks_for_is_enough():
     [
         ("a,1,", "a,0,", "", 'file, line 4: run "a" already has a step 0, on line 3'),
         ("a,1,", "a,,", "", 'file, line 3: "step" is missing'),
+        ("b,1,", "Total,2,", "", "file, line 5: this looks like a row of totals"),
         (",5,", ",-5,", "", 'file, line 3: "gap_s" must be a number, zero or more'),
         (",5,", ",1e30,", "", 'file, line 3: "gap_s" is over'),
         (TWO_RUNS, '{"run": [], "input_tokens": 1, "output_tokens": 1}', "", 'line 1: "run" must be a name'),
