@@ -1,6 +1,6 @@
 """What anyone may ask of a scheduler. To change anything, send it an event."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 
 from policies.decisions import Refuse
 from policies.endpoints import wait_estimator
@@ -62,6 +62,17 @@ class BackendView:
     def cache_saving_share(self) -> float:
         """How much of a prefill is saved by keeping a prompt cached, going by the engine's own hits."""
         return self._endpoint.cache.check.saved_share
+
+    @property
+    def cache_kept_share(self) -> float | None:
+        """Of the tokens that we thought cached, those that it had. None until its hits have been checked."""
+        check = self._endpoint.cache.check
+        return check.kept.value if check.kept.tokens or check.restored.tokens else None
+
+    def working_set_share_at(self, now_s: float) -> float:
+        """Without the claims that have run out since the last event."""
+        self._endpoint.cache.has_runs(now_s)
+        return self.working_set_share
 
     def is_loading_for(self, job: Job) -> bool:
         return job in self._endpoint.residency.loaders
@@ -161,6 +172,10 @@ class SchedulerView:
     def runs(self) -> Collection[Run]:
         """The latest to send a step is last. Any long prompt begins one, so most may have only one step."""
         return self._scheduler.runs.recent.values()
+
+    def steps(self) -> Mapping[Run, Job]:
+        """Those in flight."""
+        return self._scheduler.runs.in_flight
 
     def step_of(self, run: Run) -> Job | None:
         return self._scheduler.runs.in_flight.get(run)

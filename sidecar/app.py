@@ -25,6 +25,7 @@ from sidecar.admin.live import LiveTimings
 from sidecar.admin.metrics import Metrics
 from sidecar.admin.port import AdminHandler
 from sidecar.admin.predictor import PredictorMetrics
+from sidecar.admin.run_metrics import RunMetrics
 from sidecar.admin.traffic import Traffic
 from sidecar.config import ConfigError, Settings
 from sidecar.config.observing import in_force
@@ -213,10 +214,11 @@ class Headway:
         own_summary = functools.partial(summarise, instance, dispatcher.view, fleet, drain)
         overview = Overview(instance, own_summary, self.cluster, self.dashboard.journal.tenants.name_of)
         stack.push_async_callback(overview.close)
-        traffic = Traffic(records, self.tracker, self.dashboard.journal)
+        traffic = Traffic(dispatcher.view, records, self.tracker, self.dashboard.journal)
+        run_metrics = RunMetrics(dispatcher.view, self.dashboard.runs)
         self._follow_settings(access := Access(), metrics, traffic)
-        records.readers += [metrics.observe, learner.observe, traffic.observe]
-        for collector in (PredictorMetrics(learner), GpuMetrics(monitor), overview):
+        records.readers += [metrics.observe, run_metrics.observe, learner.observe, traffic.observe]
+        for collector in (run_metrics, PredictorMetrics(learner), GpuMetrics(monitor), overview):
             metrics.registry.register(collector)
         return create_app(
             access,

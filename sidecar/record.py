@@ -61,9 +61,13 @@ class Record:
     first_token_s: float | None  # since arrival; streams only
     total_s: float
     prompt_tokens: int
+    cached_tokens: int  # of those: the engine's count, or else our estimate
     output_tokens: int
     estimated: bool  # the backend reported no usage
     capped: bool  # the answer hit a token limit
+    called_tool: bool
+    run: int | None  # its number
+    step: int | None  # from 1; one that got no answer shares its number with the next
     answers: int  # 0 for an embedding; `output_tokens` counts them all
     predicted_tokens: int | None
     estimate: Estimate | None  # for learning only: it is as private as the prompt
@@ -99,9 +103,13 @@ class Record:
             "first_token_ms": None if self.first_token_s is None else milliseconds(self.first_token_s),
             "total_ms": milliseconds(self.total_s),
             "prompt_tokens": self.prompt_tokens,
+            "cached_tokens": self.cached_tokens,
             "output_tokens": self.output_tokens,
             "estimated": self.estimated,
             "capped": self.capped,
+            "called_tool": self.called_tool,
+            "run": self.run,
+            "step": self.step,
             "predicted_tokens": self.predicted_tokens,
             "pauses": self.pauses,
             "paused_ms": milliseconds(self.paused_s),

@@ -28,7 +28,7 @@ from sidecar.admin.queue import queue_view
 from sidecar.admin.requests import request_routes
 from sidecar.admin.traffic import Traffic
 from sidecar.admin.traffic_views import TrafficView
-from sidecar.admin.views import History, PausableView, Snapshot
+from sidecar.admin.views import History, PausableView, RunsView, Snapshot
 from sidecar.dispatcher import Dispatcher
 from sidecar.fleet.fleet import Fleet
 from sidecar.forecasting.learning.learner import Learner
@@ -126,6 +126,11 @@ def create_app(
         view = queue_view(dispatcher.view, asyncio.get_running_loop().time())
         return Response(orjson.dumps(view), media_type="application/json")
 
+    @api.get("/api/v1/runs")
+    async def runs() -> RunsView:
+        """The live runs of agents and conversations, with the held first."""
+        return dashboard.runs.view(asyncio.get_running_loop().time())
+
     @api.get("/api/v1/benefit")
     async def benefit() -> BenefitView:
         """Latency as served, beside an estimate of the same traffic first come, first served."""
@@ -138,7 +143,7 @@ def create_app(
 
     @api.get("/api/v1/traffic")
     async def traffic_seen() -> TrafficView:
-        """The clients seen, the rules that they met, model loads and their causes, and pausable time."""
+        """The clients seen, the rules that they met, model loads, caches, and pausable time."""
         return traffic.view()
 
     @api.get("/api/v1/gpus")

@@ -1,7 +1,10 @@
 """The fleet on the admin port: how each backend is, and draining one."""
 
+import asyncio
+
 from fastapi import APIRouter, HTTPException
 
+from policies import view
 from policies.endpoints.capacity import Condition
 from policies.view import SchedulerView
 from sidecar.admin.description import problems
@@ -37,6 +40,8 @@ class BackendViews:
             "running": endpoint.running_count,
             "models": backend.engine.models(),
             "load": backend.load,
+            "working_set_share": working_set_share(endpoint, asyncio.get_running_loop().time()),
+            "cache_saving_share": endpoint.cache_saving_share,
             "metrics_problem": backend.metrics_problem,
             "gpus": list(track.snapshot.readings) if track else [],
             "gpus_problem": track.snapshot.problem if track else None,
@@ -44,6 +49,11 @@ class BackendViews:
             "recent_means": track.means if track else {},
             "splits": self._journal.splits.get(backend.name, {}),
         }
+
+
+def working_set_share(backend: view.BackendView, now_s: float) -> float | None:
+    is_paged = backend.capacity.kv_tokens and not backend.capacity.caches_in_slots
+    return backend.working_set_share_at(now_s) if is_paged else None
 
 
 def backend_routes(fleet: Fleet, views: BackendViews) -> APIRouter:

@@ -5,6 +5,7 @@ from sidecar.admin.benefit import Benefit
 from sidecar.admin.journal import Journal
 from sidecar.admin.live import Broadcast, LiveTimings
 from sidecar.admin.policy import PolicySwitch
+from sidecar.admin.runs import LiveRuns
 from sidecar.admin.snapshots import Snapshots
 from sidecar.config import Settings
 from sidecar.dispatcher import Dispatcher
@@ -33,10 +34,19 @@ class Dashboard:
         scheduler, clustered = dispatcher.view, settings.redis is not None
         self.journal = Journal(scheduler, records, authenticator)
         self.backends = BackendViews(scheduler, fleet, monitor, self.journal)
+        self.runs = LiveRuns(scheduler)
         self.policy = PolicySwitch(dispatcher, settings)
         self.benefit = Benefit(scheduler, fleet, records, authenticator)
         self.snapshots = Snapshots(
-            instance, scheduler, self.journal, self.backends, self.policy, learner, drain, clustered=clustered
+            instance,
+            scheduler,
+            self.journal,
+            self.backends,
+            self.runs,
+            self.policy,
+            learner,
+            drain,
+            clustered=clustered,
         )
         self.broadcast = Broadcast(self.snapshots, self.benefit.view, timings)
         dispatcher.observer = self.journal

@@ -132,7 +132,7 @@ def why_waiting_now(position: int | None, holds: WaitReason) -> list[str]:
         place = "It is first in line for its model."
     else:
         place = f"It is behind {_count(position - 1, 'request')} for its model."
-    return [place, *(_HELD_NOW[each] for each in holds)]
+    return [place, *(_HELD_NOW[each] for each in holds if each in _HELD_NOW)]
 
 
 def why_waited(story: Story, starts: deque[Started], wait_reasons_now: WaitReason | None = None) -> list[str]:

@@ -12,6 +12,7 @@ from sidecar.admin.description import problems
 from sidecar.admin.explaining import Story, why_placed, why_waited, why_waiting_now
 from sidecar.admin.journal import Journal
 from sidecar.admin.rows import live_row, named
+from sidecar.admin.runs import why_held
 from sidecar.admin.views import Done, Explanation
 from sidecar.dispatcher import Dispatcher
 from sidecar.proxy.tracking import InFlight, Tracker
@@ -71,6 +72,8 @@ def request_routes(dispatcher: Dispatcher, tracker: Tracker, journal: Journal) -
                 position, wait_s = int(place[0]), place[1]
         if job.state.phase is Phase.WAITING:
             present = why_waiting_now(position, holds := scheduler.wait_reasons_now(job))
+            if WaitReason.CACHE_FULL in holds:
+                present.append(why_held(job, scheduler))
             if not scheduler.has_backend_for(job):
                 present.append("Every backend that could run it is draining.")
         live, story = live_row(job, now_s, position, wait_s), Story.of(job, now_s)

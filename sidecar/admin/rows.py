@@ -35,15 +35,22 @@ def named(job: Job) -> Named:
     }
 
 
+def running_s(job: Job, now_s: float) -> float:
+    state = job.state
+    if state.phase is Phase.RUNNING and state.started_s is not None:
+        return state.served_s + now_s - state.started_s
+    return state.served_s
+
+
 def live_row(job: Job, now_s: float, position: int | None = None, wait_s: float = math.inf) -> LiveRequest:
     state: Literal["waiting", "running", "paused"] = (
         "paused" if job.state.phase is Phase.PAUSED else "waiting"
     )
-    running_s, produced_tokens = job.state.served_s, 0.0
+    served_s, produced_tokens = running_s(job, now_s), 0.0
     if job.state.started_s is not None:
         produced_tokens = max(job.progress.tokens, job.state.resumed_tokens - job.prompt_tokens)
         if job.state.phase is Phase.RUNNING:
-            state, running_s = "running", running_s + now_s - job.state.started_s
+            state = "running"
     return {
         **named(job),
         "state": state,
@@ -52,11 +59,12 @@ def live_row(job: Job, now_s: float, position: int | None = None, wait_s: float 
         "produced_tokens": round(produced_tokens),
         "position": position,
         "eta_ms": milliseconds(wait_s) if wait_s < math.inf else None,
-        "waited_ms": milliseconds(now_s - job.arrival_s - running_s),
-        "running_ms": milliseconds(running_s),
+        "waited_ms": milliseconds(now_s - job.arrival_s - served_s),
+        "running_ms": milliseconds(served_s),
         "backend": job.state.backend,
         "pauses": job.state.pauses,
         "promoted": job.state.promoted,
+        "run": job.state.run.number if job.state.run else None,
     }
 
 
@@ -75,4 +83,5 @@ def finished_row(job: Job, record: Record, at_s: float) -> FinishedRequest:
         "output_tokens": record.output_tokens,
         "pauses": record.pauses,
         "met_targets": record.met_targets,
+        "run": record.run,
     }

@@ -13,6 +13,7 @@ from sidecar.admin.pausable import pausable_view
 from sidecar.admin.policy import PolicySwitch
 from sidecar.admin.predictor import predictor_view
 from sidecar.admin.rows import live_row
+from sidecar.admin.runs import LiveRuns
 from sidecar.admin.sums import BUCKET_S
 from sidecar.admin.views import History, LiveRequest, Snapshot
 from sidecar.forecasting.learning.learner import Learner
@@ -30,6 +31,7 @@ class Snapshots:
         scheduler: SchedulerView,
         journal: Journal,
         backends: BackendViews,
+        runs: LiveRuns,
         policy: PolicySwitch,
         learner: Learner,
         drain: Drain,
@@ -39,7 +41,7 @@ class Snapshots:
         self._instance = instance
         self._scheduler = scheduler
         self._journal = journal
-        self._backends = backends
+        self._backends, self._runs = backends, runs
         self._policy, self._learner, self._drain, self._clustered = policy, learner, drain, clustered
         self._accuracy, self._scored_s = Accuracy(), -math.inf
 
@@ -77,6 +79,7 @@ class Snapshots:
             },
             "running": [live_row(job, now_s) for job in running],
             "waiting": list(waiting.values()),
+            "runs": self._runs.view(now_s),
             "open_spans": journal.timeline.open_spans(),
             "tenant_window_s": journal.tenants.window_s,
             "tenants": journal.tenants.rows(scheduler, [*running, *waiting], at_s),

@@ -7,6 +7,7 @@ from collections import Counter, deque
 from dataclasses import dataclass, field
 
 from policies.job import CLASS_RANK, Phase, ServiceClass
+from policies.view import SchedulerView
 from sidecar.admin.journal import Journal
 from sidecar.admin.pausable import pausable_view
 from sidecar.admin.traffic_views import ClientView, GaveUp, RuleView, TrafficView
@@ -36,7 +37,10 @@ class _Seen:
 
 
 class Traffic:
-    def __init__(self, records: Records, tracker: Tracker, journal: Journal) -> None:
+    def __init__(
+        self, scheduler: SchedulerView, records: Records, tracker: Tracker, journal: Journal
+    ) -> None:
+        self._scheduler = scheduler
         self._records, self._tracker, self._journal = records, tracker, journal
         self._known: dict[str, _Seen] = {}
         self._unknown: dict[str, _Seen] = {}
@@ -77,6 +81,11 @@ class Traffic:
             "rules": [_rule_view(rule, self._matches[index]) for index, rule in enumerate(self._rules)],
             "requests_under_rules": self._matches.total(),
             "loads": self._journal.loads.rows(),
+            "caches": [
+                {"backend": each.name, "saving_share": each.cache_saving_share, "kept_share": kept_share}
+                for each in self._scheduler.backends()
+                if (kept_share := each.cache_kept_share) is not None
+            ],
             "pausable": pausable_view(self._journal.backend_s),
         }
 

@@ -55,6 +55,14 @@ class LoadView(View):
     """The latest that took its memory."""
 
 
+class CacheView(View):
+    backend: str
+    saving_share: float
+    """Of a prefill, what keeping a prompt cached saves."""
+    kept_share: float
+    """Of the tokens that should have been cached, those that were."""
+
+
 class TrafficView(View):
     """This replica's requests that joined the queue and have ended, since the start."""
 
@@ -67,4 +75,6 @@ class TrafficView(View):
     """Since the rules were loaded."""
     loads: list[LoadView]
     """The model loads that requests caused, by model and cause; the latest 64 such pairs."""
+    caches: list[CacheView]
+    """Of the backends whose cache hits have been checked."""
     pausable: PausableView

@@ -4,6 +4,7 @@
     GET  /api/v1/requests/{key}             Explanation; a request's id does for its key if it is unambiguous
     POST /api/v1/requests/{key}/cancel      Done; waiting, running or paused
     POST /api/v1/requests/{key}/promote     Done; waiting only
+    GET  /api/v1/runs                       RunsView
     GET  /api/v1/policy                     PolicyView
     POST /api/v1/policy  {"name": "fifo"}   PolicyView
     GET  /api/v1/backends                   {"backends": [BackendView]}
@@ -31,7 +32,7 @@ A name that ends in `at_s` is a Unix time on the proxy's clock: compare it with 
 Ids, tenants, their names and models are clients' text: show them as text.
 """
 
-from typing import Literal, NotRequired
+from typing import Literal, NotRequired, TypeAlias
 
 from typing_extensions import TypedDict  # pydantic cannot read `typing`'s before Python 3.12
 
@@ -43,6 +44,7 @@ from sidecar.forecasting.lineage import Counts
 from sidecar.protocols.unpausable import Unpausable
 
 _Classed = TypedDict("_Classed", {"class": ServiceClass})
+RunState: TypeAlias = Literal["held", "running", "waiting", "in_tool", "away"]
 
 
 class View(TypedDict):
@@ -75,6 +77,8 @@ class LiveRequest(Named):
     backend: str | None
     pauses: int
     promoted: bool
+    run: NotRequired[int | None]
+    """The number of its run, if it has one. Each replica numbers its own."""
 
 
 class FinishedRequest(Named):
@@ -90,6 +94,45 @@ class FinishedRequest(Named):
     output_tokens: int
     pauses: int
     met_targets: bool
+    run: int | None
+
+
+class RunView(View, _Classed):
+    """The successive requests, or steps, of one agent or conversation."""
+
+    number: int
+    tenant: str
+    tenant_name: str
+    model: str
+    backend: str | None
+    """Where its step runs, or else where the last one was answered."""
+    state: RunState
+    """`waiting` includes a paused step. Between steps it is `in_tool` if it called one, or if its prompt is
+    being kept for it, and otherwise `away`."""
+    key: str | None
+    """Of its step in flight."""
+    steps: int
+    """Those that were answered."""
+    waited_ms: int
+    """With its step in flight, as is the next."""
+    served_ms: int
+    prompt_tokens: int
+    """Of its step in flight, or else of the last with its answer. An estimate."""
+    cached_share: float | None
+    """Of its answered steps' prompt tokens: by the engine's count, or else by our estimate."""
+    why_held: str | None
+    """A plain sentence."""
+
+
+class RunsView(View):
+    """Runs with a step in flight, expected back, or answered more than once and in the last five minutes.
+
+    A first step may be a one-off request, so it counts only if it is held or of the class `agent`.
+    """
+
+    counts: dict[RunState, int]
+    runs: list[RunView]
+    """At most 100, by state, with the held first."""
 
 
 class Span(View, _Classed):
@@ -174,6 +217,10 @@ class BackendView(View):
     models: list[str]
     load: Load | None
     """The engine's own metrics; `kv_used` is from 0 to 1."""
+    working_set_share: float | None
+    """Of its cache, what runs claim. Null if the size is unknown, or if each slot caches one prompt."""
+    cache_saving_share: float
+    """Of a prefill, what keeping a prompt cached saves. It is assumed until the engine's hits correct it."""
     metrics_problem: str | None
     gpus: list[Reading]
     gpus_problem: str | None
@@ -294,6 +341,7 @@ class Snapshot(Changes):
     """At most 300."""
     waiting: list[LiveRequest]
     """The paused, then the first 200 in line."""
+    runs: RunsView
     open_spans: list[Span]
     tenant_window_s: float
     tenants: list[TenantView]

@@ -3,7 +3,8 @@
 import asyncio
 
 from policies import events
-from policies.job import Outcome
+from policies.estimates.cost_model import Served
+from policies.job import Job, Outcome
 from sidecar.dispatcher import Dispatcher
 from sidecar.fleet.fleet import Fleet
 from sidecar.http.messages import HttpError
@@ -38,6 +39,7 @@ class Settlement:
 
     def settle(self, request: Request, outcome: Outcome, error: HttpError | None) -> None:
         job, charge = request.job, NO_CHARGE
+        step = job.state.run.steps + 1 if job.state.run else None  # before its own answer is counted
         try:
             request.response.stop_pinging()
             if error:
@@ -49,14 +51,16 @@ class Settlement:
             request.body.release()
             self._tracker.remove(request.owner, job)
             self._dispatcher.send(events.Finish(job, charge.served))
-        self._records.add(record := self._record(request, outcome, error, charge))
+        self._records.add(record := self._record(request, outcome, error, charge, step))
         if record.gave_up:
             self._departures.note(request)
         if record.backend and outcome is Outcome.COMPLETED:
             self._fleet.answered(record.backend, job.model)
         request.exchange.on_shed = None  # a cycle would keep the body until a collection
 
-    def _record(self, request: Request, outcome: Outcome, error: HttpError | None, charge: Charge) -> Record:
+    def _record(
+        self, request: Request, outcome: Outcome, error: HttpError | None, charge: Charge, step: int | None
+    ) -> Record:
         job, lifecycle, now_s = request.job, request.lifecycle, self._loop.time()
         total_s = now_s - job.arrival_s
         first_token_s = None if lifecycle.first_token_s is None else lifecycle.first_token_s - job.arrival_s
@@ -88,9 +92,13 @@ class Settlement:
             first_token_s=first_token_s,
             total_s=total_s,
             prompt_tokens=int(charge.served.prompt_tokens),
+            cached_tokens=_cached_tokens(job, charge.served),
             output_tokens=int(charge.served.output_tokens),
             estimated=charge.estimated,
             capped=charge.capped,
+            called_tool=charge.served.called_tool,
+            run=job.state.run.number if job.state.run else None,
+            step=step,
             answers=job.answers,
             predicted_tokens=job.predicted_tokens,
             estimate=request.estimate,
@@ -104,3 +112,11 @@ class Settlement:
             retries=tuple(request.retries),
             failovers=request.failovers,
         )
+
+
+def _cached_tokens(job: Job, served: Served) -> int:
+    """In the engine's tokens, like the record's `prompt_tokens`. The job's are our own estimates."""
+    tokens = served.cached_tokens
+    if tokens is None:
+        tokens = served.prompt_tokens * job.cached_tokens / max(job.prompt_tokens, 1)
+    return int(min(tokens, served.prompt_tokens))

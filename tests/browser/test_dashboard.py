@@ -11,10 +11,11 @@ from sidecar.text import printable
 from testbed.servers import Redis
 from tests.support.backend import ScriptedBackend
 from tests.support.proxy import chat, eventually, running_proxy
+from tests.support.runs import HELD, Agents
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")
 
-VIEWS = ("Now", "Benefit", "Tenants", "Backends", "Predictor")
+VIEWS = ("Now", "Runs", "Benefit", "Tenants", "Backends", "Predictor")
 ANSWER = {
     "choices": [{"message": {"content": "ok"}, "finish_reason": "stop"}],
     "usage": {"prompt_tokens": 3, "completion_tokens": 42},
@@ -217,7 +218,7 @@ async def test_clients_text_stays_text_and_fits_a_phone(page, start, backend):
     await check(page.get_by_role("dialog", name="Cancel this request?"), request_id, tenant)
     await button(page, "Back").click()
     await button(page, "Close").click()
-    for view, text in zip(VIEWS, (tenant, tenant, tenant, "backend-1", "1 answer"), strict=True):
+    for view, text in zip(VIEWS, (tenant, "No run", tenant, tenant, "backend-1", "1 answer"), strict=True):
         await show(page, view)
         await check(page.locator("main"), text)
 
@@ -306,6 +307,33 @@ async def test_the_cluster_view_lists_every_replicas_requests_as_text(page, star
     await page.goto(f"{(await start()).headway.admin_url}/#cluster")
     await expect(connection(page)).to_have_text("Live")
     await expect(page.get_by_role("navigation").get_by_role("link")).to_have_text(list(VIEWS))
+
+
+async def test_runs_are_listed_and_a_held_one_says_why_on_a_phone_and_by_keyboard(page, start, backend):
+    agents = Agents(await start(slots=4), backend)
+    await agents.hold_a_third(tenant="<b>Kim</b>")
+    await page.goto(agents.proxy.headway.admin_url)
+    await expect(card(page, "Waiting").get_by_role("cell", name="3", exact=True)).to_be_visible()
+    await show(page, "Backends")
+    await expect(card(page, "backend-1")).to_contain_text(re.compile(r"Runs' working set[78]\d%"))
+    await expect(card(page, "backend-1")).to_contain_text("Keeping a prompt saves 100% of its prefill")
+    await show(page, "Runs")
+    await expect(card(page, "Runs").locator("tbody tr")).to_contain_text(
+        ["3<b>Kim</b>standardm–Held0", "2bstandardmbackend-1Running1", "1astandardmbackend-1Running1"]
+    )
+    await expect(card(page, "Why they are held")).to_contain_text(HELD)
+
+    await page.set_viewport_size({"width": 360, "height": 740})
+    await expect(card(page, "Runs").get_by_text("Held")).to_be_in_viewport(ratio=1)
+    assert await page.evaluate("document.documentElement.scrollWidth <= innerWidth")
+    for _ in range(15):
+        await page.keyboard.press("Tab")
+        if await button(page, "Run 3").evaluate("button => button.matches(':focus-visible')"):
+            break
+    await page.keyboard.press("Enter")
+    panel = page.get_by_role("dialog", name="Request")
+    await expect(panel).to_contain_text(HELD)
+    await expect(panel).to_contain_text("Run3")
 
 
 async def test_a_gpu_at_its_power_cap_is_not_shown_as_throttled(page, start, monkeypatch):

@@ -39,6 +39,7 @@ _STEPS = (
     "Write a 60-word note on what you have found so far.",
 )
 _AGENT_ROLE = "You are a coding agent. Find out why build {number} fails, a step at a time."
+_OPENING_TOKENS = 600  # enough for a task to be a run from its first step
 _LOG_LINE_TOKENS = 12  # roughly
 
 
@@ -55,7 +56,8 @@ def report(rng: random.Random, source_tokens: int) -> list[Message]:
 
 def agent_steps(rng: random.Random, steps: int, step_tokens: int) -> Iterator[list[Message]]:
     """One task. Each step's prompt begins with all of the one before."""
-    messages = [{"role": "system", "content": _AGENT_ROLE.format(number=rng.randrange(1000, 9999))}]
+    role = _AGENT_ROLE.format(number=rng.randrange(1000, 9999))
+    messages = [{"role": "system", "content": f"{role}\n{_log(rng, _OPENING_TOKENS)}"}]
     for _ in range(steps):
         messages = [*messages, _user(f"{_log(rng, step_tokens)}\n{rng.choice(_STEPS)}")]
         yield messages

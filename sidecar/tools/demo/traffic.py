@@ -1,4 +1,4 @@
-"""Sample traffic: people chatting, an agent, a batch flood, and a trial user who asks too often.
+"""Sample traffic: people chatting, agents, a batch flood, and a trial user who asks too often.
 
 Each caller waits for its answers before it asks again, so nothing piles up in front of a slow server.
 """
@@ -51,7 +51,7 @@ class Load:
 
 
 ONE_ENGINE = Load(
-    people=4, think_s=3, agents=1, step_tokens=250, flood_requests=10, source_tokens=0, max_tokens=600
+    people=4, think_s=3, agents=2, step_tokens=250, flood_requests=10, source_tokens=0, max_tokens=600
 )
 FLEET = Load(
     people=8, think_s=3, agents=2, step_tokens=700, flood_requests=30, source_tokens=1500, max_tokens=600

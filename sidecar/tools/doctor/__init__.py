@@ -9,6 +9,7 @@ from sidecar.fleet.sources import source_for
 from sidecar.telemetry.timings import TelemetryTimings
 from sidecar.tools.doctor.backend import examine_backend
 from sidecar.tools.doctor.batching import examine_batching
+from sidecar.tools.doctor.caches import examine_caches
 from sidecar.tools.doctor.clients import examine_clients, examine_rules
 from sidecar.tools.doctor.finding import Finding, Level
 from sidecar.tools.doctor.gpus import examine_gpus
@@ -51,6 +52,7 @@ async def examine(settings: Settings, timings: TelemetryTimings = TelemetryTimin
         findings.append(traffic)
     else:
         findings += [*examine_clients(traffic), *examine_rules(traffic), *examine_loads(traffic["loads"])]
+        findings += examine_caches(traffic["caches"])
         findings += examine_pausable_time(traffic["pausable"], engines)
     findings += await examine_gpus(settings, timings)
     if settings.redis:

@@ -6,10 +6,11 @@ from typing import NamedTuple
 
 from rich.text import Text
 
-from sidecar.admin.views import BackendView, LiveRequest, Snapshot
+from sidecar.admin.views import BackendView, LiveRequest, RunView, Snapshot
 from sidecar.text import printable
 
 _CLASS_STYLES = {"interactive": "cyan", "agent": "magenta", "standard": "green", "batch": "blue"}
+_RUN_STYLES = {"held": "yellow", "running": "green", "away": "dim"}
 _BAR_CELLS, _MAX_NAME_CELLS, _GAP = 10, 24, "  "
 
 
@@ -25,7 +26,8 @@ def draw(snapshot: Snapshot, width: int, height: int | None, notice: str = "") -
     counts, running, waiting = snapshot["counts"], snapshot["running"], snapshot["waiting"]
     lines = [Text(printable(notice), "bold red")] if notice else []
     lines.append(_header(snapshot))
-    names = _tenant_names([*running, *waiting])
+    runs = snapshot["runs"]["runs"] if "runs" in snapshot else []  # an older proxy sends none
+    names = _tenant_names([*running, *waiting, *runs])
     tables = [
         (_table(_backend_columns(snapshot["backends"]), width), len(snapshot["backends"]), "No backends."),
         (
@@ -35,6 +37,10 @@ def draw(snapshot: Snapshot, width: int, height: int | None, notice: str = "") -
         ),
         (_table(_waiting_columns(waiting, names), width), _in_line(snapshot), "Nobody is waiting."),
     ]
+    if runs:
+        tables.append(
+            (_table(_run_columns(runs, names), width), sum(snapshot["runs"]["counts"].values()), "")
+        )
     wanted = [len(rows) + (total >= len(rows)) for rows, total, _ in tables]
     spaced = height is None or height >= len(lines) + 5 * len(tables)
     room = sum(wanted) if height is None else height - len(lines) - spaced * len(tables)
@@ -130,7 +136,27 @@ def _waiting_columns(requests: Sequence[LiveRequest], names: Mapping[str, str]) 
     ]
 
 
-def _tenant_names(requests: Sequence[LiveRequest]) -> dict[str, str]:
+def _run_columns(runs: Sequence[RunView], names: Mapping[str, str]) -> list[_Column]:
+    def column(title: str, cell: Callable[[RunView], Text], rank: int, right: bool = True) -> _Column:
+        return _Column(title, list(map(cell, runs)), rank, right)
+
+    tenants = [_name(names[each["tenant"]], _CLASS_STYLES.get(each["class"], "")) for each in runs]
+    states = [_name(each["state"].replace("_", " "), _RUN_STYLES.get(each["state"], "")) for each in runs]
+    return [
+        _Column("RUNS", tenants, 0),
+        column("run", lambda each: Text(str(each["number"])), 4),
+        _Column("state", states, 1),
+        column("backend", lambda each: _name(each["backend"] or "-"), 8, right=False),
+        column("steps", lambda each: Text(str(each["steps"])), 2),
+        column("prompt", lambda each: Text(f"{each['prompt_tokens']:,}"), 6),
+        column("cached", lambda each: _percent(each["cached_share"]), 5),
+        column("served", lambda each: _duration(each["served_ms"]), 7),
+        column("waited", lambda each: _duration(each["waited_ms"]), 3),
+        column("", lambda each: Text(printable(each["why_held"] or "")), 9, right=False),
+    ]
+
+
+def _tenant_names(requests: Sequence[LiveRequest | RunView]) -> dict[str, str]:
     """By tenant. Those who share a name give half of its room to their ids."""
     names = {each["tenant"]: each.get("tenant_name", each["tenant"]) for each in requests}
     uses = Counter(names.values())
@@ -172,6 +198,10 @@ def _bar(share: float, style: str) -> Text:
 
 def _forecast(request: LiveRequest) -> str:
     return "-" if request["predicted_tokens"] is None else str(request["predicted_tokens"])
+
+
+def _percent(share: float | None) -> Text:
+    return Text("-" if share is None else f"{share:.0%}")
 
 
 def _duration(milliseconds: int | None) -> Text:

@@ -13,9 +13,17 @@ import { benefit } from "./views/benefit.js";
 import { cluster } from "./views/cluster.js";
 import { now } from "./views/now.js";
 import { predictor } from "./views/predictor.js";
+import { runs } from "./views/runs.js";
 import { tenants } from "./views/tenants.js";
 
-const VIEWS = { Now: now, Benefit: benefit, Tenants: tenants, Backends: backends, Predictor: predictor };
+const VIEWS = {
+  Now: now,
+  Runs: runs,
+  Benefit: benefit,
+  Tenants: tenants,
+  Backends: backends,
+  Predictor: predictor,
+};
 const LINKS = {
   connecting: ["soft", "Connecting"],
   live: ["good", "Live"],

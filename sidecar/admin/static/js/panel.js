@@ -62,6 +62,7 @@ function details(request) {
         ["Tenant", name(inFull(request))],
         ["Class", serviceClass(request.class)],
         ["Model", name(request.model)],
+        common.run != null && ["Run", String(common.run)],
         common.backend && ["Backend", name(common.backend)],
         live?.position > 0 && ["Place in line", count(live.position)],
         ["Waited", duration(common.waited_ms)],

@@ -2,7 +2,7 @@
 
 import { drain, undrain } from "../actions.js";
 import { el } from "../dom.js";
-import { UNKNOWN, count, gibibytes, ratio, sentence, words } from "../format.js";
+import { UNKNOWN, count, gibibytes, percent, ratio, sentence, words } from "../format.js";
 import { card, empty, facts, gauge, name, note, status, table } from "../parts.js";
 import { pausable } from "./pausable.js";
 
@@ -59,6 +59,8 @@ function backendCard(backend, half) {
       backend.problem && ["Problem", el("span.bad", sentence(backend.problem))],
       ["Slots busy", gauge(ratio(backend.running, backend.slots), { label: slots })],
       ["KV cache used", load?.kv_used == null ? unreported : gauge(load.kv_used)],
+      backend.working_set_share != null && ["Runs' working set", gauge(backend.working_set_share)],
+      ["Cache check", `Keeping a prompt saves ${percent(backend.cache_saving_share)} of its prefill`],
       [
         "Engine's queue",
         load ? `${count(load.waiting)} waiting, ${count(load.preemptions)} preemptions` : unreported,

@@ -33,7 +33,8 @@ export const BACKEND = {
 };
 export const PROGRESS = { title: "Tokens / forecast", width: 168, kind: "number", cell: progress };
 export const PLACE = { title: "Place", width: 90, kind: "place", cell: place };
-const WHO = [REQUEST, TENANT, CLASS, MODEL];
+const RUN = { title: "Run", width: 64, kind: "widest", cell: (request) => el("span.soft", request.run) };
+const WHO = [REQUEST, RUN, TENANT, CLASS, MODEL];
 export const ACTIONS = {
   title: "Actions",
   width: 136,
