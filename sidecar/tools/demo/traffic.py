@@ -113,7 +113,7 @@ class Traffic:
         while True:
             for messages in prompts.agent_steps(rng, _AGENT_STEPS, self._load.step_tokens):
                 await self._ask("agent", messages)
-                await self._think(rng, share=0.4)
+                await self._think(rng, share=0.1)  # so briefly that its prompt is worth keeping
 
     async def _try_out(self, rng: random.Random) -> None:
         await self._think(rng)
