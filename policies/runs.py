@@ -17,7 +17,7 @@ class Runs:
         self._numbers = itertools.count(1)
         self._tool_gaps = Gaps()  # of all runs
 
-    def arrived(self, job: Job, now_s: float) -> None:
+    def arrived(self, job: Job) -> None:
         """A request beside its run's step belongs to no run."""
         if job.session is None or job.prompt_tokens < LONG_PROMPT_TOKENS or not job.answers:
             return
@@ -31,10 +31,11 @@ class Runs:
         if run.model == job.model:
             job.state.repeated_tokens = int(min(run.tokens, job.prompt_tokens, job.unchanged_tokens))
         run.service_class, run.model = job.service_class, job.model
-        if run.steps and job.arrival_s >= run.ended_s:  # a retry has the arrival of its first try
-            run.learn_step(job.prompt_tokens, job.state.repeated_tokens, now_s - run.ended_s)
+        # A retry has the arrival of its first try, so its client's timeout is not taken for a tool's time.
+        if run.steps and (gap_s := job.arrival_s - run.ended_s) >= 0:
+            run.learn_step(job.prompt_tokens, job.state.repeated_tokens, gap_s)
             if run.called_tool:
-                self._tool_gaps.add(now_s - run.ended_s)
+                self._tool_gaps.add(gap_s)
 
     def answered(self, job: Job, output_tokens: float, *, called_tool: bool, now_s: float) -> None:
         """Call while it still has its backend."""

@@ -233,7 +233,7 @@ class Scheduler:
         ):
             return self._with_split_decided(*resumed, offer, now_s)
         result = self._picker.pick(offer, now_s) if self._model_queues else Wait(math.inf)
-        if isinstance(result, Pick) and (owed := pauses.owed_on(result.endpoint, result.job)):
+        if isinstance(result, Pick) and (owed := pauses.owed_on(result.endpoint, result.job, now_s)):
             return Pick(owed, result.endpoint)
         may_overbook = isinstance(result, Wait) and self.preempts and self.pool.has_preempting_engine
         if may_overbook and (booked := self._overbooking.book(self.queues.all_most_urgent(), self.policy)):
@@ -252,7 +252,7 @@ class Scheduler:
     # Changing phase
 
     def _admit(self, job: Job, now_s: float) -> None:
-        self.runs.arrived(job, now_s)
+        self.runs.arrived(job)
         if job.tenant not in self.tenants.at_limit:  # or its run's claim could last for any time
             self.pool.keep_claim(job, now_s)
         for each in self.pool.serving(job.queue_key):

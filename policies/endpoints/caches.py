@@ -25,6 +25,7 @@ _GAP_MARGIN, _MIN_KEEP_S = 3.0, 0.5
 _LOWER_CLASS_WAIT = 3.0  # times what its turn would cost, with the prefills that it causes
 _ALL_RANKS = range(len(CLASS_RANK))
 _USABLE_SHARE = 0.95  # of a pool of tokens; other requests pass through it too
+_LEAST_HASHED_SHARE = 0.75  # of a prompt. Hits in the rest, such as its images, would look like restores
 _SCALE_DECAY = 0.9
 _LEAST_SAVING = 1 / 3  # of a prefill's time, for the prompt to have been cached
 
@@ -134,7 +135,10 @@ class PromptCache:
             self._expect(job, run)
         if runs := self._in_free_slots.pop(key, None):
             others = [each for each in runs if each is not run]
-            self._in_free_slots[key] = others[max(len(others) - self._slots.free(job.queue_key), 0) :]
+            evicted = max(len(others) - self._slots.free(job.queue_key), 0)
+            self._in_free_slots[key] = others[evicted:]
+            for each in others[:evicted]:
+                self.let_go(each)  # nobody should wait for a prompt that is gone
         self.prefixes.use(job)
         if self._capacity.caches_in_slots or (run and self._capacity.kv_tokens):
             gap_s = min(run.tool_gaps.typical_s, run.other_gaps.typical_s) if run and run.steps else math.inf
@@ -161,13 +165,13 @@ class PromptCache:
         if expected := self._expected.get(job):
             self.check.sample(expected, hit_share)
 
-    def ended(self, job: Job, cost: CostModel, now_s: float) -> None:
+    def ended(self, job: Job, cost: CostModel, now_s: float, *, answered: bool) -> None:
         """Call after its run has noted any answer."""
         key, run = self._key(job), job.state.run
         self._expected.pop(job, None)
         if working_set := self._sets.get(key):
             working_set.remove(job)
-        if run is None or run.ended_s != now_s:
+        if run is None or not answered:
             return
         if self._capacity.caches_in_slots:
             self._in_free_slots.setdefault(key, []).append(run)
@@ -182,6 +186,8 @@ class PromptCache:
         repeated_tokens = job.state.repeated_tokens
         if self._capacity.caches_in_slots or not job.blocks:
             cached_tokens = repeated_tokens * self._was_kept(job, run)
+        elif len(job.blocks) * job.block_tokens < _LEAST_HASHED_SHARE * job.prompt_tokens:
+            return
         else:
             cached_tokens = job.cached_tokens
         evicted_tokens = max(repeated_tokens - cached_tokens, 0) * (run.backend == job.state.backend)

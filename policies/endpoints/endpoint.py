@@ -109,7 +109,7 @@ class Endpoint:
         self.transfers.discard(job)
         if served.output_tokens:
             self.cache.prefixes.use(job)
-        self.cache.ended(job, cost, now_s)
+        self.cache.ended(job, cost, now_s, answered=bool(served.output_tokens))
         if self.batch:
             self.batch.ended(job, served, elapsed_s, now_s)
 

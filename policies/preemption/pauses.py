@@ -84,8 +84,10 @@ class Pauses:
         fits = first and endpoint in self._pool.candidates(first) and endpoint.adapters.admits(first)
         return first if first and fits and self._all_yield([endpoint], first, now_s) else paused.job, endpoint
 
-    def owed_on(self, endpoint: Endpoint, job: Job) -> Job | None:
-        """A paused job that has left a free slot to a run, and so must have it before this job."""
+    def owed_on(self, endpoint: Endpoint, job: Job, now_s: float) -> Job | None:
+        """A paused job that has left a free slot to a run, and so must have it before any other job."""
+        if not self.paused or endpoint.cache.has_claim(job.state.run, now_s):
+            return None
         queue_key, rank = job.queue_key, precedence.rank(job)
         owed = (each.job for each in self.paused.values() if each.endpoint is endpoint)
         return next(

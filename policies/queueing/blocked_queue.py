@@ -38,6 +38,8 @@ class PrefillWorker:
 class CacheRoom:
     """Room in a cache that active runs have filled. The job can do without it."""
 
+    home: str | None = None  # or else a slot on this backend, where its run has a claim
+
 
 Awaited: TypeAlias = BetterBackend | CacheRoom | OwnBackends | PrefillWorker
 _Key = tuple[Awaited, str | None, ServiceClass]  # what is waited for, and by whom

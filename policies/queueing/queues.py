@@ -51,6 +51,7 @@ class Queues:
         self._turns: dict[tuple[QueueKey, ServiceClass], Turns] = {}
         self._answers_since_resize = 0
         self._has_held = False  # since the queues were last empty
+        self._held_steps: set[Job] = set()  # while there are any, the runs alone keep the backends busy
 
     def add(self, job: Job, now_s: float) -> None:
         job.state.phase = Phase.WAITING
@@ -76,6 +77,7 @@ class Queues:
 
     def remove(self, job: Job, *, started_s: float | None = None) -> None:
         self.admission.remove(job)
+        self._held_steps.discard(job)
         self._stop_watching(job)
         self.model_queues[job.queue_key].remove(job)
         if not self.model_queues[job.queue_key]:
@@ -232,6 +234,8 @@ class Queues:
 
     def set_aside(self, job: Job, awaited: Awaited, until_s: float, now_s: float) -> None:
         if isinstance(awaited, CacheRoom):
+            if awaited.home is None:
+                self.pool.let_go(job)
             self._hold(job, now_s)
         elif isinstance(awaited, BetterBackend):
             job.state.wait_reasons |= WaitReason.BETTER_BACKEND
@@ -283,13 +287,15 @@ class Queues:
 
     def _hold(self, job: Job, now_s: float) -> None:
         self._has_held = True
-        self.pool.let_go(job)
         if (until_s := job.arrival_s + self.policy.config.max_warm_wait_s) > now_s:
             self._patience_ends.push(job, until_s)
         job.state.wait_reasons |= WaitReason.CACHE_FULL
         if self.policy.bounds_waits:
             if job.state.repeated_tokens:
                 job.state.reread_s = min(each.cache.reread_s(job) for each in self.pool.candidates(job))
+                self._held_steps.add(job)
+            elif not self._held_steps:  # turns go by the work that starts, and a hold may leave none to start
+                self._note_turns([job], now_s)
             self._refile(job)
             self._watch_bound(job)
             self._note_turns(self._turns[job.queue_key, job.service_class].due(), now_s)

@@ -9,6 +9,7 @@ from policies.endpoints.endpoint import Endpoint
 from policies.endpoints.residency import PickContext
 from policies.job import Job, Wait, WaitReason
 from policies.offer import Offer
+from policies.queueing.blocked_queue import CacheRoom
 from policies.queueing.queues import Queues
 from policies.routing.prefill_decode import PrefillDecodeRouter
 from policies.routing.router import Route
@@ -46,7 +47,9 @@ class Picker:
                 blocked = queues.model_queues[name].blocked
                 for job in blocked.firsts():
                     route = self._router.route(job, blocked.work_s, offer, now_s)
-                    if route.endpoints:
+                    awaited = route.blocked_on
+                    is_held_anew = isinstance(awaited, CacheRoom) and awaited != blocked.awaited_by(job)
+                    if route.endpoints or is_held_anew:
                         queues.recall(job)
                         look_further |= job.tenant in queues.tenants.at_limit  # it will not take the slot
                     look_at_s = min(look_at_s, route.look_at_s)

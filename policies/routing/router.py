@@ -53,18 +53,22 @@ class Router:
         free = [each for each in candidates if offer.covers(job, each) and _has_room(job, each, now_s)]
         if not free:
             return self._blocked(job, candidates, now_s)
+        look_at_s = math.inf  # the backends that are left may turn out to be another model's
         if held := self._holds(job, free, now_s):
+            look_at_s = min(held.values())
             if len(held) == len(free):
-                return Route([], CacheRoom(), min(held.values()))
+                return self._held(job, [each for each in candidates if each not in held], look_at_s, now_s)
             free = [each for each in free if each not in held]
             candidates = [each for each in candidates if each not in held]
         if len(candidates) == 1:
-            return Route(free)
+            return Route(free, look_at_s=look_at_s)
         drawbacks = self._pool.drawbacks(job, candidates)
         if self._config.routing is Routing.ROUND_ROBIN:
-            return Route(sorted(free, key=lambda each: (drawbacks[each], each.last_turn)))
+            free.sort(key=lambda each: (drawbacks[each], each.last_turn))
+            return Route(free, look_at_s=look_at_s)
         if self._config.routing is Routing.LEAST_REQUESTS:
-            return Route(sorted(free, key=lambda each: (drawbacks[each], each.slots.used, each.last_turn)))
+            free.sort(key=lambda each: (drawbacks[each], each.slots.used, each.last_turn))
+            return Route(free, look_at_s=look_at_s)
         fewest = min(each.slots.used for each in candidates)
         compared = candidates if patient and not receives else free
         costs_s = {each: self._cost_s(job, each, fewest, receives, now_s) for each in compared}
@@ -75,7 +79,8 @@ class Router:
             if (saving_s := costs_s[free[0]] - costs_s[endpoint]) > _MIN_SAVING_S
             and drawbacks[endpoint] <= drawbacks[free[0]]
         }
-        return (savings_s and self._wait_for_better(job, free[0], savings_s, awaited_s, now_s)) or Route(free)
+        better = savings_s and self._wait_for_better(job, free[0], savings_s, awaited_s, now_s)
+        return better or Route(free, look_at_s=look_at_s)
 
     def reason(self, job: Job, endpoint: Endpoint) -> Reason:
         """Ask before the job starts there."""
@@ -101,6 +106,10 @@ class Router:
             return {}
         holds = ((each, each.cache.held_until_s(job, self._policy, now_s)) for each in endpoints)
         return {endpoint: until_s for endpoint, until_s in holds if until_s is not None}
+
+    def _held(self, job: Job, busy: list[Endpoint], until_s: float, now_s: float) -> Route:
+        home = next((each.name for each in busy if each.cache.has_claim(job.state.run, now_s)), None)
+        return Route([], CacheRoom(home), min(until_s, now_s + LOOK_AGAIN_S) if home else until_s)
 
     def _blocked(self, job: Job, candidates: list[Endpoint], now_s: float) -> Route:
         route = Route([])

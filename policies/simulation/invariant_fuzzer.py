@@ -12,6 +12,10 @@ at most `max_warm_wait_s`.
 Where classes have precedence, a job *passes* if it starts while an eligible job of a higher class waits in
 its model queue. Only a floor may pass, with one request, and then a request that passes nobody must start. A
 paused answer is owed its slot, so it is exempt. So are replicas, whose floors spend all that they earned.
+
+With `agents`, most requests are steps of runs, and a backend that does not swap models has a paged cache. A
+job that is held for a cache's sake may be passed, but the bound on an idle backend stands. No claim on a
+cache outlasts the traffic.
 """
 
 import math
@@ -29,7 +33,7 @@ from policies.distributed.allocator import LeasedAllocator
 from policies.endpoints.capacity import Capacity
 from policies.estimates.cost_model import Served
 from policies.estimates.length import default_length
-from policies.job import CLASS_RANK, Interruption, Job, Phase, Progress, Quota, ServiceClass
+from policies.job import CLASS_RANK, Interruption, Job, Phase, Progress, Quota, ServiceClass, WaitReason
 from policies.ordering import Policy
 from policies.queue_key import QueueKey
 from policies.scheduler import Scheduler
@@ -56,6 +60,8 @@ _TENANTS = {
 }
 _QUEUE_KEYS = (QueueKey("a"), QueueKey("a", "wide"), QueueKey("b"), QueueKey("c"))
 _REPLICAS = 3
+_KV_TOKENS, _BLOCK_TOKENS, _OPENING_BLOCKS = 12_000, 256, 2
+_LONG_AFTER_S = 1e6
 _ROUNDING_S = 1e-6
 _MAX_DRAINING_STEPS = 10_000
 
@@ -112,12 +118,14 @@ class InvariantFuzzer:
         seed: int,
         *,
         swaps_models: bool,
+        agents: bool = False,
         grantor: Grantor | None = None,
     ) -> None:
         self.endings: Counter[str] = Counter()
         self.interruptions: Counter[Interruption] = Counter()
         self.worst_overtaking = 0.0  # within a tenant and class: how much later it came, in the other's sizes
-        self._policies, self._swaps_models = policies, swaps_models
+        self.held_count = 0  # of the requests that ended
+        self._policies, self._swaps_models, self._agents = policies, swaps_models, agents
         self._rng = rng = random.Random(f"fuzzer {seed}")
         self._now_s = 1000.0
         self._grantor = grantor
@@ -131,12 +139,13 @@ class InvariantFuzzer:
         self._stops: dict[Job, Interruption] = {}  # not yet answered
         self._passed: set[QueueKey] = set()  # since a request that passed nobody started
         self._ended: list[Job] = []
+        self._in_tools: list[Job] = []  # the last steps of runs that may go on
         self._kept_since_s: dict[tuple[str, Job], float] = {}
         installed = frozenset([each.model for each in _QUEUE_KEYS] if swaps_models else ())
+        kv_tokens = _KV_TOKENS if agents and not swaps_models else None
+        capacity = Capacity(1, per_model=swaps_models, installed=installed, kv_tokens=kv_tokens)
         self._backends = {
-            name: _Backend(
-                Capacity(rng.randint(1, 3), per_model=swaps_models, installed=installed), rng.randint(1, 2)
-            )
+            name: _Backend(replace(capacity, slots=self._some_slots()), rng.randint(1, 2))
             for name in ("x", "y")[: rng.randint(1, 2)]
         }
         if grantor:
@@ -161,8 +170,11 @@ class InvariantFuzzer:
             arrivals = 60 if step // 100 % 2 else 20  # floods and lulls
             self._advance(rng.expovariate(2))
             rng.choices(actions, (30, 5, 3, 2, 1, arrivals))[0]()
+            if self._agents and rng.random() < 0.04:
+                self._fall_quiet()
         for _ in range(_MAX_DRAINING_STEPS):
             if not (self._waiting or self._paused or self._running()):
+                self._check_claims_lapse()
                 return
             self._complete()
             self._advance(1.0)
@@ -193,6 +205,8 @@ class InvariantFuzzer:
         job = random_job(rng, "any", self._now_s)  # clients choose ids, so they need not differ
         if self._swaps_models:
             job.queue_key, job.session = rng.choice(_QUEUE_KEYS), rng.choice((None, 1, 2))
+        if self._agents and rng.random() < 0.8:
+            job = self._as_step(job)
         job.progress = Progress(rng.choice((0, 40)), rng.choice(list(Interruption)))
         self._owners[job] = scheduler = rng.choice(self._schedulers)
         view = SchedulerView(scheduler)
@@ -201,12 +215,39 @@ class InvariantFuzzer:
         self._tell(events.Submit(job))
         require(view.waiting_count <= most, "the queue grew past its limit")
 
+    def _as_step(self, job: Job) -> Job:
+        rng = self._rng
+        if self._in_tools and rng.random() < 0.9:
+            last = self._in_tools.pop()
+            job = replace(job, tenant=last.tenant, quota=last.quota, session=last.session)
+            if rng.random() < 0.9:
+                job.service_class, job.queue_key = last.service_class, last.queue_key
+            tokens, blocks = last.prompt_tokens + rng.choice((0, 300)), list(last.blocks)
+        else:
+            job.session = rng.random()
+            tokens, blocks = rng.choice((600, 4000, 4000, 7000)), list(range(_OPENING_BLOCKS))
+        blocks += (rng.getrandbits(60) for _ in range(len(blocks), tokens // _BLOCK_TOKENS))
+        return replace(job, answers=1, prompt_tokens=tokens, blocks=blocks, block_tokens=_BLOCK_TOKENS)
+
+    def _some_slots(self) -> int:
+        return self._rng.randint(1, 6 if self._agents and not self._swaps_models else 3)
+
     def _complete(self) -> None:
         if running := self._running():
             job = self._rng.choice(running)
             served = Served(job.prompt_tokens, self._rng.randint(1, 200) * job.answers)
+            if job.blocks:
+                served.called_tool, served.whole = self._rng.random() < 0.9, self._rng.random() < 0.1
+                self._in_tools.append(job)
             self._end(job, "completed")
             self._tell(events.Finish(job, served))
+
+    def _fall_quiet(self) -> None:
+        """Only what is held is left, and only the clock can free it."""
+        while self._running():
+            self._complete()
+        self._advance(2 * CONFIG.max_warm_wait_s)
+        self._settle()
 
     def _cancel(self) -> None:
         if jobs := self._waiting + self._paused + self._running() + self._ended[-2:]:
@@ -238,7 +279,7 @@ class InvariantFuzzer:
 
     def _resize(self) -> None:
         name, backend = self._rng.choice(list(self._backends.items()))
-        slots, healthy = self._rng.randint(1, 3), self._rng.random() < 0.8
+        slots, healthy = self._some_slots(), self._rng.random() < 0.8
         backend.capacity = replace(backend.capacity, slots=slots, healthy=healthy)
         self._tell_all(events.SetCapacity(name, backend.capacity))
 
@@ -299,7 +340,7 @@ class InvariantFuzzer:
         if job.session is not None:  # it may have gone ahead for the sake of its cache
             return
         for other in self._waiting:
-            if self._line_of(other) == self._line_of(job) and not self._awaits_a_better_backend(other):
+            if self._line_of(other) == self._line_of(job) and not self._may_be_passed(other):
                 require(job.state.order < other.state.order, "a request went ahead of a smaller key")
                 if (later_s := job.arrival_s - other.arrival_s) > 0:
                     sizes = later_s / other.size_s if other.size_s else math.inf
@@ -334,7 +375,7 @@ class InvariantFuzzer:
             other.queue_key == job.queue_key
             and CLASS_RANK[other.service_class] < CLASS_RANK[job.service_class]
             and self._under_limit(other)
-            and not self._awaits_a_better_backend(other)
+            and not self._may_be_passed(other)
             for other in self._waiting
         )
 
@@ -345,6 +386,15 @@ class InvariantFuzzer:
                 jobs.remove(job)
         self._ended.append(job)
         self.endings[outcome] += 1
+        self.held_count += self._was_held(job)
+
+    def _check_claims_lapse(self) -> None:
+        self._advance(_LONG_AFTER_S)
+        for scheduler in self._schedulers:
+            require(not scheduler.runs.in_flight, "a run's step outlived its ending")
+            require(not scheduler.pool.has_runs(self._now_s), "a claim on a cache never lapsed")
+            for endpoint in scheduler.pool.endpoints.values():
+                require(abs(endpoint.cache.used_share()) < 1e-9, "a part of a cache leaked")
 
     def _check_idle_slots(self) -> None:
         most_s = CONFIG.max_warm_wait_s + _ROUNDING_S + (RETRY_S if self._grantor else 0.0)
@@ -358,13 +408,20 @@ class InvariantFuzzer:
                     and self._under_limit(job)
                     and not self._awaits_a_better_backend(job)
                 ):
-                    require(self._swaps_models, "a slot was idle while eligible work waited")
+                    may_wait = self._swaps_models or self._was_held(job)
+                    require(may_wait, "a slot was idle while eligible work waited")
                     if not backend.running and not self._is_loading(name):
                         kept_since_s[name, job] = self._kept_since_s.get((name, job), self._now_s)
         self._kept_since_s = kept_since_s
 
     def _line_of(self, job: Job) -> object:
         return self._owners[job], job.queue_key, job.service_class, job.tenant
+
+    def _was_held(self, job: Job) -> bool:
+        return self._agents and WaitReason.CACHE_FULL in job.state.wait_reasons
+
+    def _may_be_passed(self, job: Job) -> bool:
+        return self._awaits_a_better_backend(job) or self._was_held(job)
 
     def _awaits_a_better_backend(self, job: Job) -> bool:
         return self._now_s <= job.state.set_aside_until_s <= job.arrival_s + CONFIG.max_warm_wait_s

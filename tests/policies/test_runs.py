@@ -8,13 +8,13 @@ import pytest
 from policies import events
 from policies.endpoints.capacity import Capacity
 from policies.estimates.cost_model import Served
-from policies.job import Quota, WaitReason
+from policies.job import Interruption, Progress, Quota, WaitReason
 from policies.ordering import Fair, Fifo
 from policies.simulation import simulator
 from policies.simulation.batching_spec import BatchingSpec
 from policies.simulation.simulator import simulate, simulate_direct, simulate_run_router
 from policies.simulation.workload import as_run, closed_loops
-from tests.policies.driving import AGENT, INTERACTIVE, STANDARD, Desk, ended_s, patient, request
+from tests.policies.driving import AGENT, INTERACTIVE, STANDARD, Desk, PausingDesk, ended_s, patient, request
 
 ENGINE = BatchingSpec(max_running=64, kv_tokens=60_000)
 
@@ -126,8 +126,8 @@ def test_holding_stops_when_the_engines_hits_show_that_it_saves_nothing(change, 
 class Cache(Desk):
     """With room for two prompts, each of which takes 10 s to read."""
 
-    def __init__(self, policy=Fair, **config):
-        super().__init__(policy, Capacity(8, kv_tokens=25_000), **config)
+    def __init__(self, policy=Fair, capacity=None, **config):
+        super().__init__(policy, capacity or Capacity(8, kv_tokens=25_000), **config)
 
     def step(self, name, **fields):
         return self.submit(name, **{"session": name, "prompt_tokens": 10_000, "seconds": 0.1, **fields})
@@ -238,6 +238,103 @@ def test_of_the_held_runs_the_one_that_has_had_least_goes_first():
     desk.step("little")
     desk.finish(step)
     assert desk.started[0] == "little"
+
+
+def test_a_held_request_has_its_turn_though_no_work_starts_before_it():
+    desk = Cache()
+    desk.fill()
+    desk.step("c", prompt_tokens=30_000)
+    held = desk.step("d")
+    desk.wait(200)
+    assert held.state.started_s - held.arrival_s == pytest.approx(6 * 10.1)
+
+
+def test_a_step_that_fails_as_it_starts_leaves_no_claim_behind():
+    desk = Cache()
+    step, other = desk.fill()
+    desk.finish(other)
+    desk.answer(step)
+    desk.finish(desk.step("a"))
+    assert not desk.view.is_expected_back(step.state.run, desk.now_s)
+
+
+def test_a_retry_does_not_teach_that_tools_are_slow():
+    desk = Cache()
+    desk.answer(desk.fill()[0])
+    desk.wait(2)
+    first_try = desk.step("a")
+    desk.wait(60)
+    desk.finish(first_try)
+    retry = replace(desk.job("a", session="a", prompt_tokens=10_000), arrival_s=first_try.arrival_s)
+    desk.send(events.Submit(retry))
+    assert retry.state.run.tool_gaps.typical_s == pytest.approx(2)
+
+
+def test_hits_in_images_are_not_taken_for_offloading():
+    desk = Cache()
+    for _ in range(4):
+        step = desk.step("a", blocks=range(30), block_tokens=128)
+        desk.wait(1)
+        desk.finish(step, Served(10_000, 4, cached_tokens=9900 if step.state.repeated_tokens else 0))
+    assert desk.view.backend("gpu").cache_saving_share == 1
+
+
+def test_a_step_keeps_its_claim_while_its_backend_is_busy_and_the_others_are_full():
+    desk = Cache()
+    desk.send(events.SetCapacity("home", Capacity(1, kv_tokens=25_000)))
+    desk.fill(only_on=frozenset({"gpu"}))
+    at_home = {"only_on": frozenset({"home"})}
+    for _ in range(2):
+        desk.answer(desk.step("c", **at_home))
+        desk.wait(1)
+    chat = desk.submit("chat", **at_home)
+    step = desk.step("c")
+    assert step.state.backend is None
+    assert desk.view.is_expected_back(step.state.run, desk.now_s)
+    desk.finish(chat)
+    assert step.state.backend == "home"
+
+
+def test_a_request_held_on_one_backend_wakes_though_the_other_is_busy_with_another_model():
+    ollama = Capacity(1, per_model=True, one_model_at_a_time=True, installed=frozenset("mn"))
+    desk = Cache(capacity=ollama)
+    desk.send(events.SetCapacity("other", ollama))
+    desk.observe("m")
+    desk.send(events.ReportResident("other", frozenset("n")))
+    desk.submit("long", queue_key="n")
+    for _ in range(2):
+        desk.wait(1)
+        desk.answer(desk.step("a", queue_key="m"))
+    held = desk.step("c", queue_key="m")
+    desk.wait(10)
+    assert (held.state.backend, held.state.started_s) == ("gpu", held.arrival_s + 3)
+
+
+def test_nobody_waits_for_a_prompt_that_has_lost_its_slot():
+    desk = Cache(capacity=Capacity(1, per_model=True))
+    for _ in range(2):
+        desk.wait(1)
+        desk.answer(desk.step("a"))
+    desk.finish(desk.submit("chat", service_class=INTERACTIVE))
+    assert desk.submit("script").state.backend == "gpu"
+
+
+def test_a_slot_that_a_paused_answer_left_to_a_run_goes_to_that_run():
+    class Slot(Cache, PausingDesk):
+        pass
+
+    desk = Slot(capacity=Capacity(1, per_model=True))
+    desk.answer(desk.step("a"))
+    long = desk.submit("long", 500, streams=True, progress=Progress(40, Interruption.PAUSE))
+    desk.wait(2)
+    step = desk.step("a")
+    desk.wait(1)
+    desk.stop()
+    desk.answer(step)
+    desk.submit("later", 500)
+    desk.wait(1)
+    assert long.state.backend is None
+    assert desk.step("a").state.backend == "gpu"
 
 
 def test_a_run_keeps_its_totals():

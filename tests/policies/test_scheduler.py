@@ -9,9 +9,11 @@ from policies.admission.quotas import TenantLimits
 from policies.classes import Floors, Strict
 from policies.distributed.allocator import LeasedAllocator
 from policies.distributed.leases import Lease
+from policies.endpoints import caches
 from policies.endpoints.capacity import Capacity
 from policies.endpoints.residency import Residency
 from policies.endpoints.slots import Slots
+from policies.endpoints.working_set import WorkingSet
 from policies.job import Interruption, Phase
 from policies.ordering import POLICIES, Aging, Fair, Fifo, Priority, ShortestFirst, Weighted
 from policies.queueing.model_queue import ModelQueue
@@ -24,16 +26,15 @@ def spends_all_it_has_earned(floors, first):
     return -1 if floors.has_earned(first) else Strict.rank(floors, first)
 
 
-def fuzzed(policies, seeds, swaps_models, leased=False):
+def fuzzed(policies, seeds, swaps_models, leased=False, agents=False):
     for seed in seeds:
-        fuzzer = InvariantFuzzer(
-            policies, seed, swaps_models=swaps_models, grantor=MemoryGrantor() if leased else None
-        )
+        grantor = MemoryGrantor() if leased else None
+        fuzzer = InvariantFuzzer(policies, seed, swaps_models=swaps_models, agents=agents, grantor=grantor)
         fuzzer.run(600)
         yield fuzzer
 
 
-@pytest.mark.parametrize(("leased", "seeds"), [(False, 25), (True, 8)], ids=["local", "leased"])
+@pytest.mark.parametrize(("leased", "seeds"), [(False, 14), (True, 8)], ids=["local", "leased"])
 @pytest.mark.parametrize("swaps_models", [False, True])
 @pytest.mark.slow
 def test_promises_hold_while_policies_change(swaps_models, leased, seeds):
@@ -41,6 +42,27 @@ def test_promises_hold_while_policies_change(swaps_models, leased, seeds):
     endings = sum((fuzzer.endings for fuzzer in fuzzers), Counter())
     refusals = {"queue_full", "rate_limited", "waited_too_long", "deadline_missed"}
     assert set(endings) == {"completed", "cancelled", *refusals}
+
+
+@pytest.mark.parametrize(("leased", "seeds"), [(False, 8), (True, 1)], ids=["local", "leased"])
+@pytest.mark.parametrize("swaps_models", [False, True], ids=["paged", "slots"])
+@pytest.mark.slow
+def test_promises_hold_while_runs_claim_the_caches(swaps_models, leased, seeds):
+    fuzzers = fuzzed([*POLICIES.values()][::-1], range(seeds), swaps_models, leased, agents=True)
+    assert bool(sum(fuzzer.held_count for fuzzer in fuzzers)) != leased  # replicas hold nobody
+
+
+@pytest.mark.parametrize(
+    ("owner", "method", "fault", "complaint"),
+    [
+        (WorkingSet, "keep_until", lambda *_: None, "never lapsed"),
+        (caches, "_yields_to", lambda *_: (range(4), float("inf")), "kept warm too long"),
+    ],
+)
+def test_the_fuzzing_notices_a_broken_claim(monkeypatch, owner, method, fault, complaint):
+    monkeypatch.setattr(owner, method, fault)
+    with pytest.raises(Violation, match=complaint):
+        list(fuzzed([Fair], range(5), swaps_models=False, agents=True))
 
 
 @pytest.mark.parametrize("swaps_models", [False, True])
