@@ -115,7 +115,7 @@ class IdentitySettings(Section):
         "X-Headway-Session",
         *(name for client in CLIENTS for name in client.session_headers),
     ]
-    """Headers that name the conversation. The first one present is used, or else the start of the prompt."""
+    """Headers that name the conversation. The first one present follows a run through a compaction."""
 
 
 class RuleSettings(Section):
