@@ -12,7 +12,7 @@ import math
 import statistics
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, partial
 
 import click
@@ -24,8 +24,8 @@ from policies.simulation.batching_spec import BatchingSpec
 from policies.simulation.report import spread
 from policies.simulation.simulator import Result, simulate, simulate_direct, simulate_run_router
 from policies.simulation.workload import Request, as_run, closed_loops
-from sidecar.tools.records import read_lines, records_in
-from sidecar.tools.simulate.forecasts import drawn_forecasts
+from sidecar.config import Settings
+from sidecar.tools.simulate.sources import read_source
 
 ENGINE = BatchingSpec()
 _CONTEXT_TOKENS = 262_144
@@ -43,24 +43,10 @@ class Figures:
 @cache
 def read_runs(path: str, half: int) -> list[list[Request]]:
     """Every other run. A step's `arrival_s` is its gap."""
-    rows = sorted(
-        (each.body for each in records_in(read_lines(path))), key=lambda row: (row["run"], row["step"])
-    )
-    lengths = drawn_forecasts([row["output_tokens"] for row in rows], seed=0)
     runs = []
-    for _, steps in itertools.groupby(zip(rows, lengths, strict=True), lambda each: each[0]["run"]):
-        requests = (
-            Request(
-                arrival_s=row.get("gap_s", 0.0),
-                prompt_tokens=row["input_tokens"],
-                output_tokens=max(row["output_tokens"], 1),
-                length=length,
-                unchanged_tokens=row["prefix_tokens"],
-                calls_tool=row.get("stop") == "tool_use",
-            )
-            for row, length in steps
-        )
-        runs.append(list(itertools.takewhile(_fits, requests)))
+    for _, steps in itertools.groupby(read_source([path], Settings()).requests, lambda step: step.session):
+        first, *rest = (replace(step, follows=None, blocks=()) for step in steps)
+        runs.append(list(itertools.takewhile(_fits, [replace(first, arrival_s=0.0), *rest])))
     return [run for run in runs[half::2] if run]
 
 
