@@ -54,11 +54,6 @@ class BackendView:
         return self._endpoint.residency.may_be_pushed_out()
 
     @property
-    def working_set_share(self) -> float:
-        """Of a paged cache, what runs have claimed."""
-        return self._endpoint.cache.used_share()
-
-    @property
     def cache_saving_share(self) -> float:
         """How much of a prefill is saved by keeping a prompt cached, going by the engine's own hits."""
         return self._endpoint.cache.check.saved_share
@@ -69,10 +64,9 @@ class BackendView:
         check = self._endpoint.cache.check
         return check.kept.value if check.kept.tokens or check.restored.tokens else None
 
-    def working_set_share_at(self, now_s: float) -> float:
-        """Without the claims that have run out since the last event."""
-        self._endpoint.cache.has_runs(now_s)
-        return self.working_set_share
+    def working_set_share(self, now_s: float) -> float:
+        """Of a paged cache, what runs have claimed."""
+        return self._endpoint.cache.used_share(now_s)
 
     def is_loading_for(self, job: Job) -> bool:
         return job in self._endpoint.residency.loaders
@@ -176,9 +170,6 @@ class SchedulerView:
     def steps(self) -> Mapping[Run, Job]:
         """Those in flight."""
         return self._scheduler.runs.in_flight
-
-    def step_of(self, run: Run) -> Job | None:
-        return self._scheduler.runs.in_flight.get(run)
 
     def is_expected_back(self, run: Run, now_s: float) -> bool:
         """It is between steps, or its step waits, and it has a claim on its backend's cache."""

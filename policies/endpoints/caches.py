@@ -22,6 +22,7 @@ from policies.queue_key import DEFAULT_QUEUE, QueueKey
 from policies.run import Run
 
 _GAP_MARGIN, _MIN_KEEP_S = 3.0, 0.5
+_WORTH_MARGIN = 0.8  # near the break-even point, the last run of several ends later than it would directly
 _LOWER_CLASS_WAIT = 3.0  # times what its turn would cost, with the prefills that it causes
 _ALL_RANKS = range(len(CLASS_RANK))
 _USABLE_SHARE = 0.95  # of a pool of tokens; other requests pass through it too
@@ -78,12 +79,12 @@ class PromptCache:
         return self.has_runs(now_s) and any(run in each for each in self._sets.values())
 
     def has_runs(self, now_s: float) -> bool:
-        for each in self._sets.values():
-            each.lapse(now_s)
+        self._lapse(now_s)
         return any(each.has_runs(_ALL_RANKS) for each in self._sets.values())
 
-    def used_share(self) -> float:
+    def used_share(self, now_s: float) -> float:
         """Of a pool of tokens, by the running steps and the claims."""
+        self._lapse(now_s)
         working_set = None if self._capacity.caches_in_slots else self._sets.get(DEFAULT_QUEUE)
         return working_set.size / self._pool_tokens if working_set and self._pool_tokens else 0.0
 
@@ -118,8 +119,8 @@ class PromptCache:
     # Events
 
     def keep(self, run: Run, now_s: float) -> None:
+        self._lapse(now_s)
         for each in self._sets.values():
-            each.lapse(now_s)
             if run in each:
                 each.keep_until(run, math.inf)
 
@@ -197,6 +198,10 @@ class PromptCache:
         else:
             self._expected[job] = expected
 
+    def _lapse(self, now_s: float) -> None:
+        for each in self._sets.values():
+            each.lapse(now_s)
+
     def _was_kept(self, job: Job, run: Run) -> bool:
         return run in self._in_free_slots.get(self._key(job), ())
 
@@ -209,7 +214,8 @@ class PromptCache:
 
     def _worth_s(self, job: Job, saved_s: float) -> float:
         """For how long a claim costs less than it saves."""
-        return saved_s * self._room(job) / (1 if self._capacity.caches_in_slots else job.prompt_tokens)
+        share = (1 if self._capacity.caches_in_slots else job.prompt_tokens) / self._room(job)
+        return _WORTH_MARGIN * saved_s / share
 
     def _room(self, job: Job) -> float:
         if self._capacity.caches_in_slots:

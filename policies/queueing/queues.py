@@ -6,7 +6,7 @@ has waited as long as it may be made to.
 
 import itertools
 import math
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 
 from policies.admission.controller import AdmissionController
 from policies.admission.quotas import TenantLimits
@@ -51,7 +51,6 @@ class Queues:
         self._turns: dict[tuple[QueueKey, ServiceClass], Turns] = {}
         self._answers_since_resize = 0
         self._has_held = False  # since the queues were last empty
-        self._held_steps: set[Job] = set()  # while there are any, the runs alone keep the backends busy
 
     def add(self, job: Job, now_s: float) -> None:
         job.state.phase = Phase.WAITING
@@ -77,7 +76,6 @@ class Queues:
 
     def remove(self, job: Job, *, started_s: float | None = None) -> None:
         self.admission.remove(job)
-        self._held_steps.discard(job)
         self._stop_watching(job)
         self.model_queues[job.queue_key].remove(job)
         if not self.model_queues[job.queue_key]:
@@ -290,15 +288,19 @@ class Queues:
         if (until_s := job.arrival_s + self.policy.config.max_warm_wait_s) > now_s:
             self._patience_ends.push(job, until_s)
         job.state.wait_reasons |= WaitReason.CACHE_FULL
-        if self.policy.bounds_waits:
-            if job.state.repeated_tokens:
-                job.state.reread_s = min(each.cache.reread_s(job) for each in self.pool.candidates(job))
-                self._held_steps.add(job)
-            elif not self._held_steps:  # turns go by the work that starts, and a hold may leave none to start
-                self._note_turns([job], now_s)
-            self._refile(job)
-            self._watch_bound(job)
-            self._note_turns(self._turns[job.queue_key, job.service_class].due(), now_s)
+        if not self.policy.bounds_waits:
+            return
+        endpoints, cost = self.pool.candidates(job), self.costs.of(job.queue_key)
+        if job.state.repeated_tokens:
+            job.state.reread_s = min(each.cache.reread_s(job) for each in endpoints)
+        if (
+            job.state.fcfs_wait_s is None
+        ):  # turns go by the work that starts, and a hold keeps work from starting
+            ahead_s = self._turns[job.queue_key, job.service_class].work_ahead(job) * cost.decode_s_per_token
+            slots = sum(cost.sharers if each.batch else each.slots.limit(job.queue_key) for each in endpoints)
+            job.state.fcfs_wait_s = now_s - job.arrival_s + ahead_s / slots
+        self._refile(job)
+        self._watch_bound(job)
 
     def _refile(self, job: Job) -> None:
         state = job.state
@@ -316,17 +318,13 @@ class Queues:
         if started_s is None:
             turns.cancel(job)
         else:
-            if job.state.fcfs_wait_s is None:
-                job.state.fcfs_wait_s = started_s - job.arrival_s
-            self._note_turns(turns.start(job), started_s)
+            for each in (job, *turns.start(job)):
+                if each.state.fcfs_wait_s is None:
+                    each.state.fcfs_wait_s = started_s - each.arrival_s
+                    if each is not job:
+                        self._watch_bound(each)
         if not turns:
             del self._turns[job.queue_key, job.service_class]
-
-    def _note_turns(self, passed: Iterable[Job], now_s: float) -> None:
-        for job in passed:
-            if job.state.fcfs_wait_s is None:
-                job.state.fcfs_wait_s = now_s - job.arrival_s
-                self._watch_bound(job)
 
     def _watch_bound(self, job: Job) -> None:
         state = job.state

@@ -1,5 +1,6 @@
 """One simulated request, as the proxy would carry it."""
 
+import math
 from dataclasses import dataclass
 
 from policies.config import ClassConfig
@@ -95,6 +96,7 @@ class Call:
             request.output_tokens - self._tokens,
             str(request.queue_key),
             conversation=self.job if request.session is None else request.session,
+            unchanged_tokens=math.inf if self._tokens else request.unchanged_tokens,
             blocks=request.blocks,
             block_tokens=request.block_tokens,
             adapter=request.adapter,

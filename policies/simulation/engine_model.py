@@ -1,6 +1,7 @@
 """What both engine models take and report, and how they are driven."""
 
 import enum
+import math
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
@@ -16,6 +17,7 @@ class EngineJob:
     output_tokens: int  # 0 for an embedding, which is prefill only
     model: str = ""
     conversation: Hashable | None = None  # jobs of one conversation each extend the one before
+    unchanged_tokens: float = math.inf  # of that one's prompt
 
     # Read only by `BatchingEngine`.
     blocks: Sequence[int] = ()  # a hash for each whole block of the prompt, covering all that precedes it too

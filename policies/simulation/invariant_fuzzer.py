@@ -394,7 +394,7 @@ class InvariantFuzzer:
             require(not scheduler.runs.in_flight, "a run's step outlived its ending")
             require(not scheduler.pool.has_runs(self._now_s), "a claim on a cache never lapsed")
             for endpoint in scheduler.pool.endpoints.values():
-                require(abs(endpoint.cache.used_share()) < 1e-9, "a part of a cache leaked")
+                require(abs(endpoint.cache.used_share(self._now_s)) < 1e-9, "a part of a cache leaked")
 
     def _check_idle_slots(self) -> None:
         most_s = CONFIG.max_warm_wait_s + _ROUNDING_S + (RETRY_S if self._grantor else 0.0)

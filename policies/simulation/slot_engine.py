@@ -268,7 +268,7 @@ class _Runner:
                 if cache.conversation == job.conversation:
                     self._free_slots.remove(cache)
                     # The last token is always evaluated, to get the first of the answer.
-                    return min(cache.tokens, max(job.prompt_tokens - 1, 0))
+                    return int(min(cache.tokens, job.unchanged_tokens, max(job.prompt_tokens - 1, 0)))
         self._free_slots.pop()
         return 0
 

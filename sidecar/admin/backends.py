@@ -53,7 +53,7 @@ class BackendViews:
 
 def working_set_share(backend: view.BackendView, now_s: float) -> float | None:
     is_paged = backend.capacity.kv_tokens and not backend.capacity.caches_in_slots
-    return backend.working_set_share_at(now_s) if is_paged else None
+    return backend.working_set_share(now_s) if is_paged else None
 
 
 def backend_routes(fleet: Fleet, views: BackendViews) -> APIRouter:

@@ -47,7 +47,7 @@ class LiveRuns:
         return found
 
     def _row(self, run: Run, state: RunState, now_s: float) -> RunView:
-        job = self._scheduler.step_of(run)
+        job = self._scheduler.steps().get(run)
         served_s = running_s(job, now_s) if job else 0.0
         waited_s = now_s - job.arrival_s - served_s if job else 0.0
         return {

@@ -77,3 +77,17 @@ def test_an_engine_that_may_save_displaced_prompts_is_found_not_to():
     requests = closed_loops([agent("a"), agent("b")], think_s=0.1)
     rows = simulate(requests, replace(SPEC, slots_per_model=False, max_resident_models=None), patient()).rows
     assert sum(bool(row.cached_tokens) for row in rows) >= 14
+
+
+@pytest.mark.parametrize("think_s", [4.0, 8.0, 10.0])
+def test_many_agents_with_slow_tools_keep_the_bound_and_lose_no_throughput(think_s):
+    requests = closed_loops([agent(name) for name in "abcdef"], think_s)
+    ours, direct = simulate(requests, SPEC, patient()).rows, simulate_direct(requests, SPEC).rows
+    slowest_s = max(row.latency_s for row in direct)
+    assert all(row.queue_s <= 3 * slowest_s + 6 * row.size_s for row in ours)
+    assert max(map(ended_s, ours)) <= 1.001 * max(map(ended_s, direct))
+
+
+def test_a_prompt_that_was_rewritten_is_read_again():
+    steps = [replace(each, unchanged_tokens=1000) for each in agent("a", 2)]
+    assert simulate_direct(closed_loops([steps]), SPEC).rows[1].cached_tokens == 1000

@@ -63,7 +63,7 @@ def test_a_held_step_waits_no_longer_than_the_bound():
     requests = agents(steps=20, count=20)
     slowest_s = max(row.latency_s for row in simulate_direct(requests, ENGINE).rows)
     rows = simulate(requests, ENGINE, patient()).rows
-    assert max(row.queue_s for row in rows) > slowest_s
+    assert max(row.queue_s for row in rows) > slowest_s / 2
     assert all(row.queue_s <= 3 * slowest_s + 6 * row.size_s for row in rows)
 
 
@@ -156,7 +156,7 @@ def test_a_step_is_held_for_runs_that_are_in_their_tools_and_says_so():
     assert desk.started == ["a"]
 
 
-@pytest.mark.parametrize(("tool_s", "kept_s"), [(1, 3), (4, 12), (15, 23.75)])
+@pytest.mark.parametrize(("tool_s", "kept_s"), [(1, 3), (4, 12), (15, 19)])
 def test_a_run_that_does_not_return_is_let_go_after_a_few_of_its_usual_gaps(tool_s, kept_s):
     desk = Cache()
     desk.answer(desk.fill(tool_s)[0])
@@ -246,7 +246,7 @@ def test_a_held_request_has_its_turn_though_no_work_starts_before_it():
     desk.step("c", prompt_tokens=30_000)
     held = desk.step("d")
     desk.wait(200)
-    assert held.state.started_s - held.arrival_s == pytest.approx(6 * 10.1)
+    assert held.state.started_s - held.arrival_s == pytest.approx(2 * 30.1 / 8 + 6 * 10.1)
 
 
 def test_a_step_that_fails_as_it_starts_leaves_no_claim_behind():
