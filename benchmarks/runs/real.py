@@ -22,7 +22,8 @@ from policies.simulation.workload import Request
 from testbed import servers
 
 _MODEL = "smol"
-_AGENTS = Agents(count=4, steps=(5, 7), system_tokens=0, task_tokens=600, step_tokens=50, output_tokens=12)
+# This llama-server reads fewer than 64 tokens no sooner than 550, so a smaller step would gain nothing.
+_AGENTS = Agents(count=4, steps=(5, 7), system_tokens=0, task_tokens=600, step_tokens=80, output_tokens=12)
 _VLLM_BLOCKS, _VLLM_BLOCK_TOKENS, _VLLM_SEATS = 32, 128, 8
 _LONE_REQUESTS, _LONE_OUTPUT_TOKENS, _LONE_TIMEOUT_S = 4, 32, 300.0
 
@@ -52,12 +53,12 @@ CASES = {
     "ollama": Case(
         lambda: servers.Ollama(slots=1), lambda *speeds: replace(_one_slot(*speeds), slots_per_model=True)
     ),
-    "llama-server": Case(lambda: servers.LlamaServer(slots=1, flags=["--cache-ram", "0"]), _one_slot),
-    "llama-server-cache-ram": Case(lambda: servers.LlamaServer(slots=1), None),
+    "llama-server": Case(lambda: servers.LlamaServer(flags=["--cache-ram", "0"]), _one_slot),
+    "llama-server-cache-ram": Case(servers.LlamaServer, None),
     "vllm": Case(
         lambda: servers.Vllm(max_running=_VLLM_SEATS, flags=_VLLM_FLAGS),
         _paged,
-        replace(_AGENTS, count=8, task_tokens=900),
+        replace(_AGENTS, count=8, task_tokens=900, step_tokens=50),
     ),
 }
 

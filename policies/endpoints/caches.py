@@ -144,7 +144,8 @@ class PromptCache:
         if self._capacity.caches_in_slots or (run and self._capacity.kv_tokens):
             gap_s = min(run.tool_gaps.typical_s, run.other_gaps.typical_s) if run and run.steps else math.inf
             saved_s = self._saved_s(job, run, cost) if run else 0.0
-            saved_s *= gap_s < self._worth_s(job, saved_s)
+            if gap_s >= self._worth_s(job, saved_s):
+                saved_s = 0.0
             self._add(job, job, self._claim(job, job.prompt_tokens + job.expected_tokens / 2, saved_s))
 
     def learn(self, job: Job, served: Served, elapsed_s: float, cost: CostModel) -> None:
@@ -153,18 +154,19 @@ class PromptCache:
             return
         self._engine_tokens = self._engine_tokens * _SCALE_DECAY + served.prompt_tokens
         self._our_tokens = self._our_tokens * _SCALE_DECAY + job.prompt_tokens
-        if served.cached_tokens is not None:
-            hit_share = min(served.cached_tokens / served.prompt_tokens, 1.0)
-        elif self._capacity.caches_in_slots and job.state.repeated_tokens:
-            # A tool call may be written in silence, which is no prefill.
-            prefill_s = min(served.prefill_s or math.inf, elapsed_s - cost.seconds(0, served.output_tokens))
-            hit_share = job.state.repeated_tokens / job.prompt_tokens
-            hit_share *= prefill_s < cost.seconds(served.prompt_tokens * (1 - _LEAST_SAVING * hit_share), 0)
-        else:
+        is_timed = self._capacity.caches_in_slots and job.state.repeated_tokens > 0
+        saved_share = _timed_hit_share(job, served, elapsed_s, cost) if is_timed else 1.0
+        if served.cached_tokens is None and not is_timed:
             return
+        hit_share = (
+            saved_share
+            if served.cached_tokens is None
+            else min(served.cached_tokens / served.prompt_tokens, 1)
+        )
         job.cached_tokens = int(hit_share * job.prompt_tokens)
         if expected := self._expected.get(job):
-            self.check.sample(expected, hit_share)
+            # A hit must save time: some CPU builds read a few tokens no sooner than hundreds.
+            self.check.sample(expected, min(hit_share, saved_share))
 
     def ended(self, job: Job, cost: CostModel, now_s: float, *, answered: bool) -> None:
         """Call after its run has noted any answer."""
@@ -203,7 +205,8 @@ class PromptCache:
             each.lapse(now_s)
 
     def _was_kept(self, job: Job, run: Run) -> bool:
-        return run in self._in_free_slots.get(self._key(job), ())
+        """Without blocks to go by, an engine that has no slots is taken to keep everything."""
+        return not self._capacity.caches_in_slots or run in self._in_free_slots.get(self._key(job), ())
 
     def _saved_s(self, job: Job, run: Run, cost: CostModel) -> float:
         """By keeping its prompt for the next step."""
@@ -241,6 +244,13 @@ class PromptCache:
 
     def _key(self, job: Job) -> QueueKey:
         return job.queue_key if self._capacity.per_model else DEFAULT_QUEUE
+
+
+def _timed_hit_share(job: Job, served: Served, elapsed_s: float, cost: CostModel) -> float:
+    """All that it repeats, if its prefill was quick; otherwise none. A silent tool call is no prefill."""
+    prefill_s = min(served.prefill_s or math.inf, elapsed_s - cost.seconds(0, served.output_tokens))
+    share = job.state.repeated_tokens / job.prompt_tokens
+    return share if prefill_s < cost.seconds(served.prompt_tokens * (1 - _LEAST_SAVING * share), 0) else 0.0
 
 
 def _yields_to(

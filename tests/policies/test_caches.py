@@ -3,9 +3,11 @@ from dataclasses import replace
 import pytest
 
 from policies.config import PauseConfig
+from policies.endpoints.capacity import Capacity
+from policies.estimates.cost_model import Served
 from policies.simulation.simulator import simulate, simulate_direct
 from policies.simulation.workload import closed_loops
-from tests.policies.driving import AGENT, INTERACTIVE, OLLAMA, ended_s, patient, request
+from tests.policies.driving import AGENT, INTERACTIVE, OLLAMA, Desk, ended_s, patient, request
 
 SPEC = replace(OLLAMA, load_s=0.0)
 
@@ -86,6 +88,18 @@ def test_many_agents_with_slow_tools_keep_the_bound_and_lose_no_throughput(think
     slowest_s = max(row.latency_s for row in direct)
     assert all(row.queue_s <= 3 * slowest_s + 6 * row.size_s for row in ours)
     assert max(map(ended_s, ours)) <= 1.001 * max(map(ended_s, direct))
+
+
+@pytest.mark.parametrize(("hit_prefill_s", "is_held"), [(0.5, True), (10.0, False)])
+def test_a_reported_hit_counts_only_if_it_saved_time(hit_prefill_s, is_held):
+    desk = Desk(capacity=Capacity(1, per_model=True))
+    desk.observe("")
+    for prefill_s, cached_tokens in [(10.0, 0), *[(hit_prefill_s, 9900)] * 6]:
+        desk.wait(1)
+        step = desk.submit("step", session="a", prompt_tokens=10_000)
+        desk.wait(prefill_s + 1)
+        desk.finish(step, Served(10_000, 40, prefill_s, 1.0, cached_tokens=cached_tokens))
+    assert desk.view.is_held(desk.submit("other")) is is_held
 
 
 def test_a_prompt_that_was_rewritten_is_read_again():

@@ -337,6 +337,12 @@ def test_a_slot_that_a_paused_answer_left_to_a_run_goes_to_that_run():
     assert desk.step("a").state.backend == "gpu"
 
 
+def test_on_an_engine_whose_cache_is_unknown_a_step_is_sized_by_what_it_adds():
+    desk = Desk()
+    desk.finish(desk.submit("a", session="a", prompt_tokens=10_000), Served(10_000, 4, whole=False))
+    assert desk.submit("a", session="a", prompt_tokens=11_004).size_s == pytest.approx(1 + 1)
+
+
 def test_a_run_keeps_its_totals():
     desk = Cache()
     first, _ = desk.fill()
