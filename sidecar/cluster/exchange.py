@@ -178,6 +178,8 @@ class Exchange:
         self._accounts.granted(grant)
         slots[grant["slots"]] += 1
         tenants.update(filter(None, [grant["tenant"]]))
+        # A place is kept for its follower until we call, even if that one's tenant can no longer bid.
+        self.must_call |= any(bid.followed for bid in bids if bid.name == grant["bid"])
         bids[:] = [bid for bid in bids if bid.name != grant["bid"]]
 
     def _use_grant(self, grant: dict[str, Any], group: SlotGroup, now_s: float) -> bool:

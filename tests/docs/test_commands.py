@@ -167,7 +167,7 @@ def test_an_address_with_no_stand_in_is_never_called(stage, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "start", ["headway train", "python -m benchmarks.agents", "python -m benchmarks.soak"]
+    "start", ["headway train", "python -m benchmarks.clients", "python -m benchmarks.soak"]
 )
 def test_parsing_catches_a_wrong_flag(start, tmp_path):
     with pytest.raises(AssertionError, match="is refused"):

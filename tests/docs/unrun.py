@@ -11,7 +11,6 @@ TOO_LONG = (
         f"python -m benchmarks.{module}"
         for module in (
             *(
-                "agents",
                 "burst",
                 "clients",
                 "cluster",
@@ -30,6 +29,7 @@ TOO_LONG = (
                 "peers.against",
                 "predictor_accuracy",
                 "predictor_cpu",
+                "runs",
                 "simulated",
                 "soak",
             ),

@@ -20,7 +20,9 @@ def engine_showing(page, kind="vllm"):
 
 async def test_the_page_of_a_real_vllm():
     engine = await engine_for(captured_vllm())
-    assert await engine.load() == Load(running=1, waiting=0, kv_used=pytest.approx(1 / 363))
+    assert await engine.load() == Load(
+        running=1, waiting=0, kv_used=pytest.approx(1 / 363), cache_counters=(69, 0)
+    )
 
 
 @pytest.mark.parametrize(
