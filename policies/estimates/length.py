@@ -12,15 +12,19 @@ _NEGLIGIBLE = 1e-9
 class Length:
     """A distribution over output tokens, with a tail past p90, cut off at the request's own limit."""
 
-    __slots__ = ("_log_median", "_sigma_above", "_sigma_below", "limit", "low", "mean", "median")
+    __slots__ = ("_log_median", "_sigma_above", "_sigma_below", "_start", "limit", "low", "mean", "median")
 
-    def __init__(self, p10: float, p50: float, p90: float, mean: float, limit: float | None = None) -> None:
-        self.limit = math.inf if limit is None else limit
+    def __init__(
+        self, p10: float, p50: float, p90: float, mean: float, limit: float | None = None, start: float = 0
+    ) -> None:
+        """The figures are of the tokens that follow the first `start`. All else counts from the first."""
+        self.limit, self._start = math.inf if limit is None else limit, start
         self._log_median = math.log(max(p50, 1.0))
         self._sigma_below = _sigma(self._log_median - math.log(max(p10, 1.0)))
         self._sigma_above = _sigma(math.log(max(p90, 1.0)) - self._log_median)
-        self.low = min(p10, self.limit)
-        self.median = min(p50, self.limit)
+        self.low = min(start + p10, self.limit)
+        self.median = min(start + p50, self.limit)
+        mean += start
         self.mean = mean if limit is None else min(mean, self._tokens_past(0) - self._tokens_past(limit))
 
     def survival(self, tokens: float) -> float:
@@ -31,7 +35,7 @@ class Length:
         """Expected tokens still to come, given that the answer has not ended yet."""
         survival = self.survival(produced_tokens)
         if survival < _NEGLIGIBLE:  # the forecast was wrong, so all that we know is the length so far
-            return max(min(produced_tokens, self.limit - produced_tokens), 0.0)
+            return max(min(produced_tokens - self._start, self.limit - produced_tokens), 0.0)
         return (self._tokens_past(produced_tokens) - self._tokens_past(self.limit)) / survival
 
     def index(self, produced_tokens: float) -> float:
@@ -48,9 +52,9 @@ class Length:
         return best
 
     def _z(self, tokens: float) -> float:
-        if tokens <= 0:
+        if tokens <= self._start:
             return -math.inf
-        distance = math.log(tokens) - self._log_median
+        distance = math.log(tokens - self._start) - self._log_median
         return distance / (self._sigma_above if distance > 0 else self._sigma_below)
 
     def _tokens_past(self, tokens: float) -> float:
@@ -61,7 +65,7 @@ class Length:
         mass = math.exp(above**2 / 2) * _upper_tail(max(z, 0.0) - above)
         if z < 0:
             mass += math.exp(below**2 / 2) * (_upper_tail(z - below) - _upper_tail(-below))
-        return math.exp(self._log_median) * mass - tokens * _upper_tail(z)
+        return math.exp(self._log_median) * mass - (tokens - self._start) * _upper_tail(z)
 
 
 @functools.lru_cache(maxsize=256)
