@@ -56,6 +56,7 @@ from sidecar.proxy.intake import Intake
 from sidecar.proxy.prefill import Prefiller
 from sidecar.proxy.records import Records
 from sidecar.proxy.retry import RetryBudget, RetryPolicy
+from sidecar.proxy.revising import AnswerReviser
 from sidecar.proxy.runner import Runner
 from sidecar.proxy.settlement import Settlement
 from sidecar.proxy.tracking import Tracker
@@ -150,7 +151,7 @@ class Headway:
             admin = self._admin_port(stack)
             data_room, admin_room = share_out(max_files, lambda: dispatcher.view.waiting_count)
             limit = ConnectionLimit(data_room, functools.partial(identify_holders, self.authenticator))
-            self.server = Server(self._data_port(), _server_limits(settings), limit)
+            self.server = Server(self._data_port(stack), _server_limits(settings), limit)
             await self.server.start(data_socket)
             stack.push_async_callback(self._cut_off)
             await fleet.membership.start(self._instance_id)
@@ -163,7 +164,7 @@ class Headway:
             self._stack = stack.pop_all()
         return self
 
-    def _data_port(self) -> Handler:
+    def _data_port(self, stack: contextlib.AsyncExitStack) -> Handler:
         dispatcher, fleet, authenticator, tracker = (
             self.dispatcher,
             self.fleet,
@@ -173,14 +174,24 @@ class Headway:
         cors, retry_budget, batcher = Cors(fleet), RetryBudget(), ForecastBatcher(self.forecaster)
         reviser = ForecastReviser(dispatcher)
         self.records.readers.append(reviser.observe)
-        departures = Departures()
+        departures, answers = Departures(), AnswerReviser(dispatcher)
+        stack.callback(answers.close)
         intake = Intake(
-            dispatcher, fleet, authenticator, self.budget, retry_budget, batcher, reviser, tracker, departures
+            dispatcher,
+            fleet,
+            authenticator,
+            self.budget,
+            retry_budget,
+            batcher,
+            reviser,
+            answers,
+            tracker,
+            departures,
         )
         prefiller = Prefiller(dispatcher, fleet)
         retry = RetryPolicy(fleet, dispatcher.view, retry_budget)
         settlement = Settlement(dispatcher, fleet, tracker, self.records, cors, departures)
-        runner = Runner(dispatcher, fleet, intake, prefiller, retry, settlement, self._drain)
+        runner = Runner(dispatcher, fleet, intake, prefiller, retry, settlement, answers, self._drain)
         handler = Handler(
             self._instance_id,
             runner,

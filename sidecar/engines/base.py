@@ -236,6 +236,21 @@ class Engine:
     async def is_known_to_think(self, model: str) -> bool:
         return False
 
+    def unsurveyed_models(self) -> list[str]:
+        """Those that `survey` has yet to ask about, the most urgent first."""
+        return []
+
+    async def survey(self, model: str) -> None:
+        """Finds out what `thinks_unasked` tells, and loads or wakes nothing. Raises httpx.HTTPError."""
+
+    def thinks_unasked(self, model: str, path: str) -> bool:
+        """Whether it is known to think on this route, for a request that does not say."""
+        return False
+
+    def hides_thinking(self, path: str) -> bool:
+        """Whether an answer on this route would show no sign of it."""
+        return False
+
     async def resume_methods(
         self, original: Call, continuation: Continuation, words: Words
     ) -> list[ResumeMethod]:

@@ -4,6 +4,7 @@ Nothing that a probe asks wakes it, restarts its idle timer, or loads a model.
 """
 
 import dataclasses
+import re
 from urllib.parse import urlencode
 
 import httpx
@@ -14,7 +15,25 @@ from sidecar.engines.model_list import entries_in
 from sidecar.engines.on_demand import AUTO_SLOTS, Size, llama_server_size, on_demand
 from sidecar.protocols.continuations.base import CHAT_PATH, COMPLETIONS_PATH
 from sidecar.protocols.continuations.openai import first_choice
-from sidecar.protocols.reading import Json, objects_in, positive_count, section
+from sidecar.protocols.reading import Json, objects_in, positive_count, section, text_of
+
+_CHAT_PATHS = (CHAT_PATH, "/chat/completions", "/v1/messages", "/v1/responses", "/responses")
+_WRITES_THINKING = re.compile(r"think(?:ing)?\|?[>\]]|channel\|?>(?:analysis|thought)", re.IGNORECASE)
+# To turn thinking off, a template ends the prompt with a block that is already closed.
+_ENDS_THINKING = re.compile(r"(?:(?:/|end_)[\w:]*think(?:ing)?\|?[>\]]|<channel\|>)\Z", re.IGNORECASE)
+_MAX_TAG_CHARS = 32
+
+
+@dataclasses.dataclass(slots=True)
+class _Template:
+    text: str = ""
+    thinks: bool = False  # as far as we know
+    was_rendered: bool = False
+
+    @classmethod
+    def of(cls, props: Json) -> "_Template":
+        text = text_of(props, "chat_template")
+        return cls(text, bool(_WRITES_THINKING.search(text)))
 
 
 class LlamaCpp(Engine):
@@ -23,10 +42,7 @@ class LlamaCpp(Engine):
     takes_probes = True
     # With this header, an answer runs on after its client has left.
     withheld_headers = frozenset({b"x-conversation-id"})
-    resumed_paths = (
-        *(CHAT_PATH, "/chat/completions", "/v1/messages", "/v1/responses", "/responses"),
-        *(COMPLETIONS_PATH, "/completion", "/completions"),
-    )
+    resumed_paths = (*_CHAT_PATHS, COMPLETIONS_PATH, "/completion", "/completions")
     streams_all_of_a_reply = counts_without_a_slot = True
     template_advice = "Start llama-server without --no-prefill-assistant, or give it another --chat-template."
     context_advice = "Raise --ctx-size."
@@ -37,6 +53,7 @@ class LlamaCpp(Engine):
         self._router: Json = {}  # its /props, if it is one
         self._sizes: dict[str, Size] = {}  # a router's, by model
         self._reported: dict[str, tuple[object, Size]] = {}  # with the command line of that run
+        self._chat_templates: dict[str, _Template] = {}  # a router's by model, and else under ""
 
     async def recognises(self) -> bool:
         # Not by /health, which makes SGLang generate a token.
@@ -48,6 +65,8 @@ class LlamaCpp(Engine):
         self.version, self._size = str(props.get("build_info", "")), _size_in(props)
         self.sleep = Sleep.UNTIL_ASKED if props.get("is_sleeping") is True else Sleep.AWAKE
         self._router = props if props.get("role") == "router" else {}
+        if not self._router and text_of(props, "chat_template") != self._template_of("").text:
+            self._chat_templates[""] = _Template.of(props)
         await self._read_instances(entries_in(listing) if self._router else [])
 
     def capacity(self) -> Capacity:
@@ -79,6 +98,24 @@ class LlamaCpp(Engine):
         names = {key.model: name for name, key in reversed(self.model_list.queue_keys.items())}
         return sorted(name for model, name in names.items() if model in self.loaded)
 
+    def forget(self) -> None:
+        super().forget()
+        self._chat_templates.clear()
+
+    def unsurveyed_models(self) -> list[str]:
+        """Rendering a prompt would wake a model."""
+        templates = ((name, self._template_of(name)) for name in self.models_in_memory())
+        return [name for name, template in templates if template.thinks and not template.was_rendered]
+
+    async def survey(self, model: str) -> None:
+        """Only a rendered prompt shows the template's default, and what the server's flags make of it."""
+        template, prompt = self._template_of(model), await self.render(*self.sample_chat(model))
+        template.was_rendered = True
+        template.thinks &= not _ENDS_THINKING.search((prompt or "").rstrip()[-_MAX_TAG_CHARS:])
+
+    def thinks_unasked(self, model: str, path: str) -> bool:
+        return path in _CHAT_PATHS and self._template_of(model).thinks
+
     def unstreamed_reply(self, path: str, assembled: Json) -> tuple[bytes, Json]:
         for call in objects_in(section(first_choice(assembled), "message"), "tool_calls"):
             call.pop("index", None)
@@ -100,6 +137,9 @@ class LlamaCpp(Engine):
         rendered = await self.render(path, body)
         return await self._count(rendered, body) if rendered else None
 
+    def _template_of(self, model: str) -> _Template:
+        return self._chat_templates.get(self.base_model(model) if self._router else "") or _Template()
+
     async def _count(self, text: str, body: Json) -> int:
         model = {"model": body.get("model")} if self._router else {}
         tokens = (await self._ask("/tokenize", {"content": text} | model)).get("tokens")
@@ -120,20 +160,19 @@ class LlamaCpp(Engine):
                 reported[model] = known
             if state == "loaded":
                 loaded[model] = entry
-                if (model not in reported or model not in self.loaded) and (
-                    size := await self._size_of(entry)
-                ):
-                    reported[model] = setup, size
+                is_new = model not in reported or model not in self.loaded
+                if is_new and (size := _size_in(props := await self._props_of(entry))):
+                    reported[model], self._chat_templates[model] = (setup, size), _Template.of(props)
             if state in ("loaded", "sleeping") or self._router.get("models_autoload") is not False:
                 sizes[model] = reported[model][1] if model in reported else stated
         self._sizes, self._reported = sizes, reported
         self.loaded = frozenset(self.model_list.by_spelling(loaded))
 
-    async def _size_of(self, entry: Json) -> Size | None:
+    async def _props_of(self, entry: Json) -> Json:
         try:
-            return _size_in(await self.get(f"/props?{urlencode({'model': entry['id']})}&autoload=false"))
+            return await self.get(f"/props?{urlencode({'model': entry['id']})}&autoload=false")
         except Unhealthy:  # that model's server has just gone, which says nothing of the router
-            return None
+            return {}
 
 
 def _size_in(props: Json) -> Size | None:

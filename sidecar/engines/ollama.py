@@ -41,6 +41,8 @@ class Ollama(Engine):
         self._installed: set[str] = set()
         self._running: dict[str, Json] = {}
         self._remote: set[str] = set()
+        self._digests: dict[str, str] = {}  # of the models that are on its own disk
+        self._thinks: dict[str, bool] = {}  # by digest, since a name can be given to another model
 
     async def recognises(self) -> bool:
         # llama.cpp imitates /api/tags, but has no /api/version.
@@ -51,6 +53,9 @@ class Ollama(Engine):
         installed = await self._models("/api/tags")
         self._installed = set(installed)
         self._remote = {name for name, entry in installed.items() if entry.get("remote_host")}
+        local = (name for name in installed if name not in self._remote)
+        self._digests = {name: digest for name in local if (digest := text_of(installed[name], "digest"))}
+        self._thinks = {each: self._thinks[each] for each in self._digests.values() if each in self._thinks}
         self._running = await self._models("/api/ps")
         self.loaded = frozenset(self._running)
 
@@ -113,6 +118,21 @@ class Ollama(Engine):
 
     async def is_known_to_think(self, model: str) -> bool:
         return ollama_resuming.thinks(await self.post("/api/show", {"model": model}))
+
+    def unsurveyed_models(self) -> list[str]:
+        unsurveyed = (name for name, digest in self._digests.items() if digest not in self._thinks)
+        return sorted(unsurveyed, key=lambda name: name not in self.loaded)
+
+    async def survey(self, model: str) -> None:
+        if digest := self._digests.get(model):
+            self._thinks[digest] = await self.is_known_to_think(model)
+
+    def thinks_unasked(self, model: str, path: str) -> bool:
+        """On every route, Ollama turns thinking on for a model that is capable of it."""
+        return self._thinks.get(self._digests.get(full_name(model), ""), False)
+
+    def hides_thinking(self, path: str) -> bool:
+        return path == COMPLETIONS_PATH
 
     async def resume_methods(
         self, original: Call, continuation: Continuation, words: Words

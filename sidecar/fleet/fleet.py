@@ -95,6 +95,15 @@ class Fleet:
                 return adapter
         return None
 
+    def model_name(self, job: Job) -> str:
+        """The same for all of a model's names. An adapter is a model of its own, and so is a cloud's."""
+        named = (backend.engine.base_model(job.model) for backend in self.backends.values())
+        return job.adapter or next(filter(None, named), job.queue_key.model or job.model)
+
+    def thinks_unasked(self, model: str, path: str) -> bool:
+        """On any backend, since a request is forecast before it is placed."""
+        return any(backend.engine.thinks_unasked(model, path) for backend in self.backends.values())
+
     def only_backends_for(self, job: Job, api: str) -> frozenset[str] | None:
         """For a request that only one engine understands. None if no other would be given it anyway."""
         able = frozenset(

@@ -1,10 +1,13 @@
 """Watches one backend, and tells the scheduler what it can take."""
 
 import asyncio
+import contextlib
 import functools
 import logging
 from collections.abc import Callable
 from dataclasses import replace
+
+import httpx
 
 from policies import events
 from policies.endpoints.capacity import Capacity, Sleep
@@ -22,6 +25,7 @@ from sidecar.fleet.waiting import wait_at_most
 log = logging.getLogger("headway")
 
 _LOADING_INTERVAL_S, _ASLEEP_INTERVAL_S, _FRESH_CHECK_S = 0.2, 1.0, 2.0
+_SURVEY_WAIT_S = 0.25
 
 
 class Watcher:
@@ -44,6 +48,7 @@ class Watcher:
         self._was_loading = False  # at the last check, so that the next one is due soon already
         self._heard_enough = asyncio.Event()  # the latest check is over, or is taking too long to wait for
         self._answered: str | None = None  # a loading model that has given a whole answer
+        self._survey_due, self._surveyed = asyncio.Event(), asyncio.Event()
         self._published: Capacity | None = None
         self._remembered = NOTHING
         self._logged_health: tuple[bool, bool] | None = None
@@ -52,7 +57,9 @@ class Watcher:
         self._tasks: list[asyncio.Task[None]] = []
 
     def start(self) -> None:
-        self._tasks = [asyncio.create_task(self._watch()), asyncio.create_task(self._feed.run())]
+        self._tasks = [
+            asyncio.create_task(each) for each in (self._watch(), self._feed.run(), self._survey())
+        ]
 
     def stop(self) -> None:
         for task in self._tasks:
@@ -166,10 +173,28 @@ class Watcher:
             self.remember()
             self._log_health()
             self._on_check(backend)
+            await self._begin_survey()
             checked.set()
             self._heard_enough.set()
             self._was_loading = self._is_loading
             await wait_at_most(self._check_soon, self._interval_s())
+
+    async def _begin_survey(self) -> None:
+        """Waits a moment, which is enough for the first request to a new backend or model to gain by it."""
+        if self.backend.is_up and not self._survey_due.is_set() and self.backend.engine.unsurveyed_models():
+            self._surveyed.clear()
+            self._survey_due.set()
+            await wait_at_most(self._surveyed, _SURVEY_WAIT_S)
+
+    async def _survey(self) -> None:
+        """Apart from the checks: a server can have many models, and a failure says nothing of its health."""
+        while await self._survey_due.wait():
+            engine = self.backend.engine
+            for model in engine.unsurveyed_models():
+                with contextlib.suppress(httpx.HTTPError):  # it is asked again after the next check
+                    await engine.survey(model)
+            self._survey_due.clear()
+            self._surveyed.set()
 
     async def _check(self) -> None:
         loop, backend = asyncio.get_running_loop(), self.backend

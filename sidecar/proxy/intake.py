@@ -1,6 +1,7 @@
 """Takes a request in: who sent it, what it asks for, and the job that the scheduler is to order."""
 
 import asyncio
+import dataclasses
 import functools
 from collections.abc import Callable
 
@@ -10,6 +11,7 @@ from policies.decisions import Decision
 from policies.estimates.length import default_length
 from policies.job import Job, Phase
 from policies.run import LONG_PROMPT_TOKENS
+from predictor import Prompt
 from sidecar.clients.base import Asked
 from sidecar.clients.recognition import patience_s
 from sidecar.config import Settings
@@ -17,6 +19,7 @@ from sidecar.dispatcher import Dispatcher
 from sidecar.fleet.fleet import Fleet
 from sidecar.forecasting.batcher import ForecastBatcher
 from sidecar.forecasting.reviser import ForecastReviser
+from sidecar.forecasting.thinking import ThinkingHabits
 from sidecar.http.exchange import Exchange
 from sidecar.protocols import Json, Route, Work
 from sidecar.protocols.blocks import BLOCK_TOKENS, prompt_blocks
@@ -37,6 +40,7 @@ from sidecar.proxy.pings import pings_for
 from sidecar.proxy.repeats import may_run_twice
 from sidecar.proxy.request import Request
 from sidecar.proxy.retry import RetryBudget
+from sidecar.proxy.revising import AnswerReviser
 from sidecar.proxy.sessions import Sessions, Step
 from sidecar.proxy.tracking import Tracker
 from sidecar.proxy.unqueued.call import Call
@@ -54,15 +58,16 @@ class Intake:
         retry_budget: RetryBudget,
         batcher: ForecastBatcher,
         reviser: ForecastReviser,
+        answers: AnswerReviser,
         tracker: Tracker,
         departures: Departures,
     ) -> None:
         self._dispatcher, self._fleet, self._authenticator = dispatcher, fleet, authenticator
         self._budget = budget
         self._retry_budget = retry_budget
-        self._batcher, self._reviser = batcher, reviser
+        self._batcher, self._reviser, self._answers = batcher, reviser, answers
         self._tracker, self._departures = tracker, departures
-        self._sessions = Sessions()
+        self._sessions, self._habits = Sessions(), ThinkingHabits(fleet)
         self._loop = asyncio.get_running_loop()
 
     def configure(self, settings: Settings) -> None:
@@ -118,7 +123,7 @@ class Intake:
         if not (pings and pings.prolong_patience):
             job.gives_up_s = job.arrival_s + patience_s(program, head)
         self._departures.inherit(request, work.prompt)
-        await self._enqueue(request, work, on_decision)
+        await self._enqueue(request, work, body, on_decision)
         if pings:
             request.response.begin_pinging(pings)
         return True
@@ -190,7 +195,9 @@ class Intake:
         if view.has_prefill_pool and job.only_on is None:
             job.may_split = not request.body.from_worker and may_split(path, body)
 
-    async def _enqueue(self, request: Request, work: Work, on_decision: Callable[[Decision], None]) -> None:
+    async def _enqueue(
+        self, request: Request, work: Work, body: Json, on_decision: Callable[[Decision], None]
+    ) -> None:
         """One whose size decides nothing starts first, and is forecast while the backend works."""
         dispatcher, job = self._dispatcher, request.job
         dispatcher.listen(job, on_decision)
@@ -200,9 +207,12 @@ class Intake:
         if not (work.answers and work.prompt.turns and dispatcher.view.policy.uses_size):
             dispatcher.send(events.Submit(job))
         elif not self._engine_sorts and self._starts_at_once(job):
-            self._batcher.later(work.prompt, job.tenant, functools.partial(self._expect, request))
+            prompt = self._to_forecast(request, work.prompt, body)
+            self._batcher.later(prompt, job.tenant, functools.partial(self._expect, request))
         else:
-            self._expect(request, await self._batcher.estimate(work.prompt, job.tenant))
+            prompt = self._to_forecast(request, work.prompt, body)
+            self._expect(request, await self._batcher.estimate(prompt, job.tenant))
+            self._answers.look()
             dispatcher.send(events.Submit(job))
         self._tracker.add(request.owner, job, request.cancel)
         if job.state.phase is Phase.WAITING:
@@ -211,6 +221,14 @@ class Intake:
             request.fingerprint = fingerprint(request, work.prompt)
             if request.estimate:
                 self._reviser.watch(job, request.estimate)
+
+    def _to_forecast(self, request: Request, prompt: Prompt, body: Json) -> Prompt:
+        """A copy that says so, if the model thinks unasked. Nothing but the forecast is to see that."""
+        job = request.job
+        if (habit := self._habits.habit_of(job, request.exchange.head.path, body, prompt)) is None:
+            return prompt
+        request.habit = None if body.get("include_reasoning") is False else habit
+        return dataclasses.replace(prompt, thinking=True) if habit.thinks_for(job.tenant) else prompt
 
     def _starts_at_once(self, job: Job) -> bool:
         self._dispatcher.send(events.TryStart(job))

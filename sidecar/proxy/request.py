@@ -6,6 +6,7 @@ from policies.decisions import Refuse, Start
 from policies.job import Interruption, Job, Outcome, Phase, SplitReason
 from sidecar.fleet.backend import Backend
 from sidecar.forecasting.batcher import ForecastBatcher
+from sidecar.forecasting.thinking import Habit
 from sidecar.http.exchange import Exchange
 from sidecar.http.messages import HttpError
 from sidecar.protocols import Route
@@ -43,6 +44,7 @@ class Request:
         self.unloads = ""  # the model, if that is all that it asks for
         self.may_run_twice = False
         self.estimate: Estimate | None = None
+        self.habit: Habit | None = None  # of thinking unasked, if its answer can tell of that
 
         # Written by the retry policy.
         self.retries: list[Fault] = []  # moves before it was committed

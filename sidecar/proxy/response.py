@@ -12,7 +12,9 @@ from sidecar.protocols import Codec, Ending, Json
 from sidecar.protocols.continuations.assembly import Assembly
 from sidecar.protocols.continuations.base import Continuation
 from sidecar.protocols.continuations.events import encoded
+from sidecar.protocols.continuations.tail import Tail
 from sidecar.protocols.meter import Framing, Meter
+from sidecar.protocols.thinking import counts_thinking, shows_thinking
 from sidecar.protocols.unknown import Unknown
 from sidecar.proxy.errors import send_error, signed
 from sidecar.proxy.lifecycle import Event, Lifecycle, State
@@ -37,6 +39,7 @@ class Response:
         self.meter = _NOTHING_YET  # of all that the client is given
         self.continuation: Continuation | None = None  # set if the answer might be resumed
         self.assembly: Assembly | None = None  # set while we stream what the client is to have whole
+        self.tail: Tail | None = None  # set for a stream of one answer, in an API that we can read
         self.write: Callable[[bytes], None] = exchange.write
         self.is_an_answer = False  # and not the backend's refusal
         self.withheld_error = b""  # a backend's own error frame, while another may yet answer
@@ -63,7 +66,7 @@ class Response:
         """Forgets an answer that was being assembled."""
         self._lifecycle.discard()
         self.assembly, self.write, self.meter = None, self._exchange.write, _NOTHING_YET
-        self.is_an_answer, self.withheld_error = False, b""
+        self.is_an_answer, self.withheld_error, self.tail = False, b"", None
 
     def commit(self, head: ResponseHead, meter: Meter) -> bool:
         """False if it cannot be passed on as it is, since a stream has begun and this is not one."""
@@ -71,6 +74,9 @@ class Response:
         if self._lifecycle.state is State.STARTING:
             self.meter, self.is_an_answer = meter, head.status < 400
             self.continuation = self.continuation if meter.streams else None
+            if meter.streams and self._job.answers == 1:
+                reader = self.continuation or self._codec.continuation(self._exchange.head.path)
+                self.tail = Tail(reader) if reader else None
             if self.continuation and self._unstreamed_reply:
                 self.assembly = self.continuation.assembly()
                 self.write, self._stream_headers = self.assembly.add, head.end_to_end(_OURS | _OF_A_STREAM)
@@ -93,6 +99,8 @@ class Response:
         if frames:
             self.withheld_error, self._comment_at_s = b"", math.inf
             self.write(self.meter.count(frames))
+            if self.tail:
+                self.tail.add(frames, self.meter.frames)
         elif self._in_stream and self.meter.framing is Framing.SSE:
             self._comment_if_due()
 
@@ -130,6 +138,14 @@ class Response:
         if ending is Ending.COMPLETE:
             return Outcome.COMPLETED
         return Outcome.BACKEND_ERROR if ending is Ending.ERROR else Outcome.CANCELLED
+
+    def has_thought(self) -> bool | None:
+        """Whether the answer so far shows any thinking. None for a stream that we cannot follow."""
+        sample = self.meter.sample()
+        if self.tail:
+            return self.tail.has_thought() or counts_thinking(sample)
+        is_a_stream = self.meter.streams or not sample.lstrip().startswith(b"{")  # a compressed one too
+        return None if is_a_stream else shows_thinking(sample)
 
     def begin_pinging(self, pings: Pings) -> None:
         """Keeps a waiting or paused stream from falling silent, until the backend's first bytes."""

@@ -26,6 +26,7 @@ from sidecar.proxy.priority import engine_priority
 from sidecar.proxy.request import Request
 from sidecar.proxy.resuming import CannotResume
 from sidecar.proxy.retry import Interrupted, RetryPolicy, Step
+from sidecar.proxy.revising import AnswerReviser
 from sidecar.proxy.settlement import Settlement
 
 log = logging.getLogger("headway")
@@ -40,10 +41,11 @@ class Runner:
         prefiller: Prefiller,
         retry: RetryPolicy,
         settlement: Settlement,
+        answers: AnswerReviser,
         drain: Drain,
     ) -> None:
         self._dispatcher, self._fleet, self._intake, self._prefiller = dispatcher, fleet, intake, prefiller
-        self._retry, self._settlement, self._drain = retry, settlement, drain
+        self._retry, self._settlement, self._answers, self._drain = retry, settlement, answers, drain
         self._loop = asyncio.get_running_loop()
 
     async def run(self, exchange: Exchange, route: Route) -> None:
@@ -59,6 +61,7 @@ class Runner:
                 outcome, error = Outcome.SHUT_DOWN, HttpError(503, "the proxy is shutting down", 1)
             raise
         finally:
+            self._answers.forget(request)
             self._settlement.settle(request, outcome, error)
 
     async def _run_to_an_end(self, request: Request) -> tuple[Outcome, HttpError | None]:
@@ -101,6 +104,7 @@ class Runner:
                     continue
                 pauser.abandon_stop()
                 if step is Step.RERUN:
+                    self._answers.start_over(request)
                     request.start_over()
                     continue
                 if step is Step.FAIL:
@@ -111,6 +115,8 @@ class Runner:
             backend = await self._acquire_slot(request)
 
     async def _acquire_slot(self, request: Request) -> Backend:
+        if not request.decision.done():
+            self._answers.keep_looking()
         if isinstance(decision := await request.decision, Refuse):
             raise Refused(decision)
         backend = self._fleet.dispatched_to(decision.backend)
@@ -130,6 +136,7 @@ class Runner:
             call = request.resumer.begin_on(backend)
         request.job.progress.unkept_since_s = self._silent_from_s(request, backend)
         request.push_interruption()
+        self._answers.follow(request)
         handoff = await self._prefiller.run(request) if request.job.state.prefill_worker else None
         priority = engine_priority(request.job, backend, self._dispatcher.view)
         if handoff:
@@ -158,6 +165,8 @@ class Runner:
         """Gives the slot back. The request keeps its place."""
         if step is Step.YIELD and pauser.how is Interruption.RESTART and request.lifecycle.is_committed:
             request.start_over()
+        if not request.lifecycle.is_committed:
+            self._answers.start_over(request)
         served = await pauser.account_for_cut() if step is Step.YIELD else None
         request.decision = self._loop.create_future()
         if served:  # first, since the scheduler prices a pause by this attempt's tokens

@@ -57,6 +57,7 @@ class Settlement:
         if record.backend and outcome is Outcome.COMPLETED:
             self._fleet.answered(record.backend, job.model)
         request.exchange.on_shed = None  # a cycle would keep the body until a collection
+        _note_thinking(request, is_whole=outcome is Outcome.COMPLETED and not charge.capped)
 
     def _record(
         self, request: Request, outcome: Outcome, error: HttpError | None, charge: Charge, step: int | None
@@ -112,6 +113,17 @@ class Settlement:
             retries=tuple(request.retries),
             failovers=request.failovers,
         )
+
+
+def _note_thinking(request: Request, *, is_whole: bool) -> None:
+    """An answer that was cut short may have been about to show its thinking."""
+    habit, backend = request.habit, request.lifecycle.backend
+    if habit and backend and request.response.is_an_answer:
+        thought = request.response.has_thought()
+        if thought or (
+            thought is False and is_whole and not backend.engine.hides_thinking(request.exchange.head.path)
+        ):
+            habit.observe(request.job.tenant, thought=bool(thought))
 
 
 def _cached_tokens(job: Job, served: Served) -> int:

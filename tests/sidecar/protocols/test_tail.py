@@ -1,0 +1,134 @@
+"""An answer's latest frames say which part it is in, in every API."""
+
+import json
+
+import pytest
+
+from sidecar.protocols import codec_of
+from sidecar.protocols.continuations.tail import Part, Tail
+from sidecar.protocols.meter import Meter, framing_of
+from sidecar.protocols.thinking import shows_thinking
+from tests.support.dialects import DIALECTS, TEXT, THINKING, Run, tokens_of
+
+THINKERS = [each for each in DIALECTS if each.thinks]
+CHAT = next(each for each in DIALECTS if each.path == "/v1/chat/completions")
+
+
+def counting(kind, count, name="w"):
+    return tokens_of(kind, *(f" {name}{number}." for number in range(count)))
+
+
+class Stream:
+    def __init__(self, dialect, tokens, spelled=lambda frame: frame):
+        codec = codec_of(dialect.path)
+        self.meter = Meter(codec, framing_of(dialect.content_type.encode()))
+        self.tail = Tail(codec.continuation(dialect.path))
+        self._frames = map(spelled, dialect.frames(Run(tokens)))
+
+    def go_to(self, marker=None):
+        """Passes the frame that holds it, or else all."""
+        for frame in self._frames:
+            self.tail.add(self.meter.count(frame), self.meter.frames)
+            if marker and marker in frame:
+                break
+        return self.tail
+
+    def read_to(self, marker):
+        self.go_to(marker).catch_up()
+        return self.tail
+
+
+@pytest.mark.parametrize("dialect", THINKERS, ids=str)
+def test_thinking_gives_way_to_text(dialect):
+    stream = Stream(dialect, counting(THINKING, 30, "t") + counting(TEXT, 30))
+    assert stream.read_to(b"t20.").part is Part.THINKING
+    stream.go_to(b"w0.")
+    first_of_text = stream.meter.frames - 1
+    tail = stream.read_to(b"w20.")
+    assert (tail.part, tail.thought, tail.since_frames) == (Part.TEXT, True, first_of_text)
+
+
+@pytest.mark.parametrize("dialect", [each for each in DIALECTS if each.calls_tools], ids=str)
+def test_a_call_is_seen_from_its_first_frame(dialect):
+    stream = Stream(dialect, counting(TEXT, 9) + tokens_of("write", '{"text":', '"a"}'))
+    assert stream.read_to(b"w8.").part is Part.TEXT
+    assert (stream.read_to(b"write").part, stream.tail.thought) == (Part.CALL, False)
+
+
+@pytest.mark.parametrize("dialect", DIALECTS, ids=str)
+@pytest.mark.parametrize(
+    "opening, closing",
+    [(["<think>"], ["</think>"]), (["\n", "<th", "ink", ">"], ["</", "think", ">\n"]), ([], ["</think>"])],
+    ids=["whole", "in pieces", "opened by the prompt"],
+)
+def test_tags_in_the_text_are_followed_though_nobody_looks(dialect, opening, closing):
+    thinking = tokens_of(TEXT, *opening) + counting(TEXT, 1500, "t") + tokens_of(TEXT, *closing)
+    stream = Stream(dialect, thinking + counting(TEXT, 1500), lambda frame: frame.replace(b"<", b"\\u003c"))
+    tail = stream.read_to(b"w1499.")
+    assert (tail.part, tail.thought) == (Part.TEXT, True)
+    assert tail.since_frames == pytest.approx(1500, abs=12)
+
+
+@pytest.mark.parametrize("dialect", THINKERS, ids=str)
+def test_thinking_is_remembered_long_after_its_frames_have_gone(dialect):
+    stream = Stream(dialect, counting(THINKING, 5, "t") + counting(TEXT, 3000))
+    tail = stream.go_to(b"w2999.")
+    assert tail.has_thought()
+    assert tail.catch_up() < 1200
+    assert tail.part is Part.TEXT
+
+
+@pytest.mark.parametrize(
+    "tokens",
+    [
+        tokens_of(TEXT, "<think>", "\n\n", "</think>", "\n\n", "Yes"),
+        tokens_of(TEXT, "<think>\n\n</think>\n\nYes"),
+        tokens_of(TEXT, "</", "think", ">", "Yes"),
+        tokens_of(THINKING, "\n\n") + tokens_of(TEXT, "Yes"),
+        tokens_of(TEXT, "I", " think", " that", " <think>", ' "reasoning":"', " is", " a", " tag"),
+        tokens_of(TEXT, "<", "html", ">", " think"),
+    ],
+)
+def test_an_empty_block_or_talk_of_thinking_is_no_thinking(tokens):
+    tail = Stream(CHAT, tokens).go_to()
+    assert not tail.has_thought()
+    assert tail.part is Part.TEXT
+
+
+@pytest.mark.parametrize("dialect", DIALECTS, ids=str)
+def test_a_loop_is_seen_and_so_is_its_end(dialect):
+    kind = THINKING if dialect.thinks else TEXT
+    loop = tokens_of(kind, " Wait", ",", " let", " me", " check", " again", ".") * 60
+    stream = Stream(dialect, counting(kind, 9) + loop + tokens_of(kind, "", " Done") + counting(TEXT, 9))
+    assert not stream.read_to(b"w8.").is_looping
+    for _ in range(50):
+        stream.go_to(b"again")
+    assert stream.read_to(b"again").is_looping
+    assert not stream.read_to(b"Done").is_looping
+
+
+def test_frames_that_end_in_carriage_returns_or_make_no_sense_do_no_harm():
+    stream = Stream(CHAT, counting(THINKING, 3), lambda frame: frame.replace(b"\n", b"\r\n"))
+    stream.tail.add(b': {\n\ndata: {"choices": [7]}\n\ndata: [{}]\n\ndata: {\xff\n\n', 0)
+    assert stream.read_to(b"w2.").part is Part.THINKING
+
+
+@pytest.mark.parametrize(
+    "reply, shows",
+    [
+        ({"message": {"content": "Yes", "thinking": "Hm"}}, True),
+        ({"choices": [{"message": {"reasoning_content": "\nHm"}}]}, True),
+        ({"content": [{"type": "thinking", "thinking": "Hm"}]}, True),
+        ({"output": [{"type": "reasoning", "summary": []}]}, True),
+        ({"usage": {"completion_tokens_details": {"reasoning_tokens": 300}}}, True),
+        ({"response": "<think>\nHm\n</think>\nYes"}, True),
+        ({"response": "Hm\n</think>\nYes"}, True),
+        ({"response": "<think>\n\n</think>\nYes"}, False),
+        ({"choices": [{"message": {"reasoning": "\n\n", "content": 'I think "thinking":"so"'}}]}, False),
+        ({"reasoning": {"effort": None}, "usage": {"reasoning_tokens": 0}}, False),
+    ],
+)
+def test_an_unstreamed_reply_shows_whether_it_thought(reply, shows):
+    encoded = json.dumps(reply).encode()
+    assert shows_thinking(encoded) is shows
+    assert shows_thinking(encoded.replace(b"<", b"\\u003c").replace(b">", b"\\u003e")) is shows
