@@ -21,9 +21,9 @@ from sidecar.proxy.request import Request
 
 log = logging.getLogger("headway")
 
-_INTERVAL_S = 0.25
-_MAX_FRAMES = 400  # for one look: about a millisecond's work, so many answers are read in turns
-_FRAMES_PER_VISIT = 4  # what it costs to find nothing new
+_INTERVAL_S, _FRESH_S = 0.5, 0.1
+_FRAMES_PER_S = 200  # are decoded at most, however many answers run; so many are read in turns
+_FRAMES_PER_VISIT = 2  # what it costs to find nothing new
 _SILENCE_S = 1.0  # taken for a tool call, on an engine that withholds them
 
 
@@ -63,7 +63,6 @@ class AnswerReviser:
         """Call before a decision that the lengths could change. It does nothing if they are fresh."""
         if not self._answers or (now_s := self._loop.time()) < self._next_look_s:
             return
-        self._next_look_s = now_s + _INTERVAL_S / 2
         try:
             has_revised = self._read_in_turn(now_s)
         except Exception as error:
@@ -95,13 +94,25 @@ class AnswerReviser:
         for _ in range(len(self._answers)):
             request = next(iter(self._answers))
             self._answers.move_to_end(request)
-            tail = request.response.tail
-            frames += _FRAMES_PER_VISIT + (tail.catch_up() if tail else 0)
+            frames += _FRAMES_PER_VISIT
             if request.job.state.phase is Phase.RUNNING:
+                frames += self._read(request)
                 has_revised |= self._revise(request, now_s)
-            if frames >= _MAX_FRAMES:
+            if frames >= _FRAMES_PER_S * _INTERVAL_S:
                 break
+        self._next_look_s = now_s + max(frames / _FRAMES_PER_S, _FRESH_S)
         return has_revised
+
+    def _read(self, request: Request) -> int:
+        """Returns the frames decoded. Finding a loop takes all, and matters once an answer is due to end."""
+        if (tail := request.response.tail) is None:
+            return 0
+        before, job, revision = tail.decoded_frames, request.job, self._answers[request]
+        if job.progress.tokens > job.length.median or (revision and revision.sign is Sign.LOOPING):
+            tail.catch_up()
+        else:
+            tail.skip_ahead()
+        return tail.decoded_frames - before
 
     def _revise(self, request: Request, now_s: float) -> bool:
         revision, (sign, since_tokens) = self._answers[request], _sign_of(request, now_s)

@@ -90,7 +90,7 @@ async def left_after(stop, server, kind, path, body):
         job = await eventually(lambda: next(each for each in proxy.scheduler.running()))
         await eventually(lambda: job.progress.tokens)
         await proxy.enqueue(chat("900000") | {"model": "scripted"}, headers={"X-Headway-Class": "batch"})
-        await asyncio.sleep(0.6)
+        await asyncio.sleep(1.2)  # for a look at its latest frames
         return job.length.remaining(job.progress.tokens), job.length
 
 

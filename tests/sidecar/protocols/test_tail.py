@@ -58,8 +58,8 @@ def test_a_call_is_seen_from_its_first_frame(dialect):
 @pytest.mark.parametrize("dialect", DIALECTS, ids=str)
 @pytest.mark.parametrize(
     "opening, closing",
-    [(["<think>"], ["</think>"]), (["\n", "<th", "ink", ">"], ["</", "think", ">\n"]), ([], ["</think>"])],
-    ids=["whole", "in pieces", "opened by the prompt"],
+    [(["<think>"], ["</think>"]), (["\n", "<th", "ink", ">"], ["</", "think", ">\n"])],
+    ids=["whole", "in pieces"],
 )
 def test_tags_in_the_text_are_followed_though_nobody_looks(dialect, opening, closing):
     thinking = tokens_of(TEXT, *opening) + counting(TEXT, 1500, "t") + tokens_of(TEXT, *closing)
@@ -74,7 +74,8 @@ def test_thinking_is_remembered_long_after_its_frames_have_gone(dialect):
     stream = Stream(dialect, counting(THINKING, 5, "t") + counting(TEXT, 3000))
     tail = stream.go_to(b"w2999.")
     assert tail.has_thought()
-    assert tail.catch_up() < 1200
+    tail.catch_up()
+    assert tail.decoded_frames < 300
     assert tail.part is Part.TEXT
 
 
@@ -105,6 +106,39 @@ def test_a_loop_is_seen_and_so_is_its_end(dialect):
         stream.go_to(b"again")
     assert stream.read_to(b"again").is_looping
     assert not stream.read_to(b"Done").is_looping
+
+
+@pytest.mark.parametrize("dialect", THINKERS, ids=str)
+def test_the_part_is_known_from_a_few_frames(dialect):
+    tail = Stream(dialect, counting(THINKING, 100, "t") + counting(TEXT, 100)).go_to(b"w50.")
+    tail.skip_ahead()
+    assert (tail.part, tail.thought) == (Part.TEXT, True)
+    assert tail.decoded_frames < 10
+
+
+def test_large_chunks_are_not_hoarded_and_still_show_a_tag_and_a_loop():
+    tokens = tokens_of(TEXT, "<think>", *[" so on"] * 3000, "</think>", *[" and on"] * 9000)
+    frames, tail = CHAT.frames(Run(tokens)), Stream(CHAT, []).tail
+    for end in range(100, len(frames), 100):
+        tail.add(b"".join(frames[end - 100 : end]), end)
+    before = tail.decoded_frames
+    tail.catch_up()
+    assert tail.decoded_frames - before < 1000
+    assert (tail.part, tail.since_frames, tail.is_looping) == (Part.TEXT, 3002, True)
+
+
+@pytest.mark.parametrize("cut", [b'"</"', b'"think"'])
+def test_a_look_in_the_middle_of_a_tag_does_not_lose_it(cut):
+    stream = Stream(CHAT, tokens_of(TEXT, "<think>", "Hm", "</", "think", ">") + counting(TEXT, 50))
+    for marker in (cut, b"w40."):
+        stream.go_to(marker).skip_ahead()
+    assert (stream.tail.part, stream.tail.thought) == (Part.TEXT, True)
+
+
+def test_thinking_that_the_prompt_opened_is_known_by_a_recent_closing_tag():
+    tokens = counting(TEXT, 1500) + tokens_of(TEXT, "</think>") + counting(TEXT, 200)
+    assert (tail := Stream(CHAT, tokens).go_to()).has_thought()
+    assert tail.since_frames == pytest.approx(1500, abs=4)
 
 
 def test_frames_that_end_in_carriage_returns_or_make_no_sense_do_no_harm():

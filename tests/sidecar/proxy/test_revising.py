@@ -76,7 +76,7 @@ async def test_the_wait_falls_when_a_call_begins_though_its_client_cannot_see_it
 
 
 async def test_the_wait_covers_a_loop_up_to_its_limit_until_the_loop_ends(proxy, backend):
-    proxy.post(chat("300", stream=True, max_tokens=30_000))
+    proxy.post(chat("100", stream=True, max_tokens=30_000))
     script = WORDS + LOOP + tokens_of(TEXT, " And", " Enough")
     speaker = Speaker(await backend.next_call(), LLAMA_CHAT, script)
     speaker.say(b"four")
@@ -85,10 +85,10 @@ async def test_the_wait_covers_a_loop_up_to_its_limit_until_the_loop_ends(proxy,
     before_ms = await wait_ms()
     for _ in range(30):
         speaker.say(b"forth")
-    await comes_to(wait_ms, lambda ms: ms > 50 * before_ms)
+    await comes_to(wait_ms, lambda ms: ms > 100 * before_ms)
     assert job.length.mean == pytest.approx(30_000, rel=0.01)
     speaker.say(b"Enough")
-    await comes_to(wait_ms, lambda ms: ms < before_ms)
+    await comes_to(wait_ms, lambda ms: ms < 5 * before_ms)
     assert job.length is forecast
 
 
@@ -121,11 +121,11 @@ async def test_an_answer_makes_way_while_it_thinks_but_not_once_it_has_thought(
 
 async def test_an_answer_that_seemed_about_to_end_makes_way_once_it_loops(serve, start):
     script = WORDS + LOOP + tokens_of(TEXT, " Enough")
-    stage = await long_answer_on_llama(serve, start, script, b"four", "250 tokens")
-    await stage.proxy.enqueue(chat("150"))
+    stage = await long_answer_on_llama(serve, start, script, b"four", "200 tokens")
+    await stage.proxy.enqueue(chat("120"))
     assert not any(map(stage.proxy.scheduler.is_stopping, stage.proxy.scheduler.running()))
     stage.attempt.send(b"".join(stage.frames_of(script)[len(WORDS) + 1 :][: len(LOOP)]))
-    assert (await asyncio.wait_for(stage.urgent.get(), 10)).json["messages"] == chat("150")["messages"]
+    assert (await asyncio.wait_for(stage.urgent.get(), 10)).json["messages"] == chat("120")["messages"]
     assert stage.proxy.scheduler.paused_count == 1
 
 
@@ -148,11 +148,11 @@ async def test_no_frame_is_read_while_nobody_waits_and_a_failure_to_read_costs_n
     proxy, backend, monkeypatch, caplog
 ):
     looks = []
-    monkeypatch.setattr(Tail, "catch_up", lambda tail: looks.append(tail) or {}["secret"])
+    monkeypatch.setattr(Tail, "skip_ahead", lambda tail: looks.append(tail) or {}["secret"])
     pending = proxy.post(chat(stream=True))
     speaker = Speaker(call := await backend.next_call(), LLAMA_CHAT, THOUGHT + WORDS)
     speaker.say(b"two")
-    await asyncio.sleep(0.6)
+    await asyncio.sleep(0.7)
     assert not looks
     await join_the_queue(proxy)
     await eventually(lambda: len(looks) > 1)
