@@ -1,0 +1,1 @@
+"""Rebuilds the bundled model's training data from its public sources."""

@@ -1,0 +1,1 @@
+"""One function for each source, from its repository to its answers."""
