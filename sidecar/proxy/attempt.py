@@ -93,7 +93,7 @@ class Attempt(Pipe):
             calls = self._calls
             if self._flowing and not (calls and calls.marker in data) and meter.passes(data):
                 self._response.write(data)
-                if tail := self._response.tail:
+                if (tail := self._response.tail) and tail.wants_frames:
                     tail.add(data, meter.frames)
                 if calls:
                     calls.passed(self._loop.time())

@@ -40,6 +40,7 @@ class Response:
         self.continuation: Continuation | None = None  # set if the answer might be resumed
         self.assembly: Assembly | None = None  # set while we stream what the client is to have whole
         self.tail: Tail | None = None  # set for a stream of one answer, in an API that we can read
+        self.keeps_its_tail = False  # even while nobody waits
         self.write: Callable[[bytes], None] = exchange.write
         self.is_an_answer = False  # and not the backend's refusal
         self.withheld_error = b""  # a backend's own error frame, while another may yet answer
@@ -76,7 +77,7 @@ class Response:
             self.continuation = self.continuation if meter.streams else None
             if meter.streams and self._job.answers == 1:
                 reader = self.continuation or self._codec.continuation(self._exchange.head.path)
-                self.tail = Tail(reader) if reader else None
+                self.tail = Tail(reader, keeps_all=self.keeps_its_tail) if reader else None
             if self.continuation and self._unstreamed_reply:
                 self.assembly = self.continuation.assembly()
                 self.write, self._stream_headers = self.assembly.add, head.end_to_end(_OURS | _OF_A_STREAM)
@@ -99,7 +100,7 @@ class Response:
         if frames:
             self.withheld_error, self._comment_at_s = b"", math.inf
             self.write(self.meter.count(frames))
-            if self.tail:
+            if self.tail and self.tail.wants_frames:
                 self.tail.add(frames, self.meter.frames)
         elif self._in_stream and self.meter.framing is Framing.SSE:
             self._comment_if_due()
@@ -140,10 +141,12 @@ class Response:
         return Outcome.BACKEND_ERROR if ending is Ending.ERROR else Outcome.CANCELLED
 
     def has_thought(self) -> bool | None:
-        """Whether the answer so far shows any thinking. None for a stream that we cannot follow."""
-        sample = self.meter.sample()
+        """Whether the answer so far shows any thinking. None for a stream that was not followed."""
+        if self.tail and not self.keeps_its_tail:  # it could show only a yes, which would tilt the count
+            return None
         if self.tail:
-            return self.tail.has_thought() or counts_thinking(sample)
+            return self.tail.has_thought() or counts_thinking(self.meter.sample())
+        sample = self.meter.sample()
         is_a_stream = self.meter.streams or not sample.lstrip().startswith(b"{")  # a compressed one too
         return None if is_a_stream else shows_thinking(sample)
 

@@ -24,6 +24,7 @@ log = logging.getLogger("headway")
 _INTERVAL_S, _FRESH_S = 0.5, 0.1
 _FRAMES_PER_S = 200  # are decoded at most, however many answers run; so many are read in turns
 _FRAMES_PER_VISIT = 2  # what it costs to find nothing new
+_MAX_KEPT = 8  # answers whose latest frames are kept in case someone comes, which adds 4% to a chunk's CPU
 _SILENCE_S = 1.0  # taken for a tool call, on an engine that withholds them
 
 
@@ -42,6 +43,7 @@ class AnswerReviser:
     def __init__(self, dispatcher: Dispatcher) -> None:
         self._dispatcher, self._loop = dispatcher, asyncio.get_running_loop()
         self._answers: OrderedDict[Request, _Revision | None] = OrderedDict()  # the longest unread first
+        self._kept: set[Request] = set()
         self._alarm = Watchdog(self._loop, self._look_while_awaited)
         self._next_look_s = -math.inf
         self._is_on, self._has_failed = False, False
@@ -50,9 +52,13 @@ class AnswerReviser:
         """From each attempt's start."""
         if request.job.answers == 1 and self._dispatcher.view.policy.uses_size:
             self._answers.setdefault(request, None)
+            if len(self._kept) < _MAX_KEPT:
+                self._kept.add(request)
+                request.response.keeps_its_tail = True
 
     def forget(self, request: Request) -> None:
         self._answers.pop(request, None)
+        self._kept.discard(request)
 
     def start_over(self, request: Request) -> None:
         """Its answer is to be dropped, and the next may go another way."""
@@ -108,10 +114,9 @@ class AnswerReviser:
         if (tail := request.response.tail) is None:
             return 0
         before, job, revision = tail.decoded_frames, request.job, self._answers[request]
-        if job.progress.tokens > job.length.median or (revision and revision.sign is Sign.LOOPING):
-            tail.catch_up()
-        else:
-            tail.skip_ahead()
+        may_loop = job.progress.tokens > job.length.median or (revision and revision.sign is Sign.LOOPING)
+        read, meter = tail.catch_up if may_loop else tail.skip_ahead, request.response.meter
+        read(meter.sample(), meter.frames)
         return tail.decoded_frames - before
 
     def _revise(self, request: Request, now_s: float) -> bool:

@@ -19,22 +19,28 @@ def counting(kind, count, name="w"):
 
 
 class Stream:
-    def __init__(self, dialect, tokens, spelled=lambda frame: frame):
+    def __init__(self, dialect, tokens, spelled=lambda frame: frame, keeps_all=True):
         codec = codec_of(dialect.path)
         self.meter = Meter(codec, framing_of(dialect.content_type.encode()))
-        self.tail = Tail(codec.continuation(dialect.path))
+        self.tail = Tail(codec.continuation(dialect.path), keeps_all=keeps_all)
         self._frames = map(spelled, dialect.frames(Run(tokens)))
 
     def go_to(self, marker=None):
         """Passes the frame that holds it, or else all."""
         for frame in self._frames:
-            self.tail.add(self.meter.count(frame), self.meter.frames)
+            self.meter.count(frame)
+            if self.tail.wants_frames:
+                self.tail.add(frame, self.meter.frames)
             if marker and marker in frame:
                 break
         return self.tail
 
     def read_to(self, marker):
-        self.go_to(marker).catch_up()
+        self.go_to(marker).catch_up(self.meter.sample(), self.meter.frames)
+        return self.tail
+
+    def skip_to(self, marker):
+        self.go_to(marker).skip_ahead(self.meter.sample(), self.meter.frames)
         return self.tail
 
 
@@ -63,7 +69,12 @@ def test_a_call_is_seen_from_its_first_frame(dialect):
 )
 def test_tags_in_the_text_are_followed_though_nobody_looks(dialect, opening, closing):
     thinking = tokens_of(TEXT, *opening) + counting(TEXT, 1500, "t") + tokens_of(TEXT, *closing)
-    stream = Stream(dialect, thinking + counting(TEXT, 1500), lambda frame: frame.replace(b"<", b"\\u003c"))
+    stream = Stream(
+        dialect,
+        thinking + counting(TEXT, 1500),
+        lambda frame: frame.replace(b"<", b"\\u003c"),
+        keeps_all=False,
+    )
     tail = stream.read_to(b"w1499.")
     assert (tail.part, tail.thought) == (Part.TEXT, True)
     assert tail.since_frames == pytest.approx(1500, abs=12)
@@ -74,7 +85,7 @@ def test_thinking_is_remembered_long_after_its_frames_have_gone(dialect):
     stream = Stream(dialect, counting(THINKING, 5, "t") + counting(TEXT, 3000))
     tail = stream.go_to(b"w2999.")
     assert tail.has_thought()
-    tail.catch_up()
+    stream.read_to(None)
     assert tail.decoded_frames < 300
     assert tail.part is Part.TEXT
 
@@ -110,8 +121,10 @@ def test_a_loop_is_seen_and_so_is_its_end(dialect):
 
 @pytest.mark.parametrize("dialect", THINKERS, ids=str)
 def test_the_part_is_known_from_a_few_frames(dialect):
-    tail = Stream(dialect, counting(THINKING, 100, "t") + counting(TEXT, 100)).go_to(b"w50.")
-    tail.skip_ahead()
+    tail = Stream(dialect, counting(THINKING, 100, "t") + counting(TEXT, 100), keeps_all=False).skip_to(
+        b"w50."
+    )
+    assert not tail.wants_frames
     assert (tail.part, tail.thought) == (Part.TEXT, True)
     assert tail.decoded_frames < 10
 
@@ -122,7 +135,7 @@ def test_large_chunks_are_not_hoarded_and_still_show_a_tag_and_a_loop():
     for end in range(100, len(frames), 100):
         tail.add(b"".join(frames[end - 100 : end]), end)
     before = tail.decoded_frames
-    tail.catch_up()
+    tail.catch_up(b"", end)
     assert tail.decoded_frames - before < 1000
     assert (tail.part, tail.since_frames, tail.is_looping) == (Part.TEXT, 3002, True)
 
@@ -131,7 +144,7 @@ def test_large_chunks_are_not_hoarded_and_still_show_a_tag_and_a_loop():
 def test_a_look_in_the_middle_of_a_tag_does_not_lose_it(cut):
     stream = Stream(CHAT, tokens_of(TEXT, "<think>", "Hm", "</", "think", ">") + counting(TEXT, 50))
     for marker in (cut, b"w40."):
-        stream.go_to(marker).skip_ahead()
+        stream.skip_to(marker)
     assert (stream.tail.part, stream.tail.thought) == (Part.TEXT, True)
 
 
@@ -139,6 +152,20 @@ def test_thinking_that_the_prompt_opened_is_known_by_a_recent_closing_tag():
     tokens = counting(TEXT, 1500) + tokens_of(TEXT, "</think>") + counting(TEXT, 200)
     assert (tail := Stream(CHAT, tokens).go_to()).has_thought()
     assert tail.since_frames == pytest.approx(1500, abs=4)
+
+
+@pytest.mark.parametrize("dialect", [each for each in DIALECTS if each.calls_tools], ids=str)
+def test_a_call_is_seen_from_its_middle(dialect):
+    call = tokens_of("write", '{"text":"', *"abcdefgh", "middle", '"}')
+    assert Stream(dialect, counting(TEXT, 50) + call, keeps_all=False).skip_to(b"middle").part is Part.CALL
+
+
+def test_a_tail_that_let_frames_go_finds_a_loop_from_the_first_look_on():
+    stream = Stream(
+        CHAT, tokens_of(TEXT, *[" and on"] * 200, " look", *[" and on"] * 200, ""), keeps_all=False
+    )
+    assert not stream.read_to(b"look").is_looping
+    assert stream.read_to(None).is_looping
 
 
 def test_frames_that_end_in_carriage_returns_or_make_no_sense_do_no_harm():

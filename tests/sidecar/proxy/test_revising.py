@@ -92,6 +92,20 @@ async def test_the_wait_covers_a_loop_up_to_its_limit_until_the_loop_ends(proxy,
     assert job.length is forecast
 
 
+async def test_each_of_many_answers_is_revised_in_its_turn(start, backend):
+    proxy, speakers = await start(slots=40), []
+    for _ in range(40):
+        proxy.post(chat("9000", stream=True))
+        speakers.append(Speaker(await backend.next_call(), LLAMA_CHAT, THOUGHT * 10 + WORDS))
+        for _ in range(10):
+            speakers[-1].say(b"pondered")
+    await join_the_queue(proxy)
+    for speaker in speakers:
+        speaker.say(b"four")
+    await eventually(lambda: all(job.length.mean < 2000 for job in proxy.scheduler.running()))
+    assert proxy.scheduler.running_count == 40
+
+
 async def long_answer_on_llama(serve, start, script, until, question):
     backend = await serve("llama.cpp")
     stage = DialectStage(LLAMA_CHAT, lambda kind: asyncio.sleep(0, backend), start)
@@ -148,7 +162,7 @@ async def test_no_frame_is_read_while_nobody_waits_and_a_failure_to_read_costs_n
     proxy, backend, monkeypatch, caplog
 ):
     looks = []
-    monkeypatch.setattr(Tail, "skip_ahead", lambda tail: looks.append(tail) or {}["secret"])
+    monkeypatch.setattr(Tail, "skip_ahead", lambda tail, *_: looks.append(tail) or {}["secret"])
     pending = proxy.post(chat(stream=True))
     speaker = Speaker(call := await backend.next_call(), LLAMA_CHAT, THOUGHT + WORDS)
     speaker.say(b"two")
