@@ -61,7 +61,7 @@ class MessagesContinuation(Continuation):
 
         return b"" if b'"message_stop"' in last_frames else self._written(events())
 
-    def _piece(self, event: Json) -> Piece:
+    def piece_of(self, event: Json) -> Piece:
         delta, block = section(event, "delta"), section(event, "content_block")
         ends, calls_tool = event.get("type") == "message_delta", block.get("type") not in (None, *_WORDS)
         words = text_of(delta, "text"), text_of(delta, "thinking")
@@ -83,7 +83,7 @@ class MessagesContinuation(Continuation):
             if added:
                 yield from self._write(kind, added)
         index = str(event.get("index"))
-        if self._piece(event).calls_tool:
+        if self.piece_of(event).calls_tool:
             yield from self._stop_open_blocks()
             self._indexes[index] = self._blocks
         if "index" in event:

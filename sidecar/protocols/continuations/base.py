@@ -106,7 +106,7 @@ class Continuation(ABC):
         if self.call_marker in frames:
             split = self.format.split(frames)
             for place, event in enumerate(map(self.format.decode, split)):
-                if event and self._piece(event).calls_tool:
+                if event and self.piece_of(event).calls_tool:
                     return b"".join(split[:place]), b"".join(split[place:])
         return frames, b""
 
@@ -156,7 +156,7 @@ class Continuation(ABC):
                 self._take(event)
                 mended.append(frame)
             else:
-                mended.append(self._written(self._mend(event, self._new_words(self._piece(event)))))
+                mended.append(self._written(self._mend(event, self._new_words(self.piece_of(event)))))
         return b"".join(mended)
 
     @abstractmethod
@@ -164,7 +164,7 @@ class Continuation(ABC):
         """What a broken stream still lacks, if its answer is finished or has reached its limit."""
 
     @abstractmethod
-    def _piece(self, event: Json) -> Piece: ...
+    def piece_of(self, event: Json) -> Piece: ...
 
     @abstractmethod
     def _note(self, event: Json, piece: Piece) -> None:
@@ -207,7 +207,7 @@ class Continuation(ABC):
         elif reports_an_error(event):
             self._end(None)
         else:
-            self._note(event, piece := self._piece(event))
+            self._note(event, piece := self.piece_of(event))
             self.finished |= piece.ends
             if not self.final:
                 self._add(piece)

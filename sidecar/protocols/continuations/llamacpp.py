@@ -36,7 +36,7 @@ class LlamaCppContinuation(Continuation):
         ending = {"content": "", "tokens": [], "stop": True, "stop_type": "limit"}
         return b"" if self.finished else self.format.encode(self._latest | ending)
 
-    def _piece(self, event: Json) -> Piece:
+    def piece_of(self, event: Json) -> Piece:
         return Piece(text_of(event, "content"), ends=event.get("stop") is True)
 
     def _note(self, event: Json, piece: Piece) -> None:

@@ -33,7 +33,7 @@ class _Native(Continuation):
         self._put(self._delta(ending), Words())
         return self.format.encode(ending)
 
-    def _piece(self, event: Json) -> Piece:
+    def piece_of(self, event: Json) -> Piece:
         delta = self._delta(event)
         text, thinking = text_of(delta, self._text_field), text_of(delta, "thinking")
         return Piece(text, thinking, bool(event.get("done")), bool(delta.get("tool_calls")))

@@ -110,7 +110,7 @@ class ChatContinuation(_Choices):
     def _with(self, body: Json, words: Words) -> Json:
         return with_turn(body, words, self._thinks_in)
 
-    def _piece(self, event: Json) -> Piece:
+    def piece_of(self, event: Json) -> Piece:
         choice = first_choice(event)
         delta = section(choice, "delta")
         thinking = text_of(delta, _THINKING_FIELDS[0]) or text_of(delta, _THINKING_FIELDS[1])
@@ -153,7 +153,7 @@ class CompletionContinuation(_Choices):
     def _with(self, body: Json, words: Words) -> Json:
         return body | {"prompt": body["prompt"] + words.text}
 
-    def _piece(self, event: Json) -> Piece:
+    def piece_of(self, event: Json) -> Piece:
         choice = first_choice(event)
         return Piece(text_of(choice, "text"), ends=bool(choice.get("finish_reason")))
 

@@ -97,7 +97,7 @@ class ResponsesContinuation(Continuation):
         ending = {"type": "response.incomplete", "response": response}
         return b"" if self.finished else self._written(self._mend(ending, Words()))
 
-    def _piece(self, event: Json) -> Piece:
+    def piece_of(self, event: Json) -> Piece:
         kind, added = event.get("type"), text_of(event, "delta")
         return Piece(
             added if kind == f"{_TEXT}.delta" else "",
@@ -126,7 +126,7 @@ class ResponsesContinuation(Continuation):
             yield each if number is None else each | {"sequence_number": number + 1}
 
     def _events_for(self, event: Json, words: Words) -> Iterator[Json]:
-        kind, piece = text_of(event, "type"), self._piece(event)
+        kind, piece = text_of(event, "type"), self.piece_of(event)
         if piece.thinking:
             self._thinks_in = kind.removesuffix(".delta")
         for item_type, added in zip(_WORDS, words, strict=True):

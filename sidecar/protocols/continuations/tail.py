@@ -108,7 +108,7 @@ class Tail:
         return lines
 
     def _read(self, lines: list[bytes], later_frames: int = 0) -> None:
-        decode, piece_of = self._reader.format.decode, self._reader._piece
+        decode, piece_of = self._reader.format.decode, self._reader.piece_of
         for frames_before, line in enumerate(lines, max(self._frames - later_frames - len(lines), 0)):
             if _ARGUMENTS.search(line):
                 self._take(Piece(calls_tool=True), frames_before)
