@@ -6,9 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from corpus.labels import REAL_PROMPTS
 from sidecar.tools.records import read_records
-
-REAL_PROMPT_FILES = ("arena_hard", "arena_llama", "oasst", "ru_arena", "wildchat")
 
 
 @dataclass(frozen=True, slots=True)
@@ -21,7 +20,7 @@ class Prompt:
 def read_conversations(data_dir: Path) -> list[list[Prompt]]:
     """Rows that open with the same message are one conversation, whichever model or turn they hold."""
     by_group: defaultdict[str, list[Prompt]] = defaultdict(list)
-    for source in REAL_PROMPT_FILES:
+    for source in REAL_PROMPTS:
         for line in read_records([data_dir / f"{source}.jsonl.gz"]):
             row = line.body
             by_group[row["group"]].append(Prompt(row["id"], source, row["messages"]))

@@ -24,8 +24,10 @@ _STREAMS, _GAP_S = 20, 0.02
 
 
 @contextlib.contextmanager
-def _headway(*flags: str, learning: bool = True) -> Iterator[tuple[fronts.Headway, fronts.Mock]]:
-    settings = {"HEADWAY_LEARNING": "on" if learning else "off"}
+def _headway(
+    *flags: str, learning: bool = True, retrains: bool = False
+) -> Iterator[tuple[fronts.Headway, fronts.Mock]]:
+    settings = {"HEADWAY_LEARNING": "on" if learning else "off", "HEADWAY_KEEP_OBSERVATIONS": str(retrains)}
     with fronts.Mock() as mock:
         headway = fronts.Headway(mock.url, flags=flags, environment=settings)
         with fronts.on_own_core(headway):
@@ -112,7 +114,7 @@ async def _beside_a_retraining() -> float:
             while await ended(headway) < wanted:
                 await load.closed_loop(headway.port, requests, 1, 2)
 
-    with _headway() as (headway, mock):
+    with _headway(retrains=True) as (headway, mock):
         answered = 0
         while answered < MOST_OBSERVATIONS:
             answered += len(await load.closed_loop(headway.port, requests, 32, 1))

@@ -1,20 +1,18 @@
 """The learning figures in docs/results.md, from the proxy's own forecaster and learner, without HTTP.
 
 python -m benchmarks.learning wordy TEST_DIR
-python -m benchmarks.learning recovery TRAIN_DIR TEST_DIR --priors DIR SOURCE...
+python -m benchmarks.learning retraining DATA_DIR --models DIR SOURCE...
+python -m benchmarks.learning mix DATA_DIR --models DIR --earlier BUNDLE
 python -m benchmarks.learning cost TEST_DIR
 """
 
 import asyncio
-import contextlib
 import dataclasses
 import random
 import statistics
-import tempfile
 import time
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import NamedTuple
 
 import click
 import numpy as np
@@ -22,65 +20,27 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from benchmarks.conversations import REAL_PROMPT_FILES
-from predictor import Prompt, load_predictor
-from predictor.evaluation import train_without
-from predictor.learning.accuracy import kendall_tau
+from benchmarks.replay import model_without, replaying, unnamed_rows
+from benchmarks.simulated import runs
+from benchmarks.simulated.latencies import LOAD, latency, short
+from corpus.labels import AGENTS, REAL_PROMPTS, THINKING, Row, sources_in
+from policies.estimates.length import Length
+from policies.simulation import workload
+from policies.simulation.workload import Request
+from predictor import Forecast
 from predictor.learning.observations import Ending
+from predictor.scoring import score
 from sidecar.app import run
-from sidecar.config import Settings
-from sidecar.forecasting.forecaster import Forecaster
-from sidecar.forecasting.learning.learner import Learner
-from sidecar.record import Estimate
-from sidecar.tools.examples import read_examples
-from sidecar.tools.records import read_records
+from sidecar.protocols.reading import BYTES_PER_TOKEN
 
-_WORDINESS, _CALIBRATING_REQUESTS, _LEARNING_REQUESTS = 3, 200, 2000
+_WORDINESS, _CALIBRATING_REQUESTS, _LEARNING_REQUESTS, _WARMING_REQUESTS = 3, 200, 2000, 500
 _MOST_SCORED, _FEWEST_SCORED, _SHUFFLES = 2000, 100, 5
+_MIX_REQUESTS, _MIX_SEEDS = 20_000, 3
+_MIX = {REAL_PROMPTS: 0.4, AGENTS: 0.45, THINKING[:2]: 0.15}  # shares of the requests
 _DIRECTORY = click.Path(exists=True, file_okay=False, path_type=Path)
-
-
-class Row(NamedTuple):
-    prompt: Prompt
-    tokens: int
-
-
-@dataclasses.dataclass
-class Replay:
-    forecaster: Forecaster
-    learner: Learner
-
-    def estimate(self, row: Row) -> Estimate:
-        estimate = self.forecaster.estimate(row.prompt, "tenant")
-        assert estimate is not None
-        return estimate
-
-    def teach(self, row: Row) -> None:
-        self.learner.learn(self.estimate(row), row.tokens, Ending.FINISHED)
-
-    def tau(self, rows: Sequence[Row]) -> float:
-        return kendall_tau((self.estimate(row).answer.mean, row.tokens) for row in rows) or 0.0
-
-
-@contextlib.asynccontextmanager
-async def replaying(model: Path | None = None) -> AsyncIterator[Replay]:
-    """A new installation. The learner's timers are not started, so the caller says when time passes."""
-    load_predictor(model)  # raises, where the forecaster would fall back to the bundled model
-    with tempfile.TemporaryDirectory() as state_dir:
-        settings = Settings(model=model, state_dir=Path(state_dir))
-        forecaster = Forecaster(settings)
-        learner = Learner(settings, forecaster)
-        try:
-            yield Replay(forecaster, learner)
-        finally:
-            await learner.close()
-
-
-def read_rows(directory: Path, source: str) -> list[Row]:
-    lines = read_records(directory.glob(f"{source}.jsonl*"))
-    if rows := [Row(line.prompt(), round(line.amount("output_tokens"))) for line in lines]:
-        return rows
-    raise click.UsageError(f"{directory} has no rows of {source}")
+_models_option = click.option(
+    "--models", type=Path, required=True, help="Keeps the models trained without each source."
+)
 
 
 def shuffled(rows: Sequence[Row], seed: int = 0) -> list[Row]:
@@ -96,19 +56,22 @@ def main() -> None:
 @click.argument("test_dir", type=_DIRECTORY)
 def wordy(test_dir: Path) -> None:
     """An unknown model gives the real answers at three times their length. 200 teach; the rest are scored."""
-    names = sorted(path.name.partition(".")[0] for path in test_dir.glob("*.jsonl*"))
-    sources = {name: read_rows(test_dir, name) for name in names}
-    sources["real prompts"] = [row for name in REAL_PROMPT_FILES for row in sources[name]]
+    names = sources_in(test_dir)
+    sources = {name: unnamed_rows(test_dir, name) for name in names}
+    sources["real prompts"] = [row for name in REAL_PROMPTS for row in sources[name]]
     sources["all"] = [row for name in names for row in sources[name]]
     table = _table("raw error", "best factor's", "calibrated", "over best", "worst shuffle", "cut", "covered")
     for name, rows in sources.items():
         if len(rows) >= _CALIBRATING_REQUESTS + _FEWEST_SCORED:
-            runs = [asyncio.run(wordy_errors(shuffled(rows, seed))) for seed in range(_SHUFFLES)]
-            raw, best, calibrated, covered = np.mean(runs, axis=0)
+            errors = [asyncio.run(wordy_errors(shuffled(rows, seed))) for seed in range(_SHUFFLES)]
+            raw, best, calibrated, covered = np.mean(errors, axis=0)
             table.add_row(
                 name,
                 *(f"{tokens:,.0f}" for tokens in (raw, best, calibrated)),
-                *(f"{ratio - 1:+.1%}" for ratio in (calibrated / best, max(run[2] / run[1] for run in runs))),
+                *(
+                    f"{ratio - 1:+.1%}"
+                    for ratio in (calibrated / best, max(each[2] / each[1] for each in errors))
+                ),
                 *(f"{share:.0%}" for share in (1 - calibrated / raw, covered)),
             )
     Console(width=110).print(table)
@@ -117,13 +80,11 @@ def wordy(test_dir: Path) -> None:
 async def wordy_errors(rows: Sequence[Row], model: Path | None = None) -> tuple[float, float, float, float]:
     """Mean absolute errors: raw, with the best factor in hindsight, and calibrated. Then coverage."""
     rows = [
-        Row(dataclasses.replace(row.prompt, model="wordy"), _WORDINESS * row.tokens)
-        for row in rows[: _CALIBRATING_REQUESTS + _MOST_SCORED]
+        row._replace(tokens=_WORDINESS * row.tokens) for row in rows[: _CALIBRATING_REQUESTS + _MOST_SCORED]
     ]
     taught, scored = rows[:_CALIBRATING_REQUESTS], rows[_CALIBRATING_REQUESTS:]
     async with replaying(model) as replay:
-        for row in taught:
-            replay.teach(row)
+        replay.teach(taught)
         estimates = [replay.estimate(row) for row in scored]
     tokens, raw = np.array([row.tokens for row in scored]), np.array([each.raw.p50 for each in estimates])
     p10, p50, p90, _ = np.array([each.answer for each in estimates]).T
@@ -135,56 +96,101 @@ async def wordy_errors(rows: Sequence[Row], model: Path | None = None) -> tuple[
 
 
 @main.command()
-@click.argument("train_dir", type=_DIRECTORY)
-@click.argument("test_dir", type=_DIRECTORY)
+@click.argument("data_dir", type=_DIRECTORY)
 @click.argument("sources", nargs=-1, required=True)
-@click.option("--priors", type=Path, required=True, help="Keeps the models trained without each source.")
-def recovery(train_dir: Path, test_dir: Path, sources: tuple[str, ...], priors: Path) -> None:
+@_models_option
+def retraining(data_dir: Path, sources: tuple[str, ...], models: Path) -> None:
     """From a model that never saw a source: replays 2,000 of its training rows, scores its test rows."""
-    if missing := [source for source in sources if not (priors / source).exists()]:
-        examples = read_examples(sorted(train_dir.glob("*.jsonl*")))
-        for source in missing:
-            train_without(source, examples).save(priors / source)
-    bundled = load_predictor()
-    table = _table(
-        "left out", "calibrated", "learned", "trained on it", "of that tau", "of the gap", "promoted"
-    )
+    table = _table("left out", "by default", "retrained too", "trained on it")
     for source in sources:
-        traffic, test = (
-            shuffled(read_rows(train_dir, source))[:_LEARNING_REQUESTS],
-            read_rows(test_dir, source),
+        traffic = shuffled(unnamed_rows(data_dir / "lengths", source))[:_LEARNING_REQUESTS]
+        test, model = (
+            unnamed_rows(data_dir / "test", source),
+            model_without(source, data_dir / "lengths", models),
         )
-        start, calibrated, learned, promoted = asyncio.run(recovered_taus(priors / source, traffic, test))
-        trained = kendall_tau((bundled.predict(row.prompt).mean, row.tokens) for row in test) or 0.0
-        table.add_row(
-            source,
-            *(f"{tau:.3f}" for tau in (start, calibrated, learned, trained)),
-            *(f"{share:.0%}" for share in (learned / trained, (learned - start) / (trained - start))),
-            promoted,
+        taus = (
+            _tau(test, model),
+            _tau(test, model, traffic),
+            _tau(test, model, traffic, retrains=True),
+            _tau(test, None),
         )
+        table.add_row(source, *(f"{asyncio.run(tau):.3f}" for tau in taus))
     Console(width=110).print(table)
 
 
-async def recovered_taus(
-    prior: Path, traffic: Sequence[Row], test: Sequence[Row]
-) -> tuple[float, float, float, str]:
-    """At the start, with calibration alone, and with retraining too; and how many models were promoted."""
-    async with replaying(prior) as calibrating, replaying(prior) as learning:
-        start, learner = learning.tau(test), learning.learner
+async def _tau(
+    test: Sequence[Row], model: Path | None, traffic: Sequence[Row] = (), *, retrains: bool = False
+) -> float:
+    async with replaying(model, retrains=retrains) as replay:
         for row in traffic:
-            calibrating.teach(row)
-            learning.teach(row)
-            if learner.retraining_is_due:
-                await learner.retrain()
-        promoted, others = learner.counts.promoted, learner.counts.rejected + learner.counts.failed
-        return start, calibrating.tau(test), learning.tau(test), f"{promoted} of {promoted + others}"
+            replay.teach([row])
+            if replay.learner.retraining_is_due:
+                await replay.learner.retrain()
+        return score(replay.forecast(test)).tau or 0.0
+
+
+@main.command()
+@click.argument("data_dir", type=_DIRECTORY)
+@_models_option
+@click.option("--earlier", type=_DIRECTORY, required=True, help="The first release's predictor/bundled.")
+def mix(data_dir: Path, models: Path, earlier: Path) -> None:
+    """Simulates chat, agents' steps and thinking on one slot, with each kind of forecast."""
+    shares = {source: share / len(kind) for kind, share in _MIX.items() for source in kind}
+    test = {source: unnamed_rows(data_dir / "test", source) for source in shares}
+    forecasts: dict[str, dict[str, list[Forecast]]] = {}
+    for source, rows in test.items():
+        warming = unnamed_rows(data_dir / "lengths", source)[:_WARMING_REQUESTS]
+        left_out = model_without(source, data_dir / "lengths", models)
+        for name, setup in {
+            "earlier model, cold": (earlier, [], _untold(rows)),
+            "earlier model, today's learning": (earlier, _untold(warming), _untold(rows)),
+            "left out, cold": (left_out, [], rows),
+            "left out, learned": (left_out, warming, rows),
+            "bundled, learned": (None, warming, rows),
+        }.items():
+            forecasts.setdefault(name, {})[source] = asyncio.run(_forecasts(*setup))
+        forecasts.setdefault("true lengths", {})[source] = [Forecast(*[row.tokens] * 4) for row in rows]
+
+    def latencies(policy: str, lengths: dict[str, list[Forecast]], seed: int) -> list[float]:
+        rng, requests = random.Random(seed), []
+        for source in rng.choices(list(shares), list(shares.values()), k=_MIX_REQUESTS):
+            row = test[source][at := rng.randrange(len(test[source]))]
+            new_tokens = len(row.prompt.turns[-1].text) // BYTES_PER_TOKEN  # the rest is taken to be cached
+            requests.append(
+                Request(
+                    prompt_tokens=new_tokens + 1,
+                    output_tokens=max(row.tokens, 1),
+                    length=Length(*lengths[source][at]),
+                )
+            )
+        rows = runs.run(policy, workload.as_poisson(requests, LOAD, runs.ENGINE, seed)).rows
+        return [latency(rows).mean, latency(short(rows)).p50, latency(rows).p99]
+
+    table = _table("mean", "short p50", "p99")
+    fifo = np.array([latencies("fifo", forecasts["true lengths"], seed) for seed in range(_MIX_SEEDS)])
+    table.add_row("fifo", *(f"{seconds:.1f} s" for seconds in fifo.mean(axis=0)))
+    for name, lengths in forecasts.items():
+        ratios = np.array([latencies("fair", lengths, seed) for seed in range(_MIX_SEEDS)]) / fifo
+        table.add_row(name, *(f"{ratio:.3f}" for ratio in ratios.mean(axis=0)))
+    Console(width=110).print(table)
+
+
+def _untold(rows: Sequence[Row]) -> list[Row]:
+    """The first release did not find out that a model thinks unasked."""
+    return [row._replace(prompt=dataclasses.replace(row.prompt, thinking=None)) for row in rows]
+
+
+async def _forecasts(model: Path | None, warming: Sequence[Row], rows: Sequence[Row]) -> list[Forecast]:
+    async with replaying(model) as replay:
+        replay.teach(warming)
+        return [outcome.forecast for outcome in replay.forecast(rows)]
 
 
 @main.command()
 @click.argument("test_dir", type=_DIRECTORY)
 def cost(test_dir: Path) -> None:
     """The event loop's processor time for a request, and what a retraining on a full set costs."""
-    rows = shuffled([row for name in REAL_PROMPT_FILES for row in read_rows(test_dir, name)])
+    rows = shuffled([row for name in REAL_PROMPTS for row in unnamed_rows(test_dir, name)])
     run(_cost(rows))
 
 
@@ -198,7 +204,7 @@ async def _cost(rows: Sequence[Row]) -> None:
 
         click.echo(f"{name:44}{statistics.median(one_pass_us() for _ in range(5)):7.1f} µs")
 
-    async with replaying() as replay:
+    async with replaying(retrains=True) as replay:
         learner, prior = replay.learner, replay.learner.generations[0].predictor
         estimates = [replay.estimate(row) for row in rows]
         report(

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from predictor.features import Features, extract_features
 from predictor.forecast import Forecast
-from predictor.lookups import INPUT_NAMES, JoinedLookups, Lookup, pack_lookups, unpack_lookups
+from predictor.lookups import JoinedLookups, Lookup, pack_lookups, unpack_lookups
 from predictor.manifest import GRAPH, LOOKUPS, BundleError, read_files, write_files
 from predictor.prompt import Prompt
 
@@ -30,18 +30,19 @@ class Bundle:
         os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # read when onnxruntime is first imported
         import onnxruntime
 
-        self._joined = JoinedLookups(lookups)
-        self.graph, self.lookups = graph, self._joined.stages
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = options.inter_op_num_threads = 1
         options.enable_cpu_mem_arena = False  # it would keep what the largest batch ever took
         options.log_severity_level = 4  # its failures are raised, and need not be printed too
         self._session = onnxruntime.InferenceSession(graph, options, ["CPUExecutionProvider"])
         self._input_names = [stage_input.name for stage_input in self._session.get_inputs()]
+        widths = [stage_input.shape[1] for stage_input in self._session.get_inputs()]
+        self._joined = JoinedLookups(lookups, widths)
+        self.graph, self.lookups = graph, self._joined.stages
 
         # A single forecast runs in buffers that are bound once, which halves onnxruntime's overhead.
         self._buffers_lock = threading.Lock()
-        inputs = np.zeros((len(lookups), 1, len(INPUT_NAMES)), np.float32)
+        inputs = [np.zeros((1, width), np.float32) for width in widths]
         self._input_bytes = [row.data.cast("B") for row in inputs]
         self._output = np.zeros(FIGURES, np.float32)
         self._binding = self._session.io_binding()

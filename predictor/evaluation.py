@@ -1,11 +1,10 @@
-"""Pairs forecasts with what happened, and trains the models that a leave-one-source-out score needs."""
+"""Pairs forecasts with what happened, and leaves a source out of training."""
 
 from collections.abc import Mapping, Sequence
 
 from predictor.bundle import Bundle
-from predictor.example import Example, balance
+from predictor.example import Example
 from predictor.scoring import Outcome
-from predictor.training import train
 
 
 def outcomes_of(bundle: Bundle, examples: Sequence[Example]) -> list[Outcome]:
@@ -18,12 +17,11 @@ def outcomes_of(bundle: Bundle, examples: Sequence[Example]) -> list[Outcome]:
     ]
 
 
-def train_without(source: str, sources: Mapping[str, Sequence[Example]]) -> Bundle:
-    """From scratch, since the bundled model may have seen the source, and without its groups."""
+def without(source: str, sources: Mapping[str, Sequence[Example]]) -> dict[str, list[Example]]:
+    """The other sources, less the groups that they share with this one."""
     groups = {example.group for example in sources[source]} - {""}
-    others = {
+    return {
         name: [example for example in examples if example.group not in groups]
         for name, examples in sources.items()
         if name != source
     }
-    return train(balance(others))

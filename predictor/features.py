@@ -3,10 +3,12 @@
 Any change to what this file computes needs a new `FORMAT_VERSION`.
 """
 
+import functools
 import struct
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from predictor.history import History, history_of
 from predictor.prompt import Prompt
 from predictor.stated import find_stated_length
 from predictor.window import BYTE_CLASSES, FIELD_BYTES, PADDING, build_window, count_bytes, hash_ngrams
@@ -34,8 +36,15 @@ COUNT_NAMES = (
     "json_output",
     "thinking",
     "stop",
+    # Format version 1 ends here. Its models still run, since each reads only as many counts as it knows.
+    "thinks",  # outside an agent's loop, where thinking adds much less
+    "effort",
+    "thinking_budget",
+    "forced_tool",
+    *History._fields,
 )
 NO_STOP, STOP_AT_TEXT, STOP_AT_BLANK_LINE, STOP_AT_LINE = range(4)
+EFFORTS: dict[str | None, int] = {"minimal": -1, "low": -1, "high": 1, "xhigh": 1, "max": 1}
 
 _COUNTS = struct.Struct(f"<{len(COUNT_NAMES)}f")
 _RECENT_TURNS = 12
@@ -94,7 +103,8 @@ def outline_of(prompt: Prompt) -> Outline:
             answer_chars.append(len(text))
 
     window = build_window(ask, system, previous_ask, last_answer)
-    stated = find_stated_length(_text_of(window[:_ASK_END]))
+    ask_read = _text_of(window[:_ASK_END])
+    history = history_of(prompt, ask_read)
     last_lines = ask[-_LONGEST_LINE_CHARS:].rstrip()
     figures = (
         len(ask),
@@ -108,16 +118,26 @@ def outline_of(prompt: Prompt) -> Outline:
         sum(answer_chars) / (len(answer_chars) or 1),
         max(answer_chars, default=0),
         len(turns) - bool(system),
-        *stated,
-        find_stated_length(_text_of(window[_ASK_END:_SYSTEM_END])).tokens if system else 0,
+        *find_stated_length(ask_read),
+        _stated_tokens(window[_ASK_END:_SYSTEM_END]),
         max(0, min(prompt.token_limit or 0, _LARGEST_LIMIT)),
         prompt.tool_count,
         prompt.json_output,
         0 if prompt.thinking is None else 1 if prompt.thinking else -1,
         _earliest_stop(prompt.stop[:_MOST_STOPS]),
+        bool(prompt.thinking) and not history.action_share,
+        EFFORTS.get(prompt.effort, 0) if prompt.thinking else 0,
+        max(0, min(prompt.thinking_budget or 0, _LARGEST_LIMIT)) if prompt.thinking else 0,
+        prompt.forced_tool,
+        *history,
     )
     model = prompt.model[-_MODEL_NAME_CHARS:].rpartition("/")[2].lower()
     return Outline(window, figures, model)
+
+
+@functools.lru_cache(maxsize=256)  # system prompts repeat
+def _stated_tokens(field: bytes) -> float:
+    return find_stated_length(_text_of(field)).tokens
 
 
 def _text_of(field: bytes) -> str:

@@ -22,7 +22,7 @@ UNKNOWN_WORDINESS = 0.0
 
 _LOOKED_UP = struct.Struct(f"<{len(INPUT_NAMES) - len(COUNT_NAMES)}f")
 _ONES = np.ones(MOST_NGRAMS, np.float32)
-_BUCKET_BYTES = 4
+_BUCKET_BYTES = _FLOAT_BYTES = 4
 _MOST_REQUESTS_AT_ONCE = 16  # their rows stay in the CPU's cache
 _HALF_SHIFT, _HALF_BITS = np.array(13, np.int32), np.array(~0x70000000, np.int32)
 _HALF_SCALE = np.array(2.0**112, np.float32)
@@ -44,24 +44,25 @@ class Lookup:
 class JoinedLookups:
     """Every stage's n-gram table side by side, so that a request fetches each of its buckets once."""
 
-    def __init__(self, lookups: Sequence[Lookup]) -> None:
+    def __init__(self, lookups: Sequence[Lookup], input_widths: Sequence[int]) -> None:
+        self._count_bytes = [_FLOAT_BYTES * width - _LOOKED_UP.size for width in input_widths]
         table = np.hstack([lookup.ngrams for lookup in lookups], dtype=np.float16)
         self._bits = table.view(np.int16)
         views = np.hsplit(table, len(lookups))
         self.stages = tuple(Lookup(view, each.wordiness) for view, each in zip(views, lookups, strict=True))
 
     def inputs(self, features: Features) -> list[bytes]:
-        """For each stage, little-endian float32: one for each of INPUT_NAMES."""
+        """For each stage, little-endian float32: the counts that it knows, then the rest of INPUT_NAMES."""
         ngrams, counts, model = features
         rows = self._rows(ngrams)
         sums = _ONES[: len(rows)].dot(rows).tolist()  # quicker than sum()
         inputs = []
-        for stage in self.stages:
+        for stage, count_bytes in zip(self.stages, self._count_bytes, strict=True):
             length, short, long, gap, rarity, *sums = sums
             norm = math.sqrt(rarity)
             wordiness, known = stage.wordiness.get(model, UNKNOWN_WORDINESS), model in stage.wordiness
             scores = _LOOKED_UP.pack(length / norm, short / norm, long / norm, gap / norm, wordiness, known)
-            inputs.append(counts + scores)
+            inputs.append(counts[:count_bytes] + scores)
         return inputs
 
     def inputs_of_many(self, requests: Sequence[Features]) -> list[NDArray[np.float32]]:
@@ -84,7 +85,10 @@ class JoinedLookups:
             [each.wordiness.get(name, UNKNOWN_WORDINESS) for name in models] for each in self.stages
         ]
         inputs[..., -1] = [[name in each.wordiness for name in models] for each in self.stages]
-        return list(inputs)
+        return [
+            np.delete(each, slice(count_bytes // _FLOAT_BYTES, len(COUNT_NAMES)), axis=1)
+            for each, count_bytes in zip(inputs, self._count_bytes, strict=True)
+        ]
 
     def _rows(self, ngrams: bytes) -> NDArray[np.float32]:
         """Widens half precision by moving its bits: exact for finite numbers, and quicker than a cast."""

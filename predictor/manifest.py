@@ -8,7 +8,7 @@ import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 
-FORMAT_VERSION = 1  # covers the features, the manifest and each file's layout
+FORMAT_VERSION = 2  # covers the features, the manifest and each file's layout; 2 only added counts
 BUNDLED_DIRECTORY = Path(__file__).parent / "bundled"
 GRAPH, LOOKUPS = "trees.onnx", "lookups.npz"
 
@@ -73,9 +73,9 @@ def _read_digests(directory: Path) -> dict[str, str]:
     path = directory / _MANIFEST
     try:
         manifest = json.loads(_read(path))
-        if (version := manifest["format_version"]) != FORMAT_VERSION:
+        if (version := manifest["format_version"]) not in range(1, FORMAT_VERSION + 1):
             raise BundleError(
-                f"{path} has format version {version!r:.20}; this Headway reads {FORMAT_VERSION}"
+                f"{path} has format version {version!r:.20}; this Headway reads up to {FORMAT_VERSION}"
             )
         digests = {name: manifest["sha256"][name] for name in (GRAPH, LOOKUPS)}
         if not all(map(_SHA256.fullmatch, digests.values())):

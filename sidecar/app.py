@@ -141,12 +141,14 @@ class Headway:
                 # Redis's client is slow to import.
                 from sidecar.cluster import coordinator
                 from sidecar.cluster.link import Link
+                from sidecar.cluster.shared_learning import SharedLearning
 
                 link = Link(settings.redis.get_secret_value(), settings.redis_prefix, self._instance_id)
                 self.cluster = coordinator.Coordinator(
                     link, dispatcher, allocator, fleet.backends, self._cluster_timings
                 )
                 await stack.enter_async_context(self.cluster)
+                await stack.enter_async_context(SharedLearning(link, self.learner))
 
             admin = self._admin_port(stack)
             data_room, admin_room = share_out(max_files, lambda: dispatcher.view.waiting_count)

@@ -33,6 +33,10 @@ class Estimate:
     features: Features | None  # None from a custom predictor
     calibration: Calibration  # of the model that gave `raw`
 
+    @property
+    def ngrams(self) -> bytes:
+        return self.features.ngrams if self.features else b""
+
 
 @dataclass(slots=True, kw_only=True)
 class Record:

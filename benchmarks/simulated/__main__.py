@@ -10,9 +10,9 @@ from pathlib import Path
 
 import click
 
-from benchmarks.conversations import REAL_PROMPT_FILES
 from benchmarks.simulated import latencies, shares
 from benchmarks.simulated.runs import Data, Table
+from corpus.labels import REAL_PROMPTS
 
 DOCUMENT = Path(__file__).parents[2] / "docs" / "results.md"
 TABLES: dict[str, Callable[[Data], Table]] = {
@@ -43,7 +43,7 @@ def markdown(table: Table) -> str:
 @click.option("--table", "names", type=click.Choice(list(TABLES)), multiple=True, help="Default: all.")
 def main(data_dir: Path, names: Sequence[str]) -> None:
     data = Data(data_dir)
-    if missing := [name for name in REAL_PROMPT_FILES if name not in data.sources]:
+    if missing := [name for name in REAL_PROMPTS if name not in data.sources]:
         raise click.UsageError(f"{data_dir / 'test' / missing[0]}.jsonl.gz is missing")
     for name in names or TABLES:
         text = markdown(TABLES[name](data))

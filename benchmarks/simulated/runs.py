@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
 
-from benchmarks.conversations import REAL_PROMPT_FILES
+from corpus.labels import REAL_PROMPTS
 from policies.config import UNLIMITED
 from policies.ordering import POLICIES, ShortestFirst
 from policies.simulation import arrivals, workload
@@ -33,7 +33,7 @@ class Data:
 
     def real(self, count: int, seed: int) -> list[Request]:
         """The five files of real people's prompts, in equal parts."""
-        files = [arrivals.shuffled(self.sources[name], seed) for name in REAL_PROMPT_FILES]
+        files = [arrivals.shuffled(self.sources[name], seed) for name in REAL_PROMPTS]
         requests = [next(file) for file in itertools.islice(itertools.cycle(files), count)]
         random.Random(f"real {seed}").shuffle(requests)
         return requests

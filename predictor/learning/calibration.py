@@ -1,42 +1,42 @@
-"""A running correction to one predictor's forecasts: model, then tenant, then options, then template.
+"""A running correction to one predictor's forecasts, by model, tenant, options, application and run.
 
 Each level estimates the whole correction, and is believed over its parent in proportion to what it has
 seen. So a level with history does not move when its parent does, and a model's correction is the average
-of its tenants' with one vote each. That is what keeps one tenant's flood from the others.
+of its tenants' with one vote each. That is what keeps one tenant's flood from the others. What the levels
+miss is put down to the request's words.
 
-The estimates are stochastic approximations, in log tokens, and take constant time and space.
+Runs and words tell of the prompts' text, so they are in no row.
 """
 
 import random
 from dataclasses import dataclass, field
 from math import exp, log
 from statistics import NormalDist
-from typing import Any, NamedTuple, Self, TypeVar
+from typing import Any, NamedTuple, Self
 
 from predictor.forecast import Forecast
+from predictor.learning.cells import NO_CORRECTION, TAIL_SHARE, Cell, Correction, better_half
 from predictor.learning.kinds import Kind
 from predictor.learning.observations import Ending
+from predictor.learning.words import WordWeights
 
 MOST_ACCOUNTS = 512  # pairs of a model and a tenant
-MOST_CELLS = 128  # options and templates, in each account
-FEWEST_REQUESTS_STORED = 20  # a key that stands for one person's one prompt is never written down
+MOST_CELLS = 128  # options and applications, in each account; and as many runs
 
-_MEMORY_REQUESTS = 200
-_TENANT_DOUBT, _CELL_DOUBT = 4.0, 8.0  # the lengths at which a level counts as much as its parent
-_HANG_UP_MEMORY_REQUESTS, _HANG_UP_DOUBT = 32, 1.0
-_LEAN_RATE, _LEAN_OF_A_CHANGE, _LENGTHS_AFTER_A_CHANGE = 1 / 16, 0.7, 6
-_TAIL_SHARE = 0.1
-_TAIL_GAIN = 4.4  # one over how fast a normal's tail share changes with the log of its width
+_FEWEST_REQUESTS_STORED = 2  # most templates are seen once
+_FEWEST_LENGTHS_FOR_WORDS = 4  # the first errors are the model's, and a name seen once gets no table
+_TENANT_DOUBT, _CELL_DOUBT, _RUN_DOUBT = (
+    4.0,
+    8.0,
+    20.0,
+)  # the lengths at which a level counts as much as its parent
+_HANG_UP_DOUBT = 1.0
 _NARROWEST_LOG, _LONGEST_LOG = 0.1, log(1e7)
-_WIDEST_FACTOR_LOG = 3.0
-_LARGEST_RATIO = 5.0  # one runaway generation must not move the mean of every request like it
 _TELLING_BOUND_SHARE = 0.05  # a bound that nearly every answer would pass says nothing
 _NORMAL = NormalDist()
-_Z90 = _NORMAL.inv_cdf(1 - _TAIL_SHARE)
+_Z90 = _NORMAL.inv_cdf(1 - TAIL_SHARE)
 
-# The logs of four factors: on every figure, on the widths below and above the median, and on the mean alone.
-_Correction = tuple[float, float, float, float]
-_NO_CORRECTION = (0.0, 0.0, 0.0, 0.0)
+Row = list[Any]  # for JSON: a model, a tenant, their figures, their cells, and their unclaimed cells
 
 
 class Calibrated(NamedTuple):
@@ -45,102 +45,51 @@ class Calibrated(NamedTuple):
 
 
 @dataclass(slots=True)
-class _Cell:
-    shift: float
-    below: float
-    above: float
-    mean: float
-    lengths: int = 0
-    lean: float = 0.0  # towards 1 if recent answers were all longer than expected, and -1 if shorter
-    requests: int = 0
-    hang_up_share: float = 0.0
-    hang_up_tokens: float = 0.0
-    used_at: int = 0
+class _Account(Cell):
+    cells: dict[int, Cell] = field(default_factory=dict)
+    unclaimed: dict[int, list[float]] = field(default_factory=dict)  # see `migration`
+    runs: dict[int, Cell] = field(default_factory=dict)
+    words: WordWeights | None = None
 
-    def refine(self, parent: _Correction, doubt: float) -> _Correction:
-        trust = self.lengths / (self.lengths + doubt)
-        shift, below, above, mean = parent
-        return (
-            shift + trust * (self.shift - shift),
-            below + trust * (self.below - below),
-            above + trust * (self.above - above),
-            mean + trust * (self.mean - mean),
-        )
-
-    def learn_length(self, error: float, widths_off: float, mean_ratio: float) -> None:
-        """`error` is the raw median's. The others are measured from the median as finally corrected."""
-        if self.lengths < _MEMORY_REQUESTS:
-            self.lengths += 1
-        count, miss = self.lengths, error - self.shift
-        # The clip narrows, so this starts as a mean, which is quick, and ends near a median, which is right.
-        clip = 3 * count**-0.5
-        self.shift += 2 / (count + 1) * (clip if miss > clip else -clip if miss < -clip else miss)
-        step = 1 / (count + 10)
-        self.below = _widen(self.below, -widths_off, step)
-        self.above = _widen(self.above, widths_off, step)
-        ratio = mean_ratio * exp(-self.mean)
-        self.mean += step * ((ratio if ratio < _LARGEST_RATIO else _LARGEST_RATIO) - 1)
-
-        self.lean += _LEAN_RATE * ((miss > clip / 2) - (miss < -clip / 2) - self.lean)
-        if abs(self.lean) > _LEAN_OF_A_CHANGE:
-            self.lean, self.lengths = 0.0, min(count, _LENGTHS_AFTER_A_CHANGE)
-
-    def learn_ending(self, tokens: float, hung_up: bool, now: int) -> None:
-        self.used_at = now
-        self.requests += 1
-        if hung_up or self.hang_up_share:
-            step = 1 / min(self.requests, _HANG_UP_MEMORY_REQUESTS)
-            self.hang_up_share += step * (hung_up - self.hang_up_share)
-            if hung_up:
-                self.hang_up_tokens += step / self.hang_up_share * (tokens - self.hang_up_tokens)
-
-    def figures(self) -> list[float]:
-        return [
-            *(self.shift, self.below, self.above, self.mean, self.lengths, self.lean),
-            *(self.requests, self.hang_up_share, self.hang_up_tokens),
-        ]
-
-
-@dataclass(slots=True)
-class _Account(_Cell):
-    cells: dict[int, _Cell] = field(default_factory=dict)
-
-    def shared_cells(self) -> list[Any]:
+    def row(self, names: tuple[str, str]) -> Row:
         cells = self.cells.items()
-        return [[key, cell.figures()] for key, cell in cells if cell.requests >= FEWEST_REQUESTS_STORED]
+        stored = [[key, cell.figures()] for key, cell in cells if cell.requests >= _FEWEST_REQUESTS_STORED]
+        return [*names, self.figures(), stored, list(map(list, self.unclaimed.items()))]
 
 
 class Calibration:
     def __init__(self) -> None:
         self._accounts: dict[tuple[str, str], _Account] = {}
         self._votes: dict[str, list[float]] = {}  # by model: the weighted corrections, then the weights
-        self._rows: dict[tuple[str, str], list[Any]] = {}  # of the accounts unchanged since `to_rows`
+        self._rows: dict[tuple[str, str], Row] = {}  # of the accounts unchanged since their row was made
+        self._untold: set[tuple[str, str]] = set()
         self._requests = 0
         self._random = random.Random(0)
 
-    def apply(self, kind: Kind, raw: Forecast) -> Calibrated:
-        correction, cells = self._look_up(kind)
-        if correction == _NO_CORRECTION:
+    def apply(self, kind: Kind, raw: Forecast, ngrams: bytes = b"") -> Calibrated:
+        correction, words_shift, cells = self._look_up(kind, ngrams)
+        if correction == NO_CORRECTION:
             return Calibrated(raw, _held(raw, cells))
         shift, below, above, mean_factor = correction
         centre, width_below, width_above = _shape(raw)
+        shift += words_shift
         centre += shift
         p10 = _tokens(centre - width_below * exp(below))
         p90 = _tokens(centre + width_above * exp(above))
         answer = Forecast(p10, _tokens(centre), p90, _tokens(log(raw.mean + 1) + shift + mean_factor))
         return Calibrated(answer, _held(answer, cells))
 
-    def learn(self, kind: Kind, raw: Forecast, tokens: float, ending: Ending) -> None:
-        correction, _ = self._look_up(kind)
+    def learn(self, kind: Kind, raw: Forecast, tokens: float, ending: Ending, ngrams: bytes = b"") -> None:
+        correction, words_shift, _ = self._look_up(kind, ngrams)
         account, cells = self._open(kind, correction)
-        self._rows.pop(kind[:2], None)
+        self._untold.add(kind[:2])
         self._requests += 1
         for cell in cells:
             cell.learn_ending(tokens, ending is Ending.HUNG_UP, self._requests)
 
         shift, below, above, _ = correction
         centre, width_below, width_above = _shape(raw)
-        miss = log(tokens + 1) - centre - shift
+        miss = log(tokens + 1) - centre - shift - words_shift
         if ending is not Ending.FINISHED:
             drawn = self._draw_above(miss, width_below * exp(below), width_above * exp(above))
             if drawn is None:
@@ -149,38 +98,72 @@ class Calibration:
         widths_off = miss / (width_above if miss > 0 else width_below)
         mean_ratio = exp(min(centre + miss - log(raw.mean + 1), _LONGEST_LOG))
         self._vote(kind.model, account, -1)
-        for cell in cells:
-            cell.learn_length(miss + shift, widths_off, mean_ratio)
+        for cell in cells:  # they learn the words' part too, since they must serve without them elsewhere
+            cell.learn_length(miss + shift + words_shift, widths_off, mean_ratio)
         self._vote(kind.model, account, 1)
+        if ngrams and account.lengths > _FEWEST_LENGTHS_FOR_WORDS:
+            account.words = account.words or WordWeights()
+            account.words.learn(ngrams, miss)
 
-    def to_rows(self) -> list[Any]:
-        """Plain values for JSON. It runs on the event loop, so it redoes only the accounts that changed."""
-        self._rows = {
-            names: self._rows.get(names) or [*names, account.figures(), account.shared_cells()]
-            for names, account in self._accounts.items()
-        }
-        return list(self._rows.values())
+    def to_rows(self) -> list[Row]:
+        """It runs on the event loop, so it redoes only the accounts that changed."""
+        return list(map(self._row, self._accounts))
+
+    def take_news(self) -> list[Row]:
+        """For other replicas: the accounts that have had an answer here since the last call."""
+        untold, self._untold = self._untold, set()
+        return [[*self._row(names)[:-1], []] for names in untold]
 
     @classmethod
-    def from_rows(cls, rows: list[Any]) -> Self:
+    def from_rows(cls, rows: list[Row]) -> Self:
         calibration = cls()
-        for model, tenant, figures, cells in rows:
-            calibration._rows[model, tenant] = [model, tenant, figures, cells]
-            account = calibration._accounts[model, tenant] = _Account(*figures)
-            account.cells = {key: _Cell(*cell_figures) for key, cell_figures in cells}
-        calibration._count_votes()
+        for row in rows:
+            calibration.merge(row)
         return calibration
 
-    def _look_up(self, kind: Kind) -> tuple[_Correction, list[_Cell]]:
-        """The correction, and the cells below the tenant's that went into it."""
-        correction: _Correction = _NO_CORRECTION
+    def merge(self, row: Row) -> None:
+        """Of each cell, keeps the version that has seen more requests. Raises ValueError or TypeError."""
+        model, tenant, figures, cells, unclaimed = row
+        account = self._account((model, tenant), NO_CORRECTION)
+        self._vote(model, account, -1)
+        try:
+            account.adopt(figures)
+        finally:
+            self._vote(model, account, 1)
+        account.unclaimed.update(unclaimed)
+        for key, cell_figures in cells:
+            account.cells[key] = (account.cells.get(key) or Cell(used_at=self._requests)).adopt(cell_figures)
+        if len(account.cells) > MOST_CELLS:
+            account.cells = better_half(account.cells, self._requests)
+
+    def expect_a_change(self) -> None:
+        """For a calibration that is put to another predictor: a few answers will now overrule it."""
+        for account in self._accounts.values():
+            for cell in (account, *account.cells.values()):
+                cell.expect_a_change()
+        self._rows = {}
+        self._count_votes()
+
+    def has_unclaimed(self, kind: Kind) -> bool:
+        return bool((account := self._accounts.get(kind[:2])) and account.unclaimed)
+
+    def claim(self, kind: Kind, old_key: int, key: int) -> None:
+        if figures := self._accounts[kind[:2]].unclaimed.pop(old_key, None):
+            self.merge([*kind[:2], Cell().figures(), [[key, figures]], []])
+
+    def _row(self, names: tuple[str, str]) -> Row:
+        return self._rows.get(names) or self._rows.setdefault(names, self._accounts[names].row(names))
+
+    def _look_up(self, kind: Kind, ngrams: bytes) -> tuple[Correction, float, list[Cell]]:
+        """The levels' correction, the words' shift, and the cells of the options and the application."""
+        correction: Correction = NO_CORRECTION
         if votes := self._votes.get(kind.model):
             shift, below, above, mean, weight = votes
             weight = max(weight, 1.0)
             correction = (shift / weight, below / weight, above / weight, mean / weight)
         account = self._accounts.get(kind[:2])
         if account is None:
-            return correction, []
+            return correction, 0.0, []
         correction = account.refine(correction, _TENANT_DOUBT)
         find = account.cells.get
         template, tail = find(kind.head), find(kind.tail)
@@ -189,25 +172,39 @@ class Calibration:
         cells = [cell for cell in (find(kind.options), template) if cell]
         for cell in cells:
             correction = cell.refine(correction, _CELL_DOUBT)
-        return correction, cells
+        if run := account.runs.get(kind.run):
+            correction = run.refine(correction, _RUN_DOUBT)
+        return correction, account.words.shift(ngrams) if account.words else 0.0, cells
 
-    def _open(self, kind: Kind, start: _Correction) -> tuple[_Account, list[_Cell]]:
-        """The account, and all the cells that a request teaches, the account included."""
-        account = self._accounts.get(kind[:2])
-        if account is None:
+    def _account(self, names: tuple[str, str], start: Correction) -> _Account:
+        """To be changed."""
+        self._rows.pop(names, None)
+        if names not in self._accounts:
             if len(self._accounts) >= MOST_ACCOUNTS:
-                self._accounts = _better_half(self._accounts, self._requests)
+                self._accounts = better_half(self._accounts, self._requests)
+                self._rows = {each: self._rows[each] for each in self._rows.keys() & self._accounts.keys()}
+                self._untold &= self._accounts.keys()
                 self._count_votes()
-            account = self._accounts[kind[:2]] = _Account(*start)
-        keys = kind[2:]
+            self._accounts[names] = _Account(*start, used_at=self._requests)
+        return self._accounts[names]
+
+    def _open(self, kind: Kind, start: Correction) -> tuple[_Account, list[Cell]]:
+        """The account, and all the cells that a request teaches, the account included."""
+        account, keys = self._account(kind[:2], start), (kind.options, kind.head, kind.tail)
         if len(account.cells) + len(keys) > MOST_CELLS:
-            account.cells = _better_half(account.cells, self._requests)
-        cells = account.cells
-        return account, [account, *[cells.get(key) or cells.setdefault(key, _Cell(*start)) for key in keys]]
+            account.cells = better_half(account.cells, self._requests)
+        cells, runs = account.cells, account.runs
+        taught = [account, *[cells.get(key) or cells.setdefault(key, Cell(*start)) for key in keys]]
+        if kind.run:
+            runs[kind.run] = runs.pop(kind.run, Cell(*start))
+            taught.append(runs[kind.run])
+            if len(runs) > MOST_CELLS:  # runs end, so the one that has been quiet longest goes
+                del runs[next(iter(runs))]
+        return account, taught
 
     def _vote(self, model: str, account: _Account, sign: int) -> None:
         weight = sign * account.lengths / (account.lengths + _TENANT_DOUBT)
-        shift, below, above, mean, weights = self._votes.get(model) or (*_NO_CORRECTION, 0.0)
+        shift, below, above, mean, weights = self._votes.get(model) or (*NO_CORRECTION, 0.0)
         self._votes[model] = [
             shift + weight * account.shift,
             below + weight * account.below,
@@ -241,40 +238,20 @@ def _tokens(log_tokens: float) -> float:
     return exp(log_tokens if log_tokens < _LONGEST_LOG else _LONGEST_LOG) - 1 if log_tokens > 0 else 0.0
 
 
-def _widen(factor_log: float, widths_off: float, step: float) -> float:
-    """Settles where _TAIL_SHARE of answers fall outside."""
-    moved = factor_log + _TAIL_GAIN * step * ((widths_off > exp(factor_log)) - _TAIL_SHARE)
-    return moved if -_WIDEST_FACTOR_LOG < moved < _WIDEST_FACTOR_LOG else factor_log
-
-
-def _held(answer: Forecast, cells: list[_Cell]) -> Forecast:
+def _held(answer: Forecast, cells: list[Cell]) -> Forecast:
     """Hanging up is a habit of one program, so nothing is inherited from the tenant or the model."""
     share = weighted_tokens = 0.0
     for cell in cells:
         trust = cell.requests / (cell.requests + _HANG_UP_DOUBT)
         share += trust * (cell.hang_up_share - share)
         weighted_tokens += trust * (cell.hang_up_share * cell.hang_up_tokens - weighted_tokens)
-    if share < _TAIL_SHARE:
+    if share < TAIL_SHARE:
         return answer
     tokens = weighted_tokens / share
     p10, p50, p90, mean = answer
     return Forecast(
         min(p10, tokens),
         min(p50, tokens) if share >= 0.5 else p50,
-        min(p90, tokens) if share >= 1 - _TAIL_SHARE else p90,
+        min(p90, tokens) if share >= 1 - TAIL_SHARE else p90,
         mean + share * (min(mean, tokens) - mean),
     )
-
-
-Key = TypeVar("Key")
-AnyCell = TypeVar("AnyCell", bound=_Cell)
-
-
-def _better_half(cells: dict[Key, AnyCell], now: int) -> dict[Key, AnyCell]:
-    """Use counts for more than age, so that a flood of names seen once evicts only its own."""
-
-    def worth(entry: tuple[Key, AnyCell]) -> float:
-        idle: float = (1 + now - entry[1].used_at) ** 0.25
-        return min(entry[1].requests, _MEMORY_REQUESTS) / idle
-
-    return dict(sorted(cells.items(), key=worth)[len(cells) // 2 :])

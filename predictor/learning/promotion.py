@@ -71,8 +71,8 @@ def _replay(
     for each, raw in zip(held_out, forecasts, strict=True):
         if each.ending is not Ending.HUNG_UP:
             limit = each.tokens if each.ending is Ending.CAPPED else each.token_limit
-            served.append(calibration.apply(each.kind, raw).answer.capped(limit))
-        calibration.learn(each.kind, raw, each.tokens, each.ending)
+            served.append(calibration.apply(each.kind, raw, each.features.ngrams).answer.capped(limit))
+        calibration.learn(each.kind, raw, each.tokens, each.ending, each.features.ngrams)
     return served, calibration
 
 

@@ -15,6 +15,7 @@ from predictor.training.arrays import Floats, Indices
 _Effect = tuple[dict[str, float | Floats], Floats]  # the counts to set, and the new lengths
 
 _MOST_TOKENS_IN_ONE_ANSWER = 2500  # models rarely write more, whatever they are asked for
+_ANSWER_SHARE = 0.15  # of a thinking model's tokens
 
 
 def _around(median: float | Floats, sigma: float, like: Floats, random: Generator) -> Floats:
@@ -38,13 +39,11 @@ def _system_brevity(tokens: Floats, random: Generator) -> _Effect:
     return {"system_stated_tokens": stated}, np.minimum(tokens, _obeyed(stated, tokens, random))
 
 
-def _thinking(tokens: Floats, random: Generator) -> _Effect:
-    return {"thinking": 1}, tokens + _around(250 + 1.5 * tokens, 0.7, tokens, random)
-
-
-def _tools(tokens: Floats, random: Generator) -> _Effect:
-    is_call = random.random(len(tokens)) < 0.5
-    return {"tools": 1}, np.where(is_call, _around(50, 0.7, tokens, random), tokens)
+def _thinking_budget(tokens: Floats, random: Generator) -> _Effect:
+    """Only the thinking is cut, and the answer follows it."""
+    budget = np.exp(random.uniform(np.log(32), np.log(32_000), len(tokens)))
+    answer = _ANSWER_SHARE * tokens
+    return {"thinking_budget": budget}, answer + np.minimum(tokens - answer, budget)
 
 
 def _json_output(tokens: Floats, random: Generator) -> _Effect:
@@ -63,8 +62,7 @@ def _stop_at_blank_line(tokens: Floats, random: Generator) -> _Effect:
 _ASSUMPTIONS: dict[Callable[[Floats, Generator], _Effect], float] = {
     _stated_length: 0.04,
     _system_brevity: 0.01,
-    _thinking: 0.015,
-    _tools: 0.01,
+    _thinking_budget: 0.01,
     _json_output: 0.01,
     _stop_at_line: 0.01,
     _stop_at_blank_line: 0.01,
@@ -76,8 +74,12 @@ def assume(
 ) -> tuple[Floats, Floats, Indices]:
     """Made-up inputs and lengths, and the real row that each was made from."""
     made = []
+    thinks = inputs[:, COUNT_NAMES.index("thinking")] > 0
     for assumption, share in _ASSUMPTIONS.items():
-        rows = random.choice(len(tokens), round(share * len(tokens)), p=weights / weights.sum())
+        chances = weights * (thinks == (assumption is _thinking_budget))
+        if not chances.any():
+            continue
+        rows = random.choice(len(tokens), round(share * len(tokens)), p=chances / chances.sum())
         options, new_tokens = assumption(tokens[rows], random)
         new_inputs = inputs[rows]
         for name, value in options.items():

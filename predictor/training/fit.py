@@ -6,8 +6,8 @@ import numpy as np
 
 from predictor.bundle import FIGURES, LOG_OFFSET_TOKENS, Bundle
 from predictor.example import Example
-from predictor.features import Features
-from predictor.lookups import INPUT_NAMES, SCORES, UNKNOWN_WORDINESS, Lookup
+from predictor.features import COUNT_NAMES, Features
+from predictor.lookups import INPUT_NAMES, UNKNOWN_WORDINESS, Lookup
 from predictor.training.arrays import Floats, Indices
 from predictor.training.assumptions import assume
 from predictor.training.censoring import fill_in
@@ -21,10 +21,13 @@ STEPS = ("Indexing n-grams", "Weighing n-grams", "Growing trees", "Fitting quant
 
 _FEWEST_EXAMPLES = 10
 _FOLDS = 5
-_LINE_INPUTS = slice(INPUT_NAMES.index(SCORES[0]), None)  # all but the counts
+_THINKING_INPUTS = [INPUT_NAMES.index("thinks"), INPUT_NAMES.index("effort")]
+_LINE_INPUTS = [*_THINKING_INPUTS, *range(len(COUNT_NAMES), len(INPUT_NAMES) + 1)]
 _LINE_PENALTY = 2.0
 _WORDINESS_PRIOR_WEIGHT = 5.0
-_HIDDEN_NAME_SHARE = 0.35
+_HIDDEN_NAME_SHARE = 0.6
+# Held-out folds cannot show how far off a new thinking model is. So p10 and p90 widen, in log tokens.
+_THINKING_DOUBT = (-0.5, 0.0, 0.5, 0.0)
 _CHECKED_ROWS = 2000
 
 
@@ -77,28 +80,34 @@ def _fit_stage(
     on_step(STEPS[1])
     median = earlier[:, MEDIAN]
     lengths = fill_in(observed, cut_short, median, weights, random)
-    explained = median + _line(median[:, None], lengths - median, weights)[0] * median
+    # Thinking is taken out first, or the n-grams would learn which prompts happened to get it.
+    counts = stack_counts(rows)
+    given = np.column_stack((counts[:, _THINKING_INPUTS], median))
+    effects = given * _line(given, lengths - median, weights)[0]
+    explained, thinking = median + effects.sum(axis=1), effects[:, :-1].sum(axis=1)
     guesses = explained + ridge.fit((lengths - explained)[:, None])[1][:, 0]
     lengths = fill_in(observed, cut_short, guesses, weights, random)
     wordiness = _wordiness(rows, lengths - guesses, weights)
     row_wordiness = np.array([wordiness.get(row.model, UNKNOWN_WORDINESS) for row in rows])
     gaps = ridge.gaps(lengths) * np.sign(ridge.gaps(row_wordiness).round(6))
     table, scores = ridge.fit(
-        _score_targets(lengths - explained - row_wordiness, lengths - row_wordiness, gaps)
+        _score_targets(lengths - explained - row_wordiness, lengths - thinking - row_wordiness, gaps)
     )
 
     on_step(STEPS[2])
     known = np.array([row.model in wordiness for row in rows], float)
     if not has_prior:  # most who use a general model serve one that it has never heard of
         known[random.random(len(rows)) < _HIDDEN_NAME_SHARE] = 0
-    inputs = join_columns(stack_counts(rows), scores, known * row_wordiness, known, median)
+    inputs = join_columns(counts, scores, known * row_wordiness, known, median)
     slopes = np.zeros(inputs.shape[1])
     slopes[_LINE_INPUTS], intercept = _line(inputs[:, _LINE_INPUTS], lengths - median, weights)
+    hidden_wordiness = (1 - known) * row_wordiness  # it widens the quantiles, but the shift must not chase it
     if not has_prior:
         made_inputs, made_tokens, made_from = assume(
             inputs, np.exp(lengths) - LOG_OFFSET_TOKENS, weights, random
         )
         inputs = np.concatenate((inputs, made_inputs))
+        hidden_wordiness = np.concatenate((hidden_wordiness, hidden_wordiness[made_from]))
         lengths = np.concatenate((lengths, np.log(made_tokens + LOG_OFFSET_TOKENS)))
         weights = np.concatenate((weights, np.full(len(made_from), weights.mean())))
         folds, earlier = (
@@ -106,12 +115,16 @@ def _fit_stage(
             np.concatenate((earlier, earlier[made_from])),
         )
     on_line = earlier + (inputs @ slopes + intercept)[:, None]
-    shift_trees, held_out_shift = fit_shift(inputs, lengths - on_line[:, MEDIAN], weights, folds)
+    errors = lengths - hidden_wordiness - on_line[:, MEDIAN]
+    shift_trees, held_out_shift = fit_shift(inputs, errors, weights, folds)
 
     on_step(STEPS[3])
-    shifted = on_line + held_out_shift[:, None]
-    figure_trees, offsets = fit_figures(inputs, lengths[:, None] - shifted, weights, has_prior)
-    return Stage(Lookup(table, wordiness), slopes, intercept, shift_trees, figure_trees, offsets)
+    errors = (lengths - held_out_shift)[:, None] - on_line
+    figure_trees, offsets = fit_figures(inputs, errors, weights, has_prior)
+    figure_slopes = np.tile(slopes[:, None], FIGURES)
+    if not has_prior:
+        figure_slopes[_THINKING_INPUTS[0]] += _THINKING_DOUBT
+    return Stage(Lookup(table, wordiness), figure_slopes, intercept, shift_trees, figure_trees, offsets)
 
 
 def _assign_folds(examples: Sequence[Example], random: np.random.Generator) -> Indices:

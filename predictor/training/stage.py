@@ -1,13 +1,13 @@
 """A stage: one correction to a forecast, in log tokens. A bundle is a chain of them that starts from zero.
 
     inputs  = counts, n-gram scores, the model's wordiness, the earlier median
-    shift   = a line through the inputs + trees(inputs)
+    shift   = a line through the inputs + trees(inputs), of a forest for agents or one for the rest
     figures = the earlier figures + shift + one small forest for each figure(inputs)
 
 `export.py` writes the same arithmetic as ONNX, and every export is checked against `Stage.apply`.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -15,18 +15,19 @@ import xgboost
 
 from predictor.features import COUNT_NAMES, Features
 from predictor.lookups import UNKNOWN_WORDINESS, Lookup
-from predictor.training.arrays import Floats
+from predictor.training.arrays import Flags, Floats
 from predictor.training.ngrams import score_ngrams
 
 MEDIAN = 1  # its place among the four figures
+AGENT_INPUT = COUNT_NAMES.index("action_share")  # above zero once a conversation has used a tool
 
 
 @dataclass(frozen=True)
 class Stage:
     lookup: Lookup
-    slopes: Floats
+    slopes: Floats  # a column for each figure
     intercept: float
-    shift_trees: xgboost.Booster
+    shift_trees: Mapping[bool, xgboost.Booster]  # by whether they are for agents
     figure_trees: Sequence[xgboost.Booster]
     figure_offsets: Floats
 
@@ -35,10 +36,16 @@ class Stage:
         wordiness = np.array([self.lookup.wordiness.get(row.model, UNKNOWN_WORDINESS) for row in rows])
         known = np.array([row.model in self.lookup.wordiness for row in rows], float)
         inputs = join_columns(stack_counts(rows), scores, wordiness, known, earlier[:, MEDIAN])
-        shift = inputs @ self.slopes + self.intercept + sum_trees(self.shift_trees, inputs)
+        shift = np.full(len(inputs), self.intercept)
+        for for_agents, trees in self.shift_trees.items():
+            shift += sum_trees(trees, inputs) * (is_agent(inputs) == for_agents)
         spreads = join_columns(*(sum_trees(trees, inputs) for trees in self.figure_trees))
-        figures: Floats = earlier + shift[:, None] + spreads + self.figure_offsets
+        figures: Floats = earlier + inputs @ self.slopes + shift[:, None] + spreads + self.figure_offsets
         return figures
+
+
+def is_agent(inputs: Floats) -> Flags:
+    return inputs[:, AGENT_INPUT] > 0
 
 
 def stack_counts(rows: Sequence[Features]) -> Floats:

@@ -6,12 +6,14 @@ import numpy as np
 import xgboost
 
 from predictor.training.arrays import Floats, Indices
-from predictor.training.stage import sum_trees
+from predictor.training.stage import is_agent, sum_trees
 
 _QUANTILES = (0.1, 0.5, 0.9)
-_COMMON = {"nthread": 1, "max_bin": 64, "seed": 0}
-_SHIFT = {"max_depth": 8, "eta": 0.2, "min_child_weight": 3, "lambda": 20, "colsample_bynode": 0.6}
-_MOST_SHIFT_TREES = 45  # each costs CPU on every request
+_COMMON: dict[str, Any] = {"nthread": 1, "max_bin": 64, "seed": 0}
+_SHIFT = {"max_depth": 8, "eta": 0.16, "min_child_weight": 3, "lambda": 20, "colsample_bynode": 0.3}
+# Agents are few and unlike each other, so only a smooth forest carries over to a new one.
+_AGENT_SHIFT = _SHIFT | {"max_depth": 6, "eta": 0.08, "min_child_weight": 6, "colsample_bynode": 0.2}
+_MOST_SHIFT_TREES = 55  # each costs CPU on every request
 _PATIENCE_TREES = 15
 _FIGURE = {"max_depth": 4, "eta": 0.3, "min_child_weight": 60}
 _FIGURE_TREES = 12
@@ -21,9 +23,22 @@ _LARGEST_RATIO = 3.0  # one runaway generation must not move the mean of every r
 
 def fit_shift(
     inputs: Floats, errors: Floats, weights: Floats, folds: Indices
+) -> tuple[dict[bool, xgboost.Booster], Floats]:
+    """A forest for agents and one for the rest, and each row's shift from trees that did not see it."""
+    forests, held_out = {}, np.zeros(len(errors))
+    for for_agents, parameters in ((False, _SHIFT), (True, _AGENT_SHIFT)):
+        rows = is_agent(inputs) == for_agents
+        if len(np.unique(folds[rows])) > 1:
+            forests[for_agents], held_out[rows] = _fit_forest(
+                _COMMON | parameters, inputs[rows], errors[rows], weights[rows], folds[rows]
+            )
+    return forests, held_out
+
+
+def _fit_forest(
+    parameters: dict[str, Any], inputs: Floats, errors: Floats, weights: Floats, folds: Indices
 ) -> tuple[xgboost.Booster, Floats]:
-    """As many trees as help on held-out folds, and each row's shift from trees that did not see it."""
-    parameters = {**_COMMON, **_SHIFT}
+    """As many trees as help on held-out folds."""
 
     def matrix(rows: Any) -> xgboost.DMatrix:
         return _matrix(inputs[rows], errors[rows], weights[rows], 0.0)

@@ -12,10 +12,11 @@ from rich.table import Table
 from rich.text import Text
 
 from predictor.bundle import Bundle
-from predictor.evaluation import outcomes_of, train_without
+from predictor.evaluation import outcomes_of, without
+from predictor.example import balance
 from predictor.manifest import BUNDLED_DIRECTORY, BundleError
 from predictor.scoring import LONG_FROM_TOKENS, SHORT_BELOW_TOKENS, Outcome, Scores, score
-from predictor.training import TrainingError
+from predictor.training import TrainingError, train
 from sidecar.cli.outputs import check_plot, writing
 from sidecar.cli.scanning import gpu_option, scanner_for
 from sidecar.errors import BadInput
@@ -110,7 +111,8 @@ def _evaluate(
         progress.update(task, description="Scoring" if bundle else "Training", total=len(sources))
         outcomes = {}
         for name, examples in sources.items():
-            outcomes[name] = outcomes_of(bundle or train_without(name, sources), examples)
+            # From scratch, since the bundled model may have seen the source.
+            outcomes[name] = outcomes_of(bundle or train(balance(without(name, sources))), examples)
             progress.advance(task)
     return outcomes, sum(example.cut_short for examples in sources.values() for example in examples)
 

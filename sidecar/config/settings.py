@@ -99,7 +99,7 @@ class Settings(Section):
     state_dir: Path | None = None
     """Where learned state is kept. By default the user's state directory, such as ~/.local/state/headway."""
     keep_observations: bool = False
-    """Also save retraining's examples to disk. Their hashed n-grams reveal the words of prompts."""
+    """Save examples of requests, and retrain the model on them. Both reveal the words of prompts."""
     redis: Annotated[Secret, AfterValidator(check_redis_url)] | None = None
     """Replicas share slots, order and limits through this Redis: a `redis://` URL, or `file:PATH`."""
     redis_prefix: str = Field(default="headway", pattern=r"^[A-Za-z0-9._:-]{1,64}$")

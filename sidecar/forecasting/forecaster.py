@@ -12,6 +12,7 @@ from predictor.bundle import Bundle
 from predictor.features import Features, extract_features, extract_many, outline_of
 from predictor.learning.calibration import Calibration
 from predictor.learning.kinds import kind_of
+from predictor.learning.migration import claim_templates
 from sidecar.config import ConfigError, Settings
 from sidecar.config.plugins import import_class
 from sidecar.forecasting.lineage import Generation
@@ -60,16 +61,19 @@ class Forecaster:
 
 def recalibrated(estimate: Estimate) -> Length:
     """Its `length`, by what calibration has learned since."""
-    return Length(*estimate.calibration.apply(estimate.kind, estimate.raw).held, limit=estimate.token_limit)
+    _, held = estimate.calibration.apply(estimate.kind, estimate.raw, estimate.ngrams)
+    return Length(*held, limit=estimate.token_limit)
 
 
 def _calibrated(
     prompt: Prompt, tenant: str, raw: Forecast, features: Features | None, calibration: Calibration
 ) -> Estimate:
-    if not all(0 <= tokens < math.inf for tokens in raw):
+    if not (min(raw) >= 0 and math.isfinite(sum(raw))):
         raise ValueError("a forecast must be finite and not negative")
     kind, limit = kind_of(prompt, tenant), prompt.token_limit
-    answer, held = calibration.apply(kind, raw)
+    if calibration.has_unclaimed(kind):
+        claim_templates(calibration, kind, prompt)
+    answer, held = calibration.apply(kind, raw, features.ngrams if features else b"")
     return Estimate(Length(*held, limit=limit), raw, answer, limit, kind, features, calibration)
 
 

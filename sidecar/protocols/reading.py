@@ -9,12 +9,13 @@ from typing import Any, TypeAlias
 import orjson
 
 from predictor import Prompt, Turn
+from predictor.prompt import RECENT_TURNS
 
 Json: TypeAlias = dict[str, Any]
 
 ALL_LIMIT_FIELDS = ("num_predict", "n_predict", "max_tokens", "max_completion_tokens", "max_output_tokens")
 _MAX_COUNT = 10**7
-_MAX_MODEL_CHARS = 256
+_MAX_MODEL_CHARS, _MAX_NAME_CHARS = 256, 64
 _MAX_PART_DEPTH = 3
 BYTES_PER_TOKEN = 4
 _TOKENS_PER_TURN = 4  # a chat template's markers
@@ -33,8 +34,12 @@ def read_prompt(body: Json, limit_fields: Sequence[str] = ALL_LIMIT_FIELDS) -> P
     if not _COMMON_FIELDS.issuperset(body):
         tools = body.get("tools")
         prompt.tool_count = len(tools) if isinstance(tools, list) else 0
-        prompt.json_output, prompt.thinking = wants_json(body), _thinking(body)
-        prompt.stop = stop_strings(body)[:16]
+        prompt.forced_tool = prompt.tool_count > 0 and _forces_tool(body.get("tool_choice"))
+        prompt.json_output, prompt.stop = wants_json(body), stop_strings(body)[:16]
+        prompt.thinking, prompt.effort, prompt.thinking_budget = _thinking(body)
+    if len(prompt.turns) > 2 and isinstance(items := body.get("messages") or body.get("input"), list):
+        prompt.calls = list(map(_tool_called, items[-RECENT_TURNS:]))
+        prompt.tool_failed = any(part.get("is_error") for part in _parts(items[-1]))
     return prompt
 
 
@@ -101,10 +106,30 @@ def _turn(message: Json) -> Turn:
     if not isinstance(role, str):  # a Responses API item
         role = "tool" if "output" in message else "assistant" if "arguments" in message else "user"
         content = message
+    elif isinstance(content, list) and any(part.get("type") == "tool_result" for part in _parts(message)):
+        role = "tool"  # the Messages API calls it a user's turn
     text = content if isinstance(content, str) else _text(content)
     if calls := message.get("tool_calls"):
         text += as_json(calls).decode()
     return Turn(_ROLES.get(role, "user"), text)
+
+
+def _parts(message: object) -> list[Json]:
+    return objects_in(message, "content") if isinstance(message, dict) else []
+
+
+def _tool_called(message: object) -> str:
+    match message:
+        case {"tool_calls": [*_, {"function": {"name": str(name)}}]} | {"arguments": _, "name": str(name)}:
+            return name[:_MAX_NAME_CHARS]
+        case {"content": [*_, {"type": "tool_use", "name": str(name)}]}:
+            return name[:_MAX_NAME_CHARS]
+    return ""
+
+
+def _forces_tool(choice: object) -> bool:
+    kind = choice.get("mode") or choice.get("type") if isinstance(choice, dict) else choice
+    return kind in ("required", "any", "function", "tool", "custom")
 
 
 def _text(content: object, depth: int = 0) -> str:
@@ -153,17 +178,37 @@ def wants_json(body: Json) -> bool:
     return declared.get("type") in ("json_object", "json_schema")
 
 
-def _thinking(body: Json) -> bool | None:
-    for switch in (
+def _thinking(body: Json) -> tuple[bool | None, str | None, int | None]:
+    """Whether to think, with what effort, and for how many tokens."""
+    reasoning, thinking = section(body, "reasoning"), section(body, "thinking")
+    template = section(body, "chat_template_kwargs")
+    efforts = (
         body.get("think"),
         body.get("reasoning_effort"),
-        section(body, "reasoning").get("effort"),
-        section(body, "thinking").get("type"),
-        section(body, "chat_template_kwargs").get("enable_thinking"),
-    ):
-        if switch is not None:
-            return switch not in (False, "none", "disabled")
-    return None
+        reasoning.get("effort"),
+        template.get("reasoning_effort"),
+    )
+    switches = (
+        template.get("enable_thinking"),
+        template.get("thinking"),
+        thinking.get("type"),
+        reasoning.get("enabled"),
+        *efforts,
+    )
+    budgets = (
+        thinking.get("budget_tokens"),
+        reasoning.get("max_tokens"),
+        template.get("thinking_budget"),
+        body.get("thinking_budget_tokens"),
+        body.get("thinking_token_budget"),
+    )
+    budget = next((each for each in budgets if each is not None), None)
+    switch = next((each for each in switches if each is not None), None)
+    if budget == 0 or switch in (False, "none", "disabled"):
+        return False, None, None
+    named = (*efforts, section(body, "output_config").get("effort"))  # the last does not turn thinking on
+    effort = next((each[:_MAX_NAME_CHARS] for each in named if isinstance(each, str)), None)
+    return None if switch is None else True, effort, positive_count(budget)
 
 
 def stop_strings(body: Json) -> tuple[str, ...]:

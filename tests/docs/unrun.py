@@ -2,7 +2,7 @@
 
 # Ours: the real command parses the flags, and stops there.
 TOO_LONG = (
-    "headway train DATA/lengths/*.jsonl.gz",
+    "python -m corpus.train",
     *(
         f"make {target}"
         for target in ("run", "test", "test-fast", "test-vllm", "test-clients", "servers", "fuzz")

@@ -71,7 +71,8 @@ async def test_serve_retrains_with_no_extra(headway_command, tmp_path):
     async with ScriptedBackend() as backend, httpx.AsyncClient(trust_env=False, timeout=60) as http:
         backend.handler = answer
         flags = ["--state-dir", str(tmp_path)]
-        headway = Headway(backend.url, flags=flags, program=[headway_command], environment=ENVIRONMENT)
+        environment = ENVIRONMENT | {"HEADWAY_KEEP_OBSERVATIONS": "true"}
+        headway = Headway(backend.url, flags=flags, program=[headway_command], environment=environment)
         await asyncio.to_thread(headway.__enter__)
         try:
             for text, tokens in requests(220, seed=5):

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from predictor import Prompt, Turn
 from predictor.features import extract_features
-from predictor.lookups import JoinedLookups, Lookup
+from predictor.lookups import INPUT_NAMES, JoinedLookups, Lookup
 from predictor.manifest import BUNDLED_DIRECTORY
 
 TEXT = st.text(st.characters() | st.just("\ud800"), max_size=600)
@@ -25,12 +25,20 @@ PROMPTS = st.builds(
     json_output=st.booleans(),
     thinking=st.none() | st.booleans(),
     stop=st.tuples(TEXT),
+    effort=st.none() | TEXT,
+    thinking_budget=st.none() | st.integers(),
+    calls=st.lists(TEXT, max_size=5),
 )
 QUESTION = "Explain how a jet engine works."
 
 
 def ask(text, **options):
     return Prompt([Turn("user", text)], **options)
+
+
+def steps(tool, answer_chars):
+    turns = [Turn("user", "Fix the build."), *[Turn("assistant", "x" * answer_chars), Turn("tool", "ok")] * 4]
+    return Prompt(turns, calls=[tool, ""] * 4)
 
 
 @settings(deadline=None)
@@ -52,7 +60,9 @@ def test_any_request_gets_an_ordered_finite_forecast(bundled, prompt):
         (ask(QUESTION), ask(QUESTION, thinking=True)),
         (ask(QUESTION, stop=("\n",)), ask(QUESTION)),
         (ask(QUESTION, json_output=True), ask(QUESTION)),
-        (ask(QUESTION, tool_count=3), ask(QUESTION)),
+        (ask(QUESTION, thinking=True, effort="low"), ask(QUESTION, thinking=True, effort="high")),
+        (ask(QUESTION, thinking=True, thinking_budget=100), ask(QUESTION, thinking=True)),
+        (steps("grep", 100), steps("grep", 3000)),
         (Prompt([Turn("system", "Reply in one sentence."), Turn("user", QUESTION)]), ask(QUESTION)),
     ],
 )
@@ -79,7 +89,9 @@ def test_batches_and_threads_agree_with_single_forecasts(bundled):
 def test_every_finite_half_precision_number_is_looked_up_exactly():
     halves = np.arange(2**16, dtype=np.uint16).view(np.float16)
     table = halves[np.isfinite(halves)].reshape(-1, 1)
-    rows = JoinedLookups([Lookup(table, {})])._rows(np.arange(len(table), dtype="<i4").tobytes())
+    rows = JoinedLookups([Lookup(table, {})], [len(INPUT_NAMES)])._rows(
+        np.arange(len(table), dtype="<i4").tobytes()
+    )
     assert np.array_equal(rows, table.astype(np.float32))
 
 

@@ -12,8 +12,9 @@ def total_weight(sources):
     return sum(example.weight for example in balance(sources))
 
 
-def test_a_repeated_prompt_counts_once():
-    assert total_weight({"a": distinct(1) * 50}) == pytest.approx(1)
+def test_a_repeated_prompt_counts_for_little_and_a_runs_steps_for_much():
+    assert total_weight({"a": distinct(1) * 50}) < 3
+    assert 25 < total_weight({"a": [step._replace(group="run") for step in distinct(50)]}) < 50
 
 
 def test_a_lone_source_keeps_its_whole_weight():

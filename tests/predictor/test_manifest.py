@@ -17,7 +17,7 @@ NEW = {GRAPH: b"new graph", LOOKUPS: b"new lookups"}
         ("manifest.json", None, "cannot read .*manifest.json: No such file"),
         ("manifest.json", b"{", "is damaged"),
         ("manifest.json", b"[]", "is damaged"),
-        ("manifest.json", b'{"format_version": 2}', "format version 2; this Headway reads 1"),
+        ("manifest.json", b'{"format_version": 3}', "format version 3; this Headway reads up to 2"),
         (
             "manifest.json",
             b'{"format_version": 1, "sha256": {"trees.onnx": "..", "lookups.npz": 1}}',

@@ -82,7 +82,7 @@ def test_a_large_body_comes_back_from_its_child(unbuffered):
 
 async def test_a_model_comes_back_from_its_child(unbuffered, children):
     children.run(FREEZES_THE_CHILD)
-    forecaster = Forecaster(settings := Settings())
+    forecaster = Forecaster(settings := Settings(keep_observations=True))
     async with Learner(settings, forecaster) as learner:
         teach(forecaster, learner, requests(300))
         await learner.retrain()

@@ -1,4 +1,4 @@
-"""Learns from each settled request, retrains now and then, and chooses which generation serves.
+"""Learns from each settled request, retrains if asked to, and chooses which generation serves.
 
 All its state belongs to the event loop. Disk and training happen elsewhere, on copies.
 """
@@ -106,17 +106,18 @@ class Learner:
         if not self.is_on:
             return
         # The model may have been swapped since. Its error says nothing of its successor's.
-        estimate.calibration.learn(estimate.kind, estimate.raw, tokens, ending)
+        estimate.calibration.learn(estimate.kind, estimate.raw, tokens, ending, estimate.ngrams)
         self.counts.answers += 1
         self._unsaved = True
-        if estimate.features:
+        if estimate.features and self._keeps_observations:
             at_ns = max(time.time_ns(), self._latest_ns + 1)
             self._keep(Observation(at_ns, estimate.kind, estimate.features, limit, tokens, ending))
 
     @property
     def retrains(self) -> bool:
-        """A custom predictor is only calibrated."""
-        return self.is_on and bool(self.generations) and isinstance(self.generations[0].predictor, Bundle)
+        """A learned model reveals words, so the operator must ask. A custom predictor is only calibrated."""
+        is_bundle = bool(self.generations) and isinstance(self.generations[0].predictor, Bundle)
+        return self.is_on and self._keeps_observations and is_bundle
 
     @property
     def retraining_is_due(self) -> bool:
@@ -201,7 +202,6 @@ class Learner:
     async def _save(self) -> None:
         if not (self._unsaved and self.store_thread and self.store_thread.writes):
             return
-        shares = self.observations.shares() if self._keeps_observations else []
         snapshot = Snapshot(
             {
                 each.number: each.predictor
@@ -210,7 +210,7 @@ class Learner:
             },
             {each.number: each.calibration.to_rows() for each in self.generations},
             dataclasses.replace(self.counts),
-            [observation for share in shares for observation in share],
+            [observation for share in self.observations.shares() for observation in share],
         )
         self._unsaved = saved = False
         try:

@@ -26,15 +26,16 @@ from predictor.bundle import Bundle
 from predictor.features import Features
 from predictor.learning.calibration import Calibration
 from predictor.learning.kinds import Kind
+from predictor.learning.migration import EARLIER_BUNDLED_MODELS, upgrade_counts, upgrade_row
 from predictor.learning.observations import Ending, Observation
 from predictor.manifest import FORMAT_VERSION as FEATURES_VERSION
 from predictor.manifest import read_files
 from sidecar.forecasting.lineage import Counts, Generation, fingerprint
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 DATABASE = "learning.sqlite3"
 
-_KEPT_PRIORS = 3  # so that trying another --model, or going back a release, loses nothing
+_KEPT_PRIORS = 3  # so that trying another --model loses nothing
 _SCHEMA = (
     "CREATE TABLE IF NOT EXISTS lineages (prior TEXT PRIMARY KEY, saved_at_s REAL, models BLOB, state BLOB)",
     "CREATE TABLE IF NOT EXISTS observations"
@@ -80,6 +81,7 @@ class Store:
         self._in_use = self.directory / "in-use"
         self._lock: sqlite3.Connection | None = None
         self.last_writer_crashed = False  # known once it is claimed
+        self._inherited_from: str | None = None
         self._whole_models: set[str] = set()
 
     def check(self, *, for_writing: bool) -> None:
@@ -90,16 +92,22 @@ class Store:
                 with tempfile.TemporaryFile(dir=nearest, buffering=0) as probe:
                     probe.write(b"\0")
 
-    def load(self, prior: Generation, *, with_observations: bool) -> Stored:
-        """What was learned from this prior. Raises StoreError."""
+    def load(self, prior: Generation, *, is_bundled: bool, with_observations: bool) -> Stored:
+        """What was learned from this prior, or from the bundled model that it replaces. Raises StoreError."""
         with self._reading() as database:
             if database is None:
                 return Stored([prior])
-            key = (fingerprint(prior.predictor),)
-            row = database.execute("SELECT models, state FROM lineages WHERE prior = ?", key).fetchone()
-            stored = self._read_lineage(prior, *map(orjson.loads, row)) if row else Stored([prior])
+            own, stored = fingerprint(prior.predictor), Stored([prior])
+            for key in (own, *(EARLIER_BUNDLED_MODELS if is_bundled else ())):
+                query = "SELECT models, state FROM lineages WHERE prior = ?"
+                if row := database.execute(query, [key]).fetchone():
+                    stored = self._read_lineage(prior, *map(orjson.loads, row))
+                    if key != own:
+                        self._inherited_from = key
+                        stored.generations[0].calibration.expect_a_change()
+                    break
             if with_observations:
-                query = "SELECT * FROM observations WHERE features_version = ? ORDER BY at_ns"
+                query = "SELECT * FROM observations WHERE features_version <= ? ORDER BY at_ns"
                 stored.observations = [
                     _observation(*row) for row in database.execute(query, [FEATURES_VERSION])
                 ]
@@ -152,6 +160,7 @@ class Store:
                     database.execute(statement)
                 row = (fingerprint(prior.predictor), time.time(), orjson.dumps(names), state_json)
                 database.execute("REPLACE INTO lineages VALUES (?, ?, ?, ?)", row)
+                database.execute("DELETE FROM lineages WHERE prior = ?", [self._inherited_from])
                 latest = "SELECT prior FROM lineages ORDER BY saved_at_s DESC LIMIT ?"
                 database.execute(
                     f"DELETE FROM lineages WHERE prior != ? AND prior NOT IN ({latest})",
@@ -170,7 +179,10 @@ class Store:
             self._lock = None
 
     def _read_lineage(self, prior: Generation, names: dict[str, str], state: dict[str, Any]) -> Stored:
-        calibrations = {number: Calibration.from_rows(rows) for number, rows in state["calibrations"].items()}
+        calibrations = {
+            number: Calibration.from_rows(list(map(upgrade_row, rows)))
+            for number, rows in state["calibrations"].items()
+        }
         stored = Stored([Generation(prior.predictor, 0, calibrations["0"])], Counts(**state["counts"]))
         for number, name in names.items():
             try:
@@ -204,7 +216,9 @@ class Store:
             with contextlib.closing(sqlite3.connect(f"{path.as_uri()}?mode=rw", uri=True)) as database:
                 (version,) = database.execute("PRAGMA user_version").fetchone()
                 if version > FORMAT_VERSION:
-                    raise NotOurs(f"{path} has format version {version}; this Headway reads {FORMAT_VERSION}")
+                    raise NotOurs(
+                        f"{path} has format version {version}; this Headway reads up to {FORMAT_VERSION}"
+                    )
                 yield database if version else None
         except (OSError, sqlite3.OperationalError) as error:
             raise NotOurs(f"cannot read {path}: {_cause(error)}") from None
@@ -240,5 +254,10 @@ def _row(each: Observation) -> tuple[int, int, bytes, bytes, bytes]:
 def _observation(at_ns: int, _version: int, ngrams: bytes, counts: bytes, details: bytes) -> Observation:
     kind, model, token_limit, tokens, ending = orjson.loads(details)
     return Observation(
-        at_ns, Kind(*kind), Features(ngrams, counts, model), token_limit, tokens, Ending(ending)
+        at_ns,
+        Kind(*kind),
+        Features(ngrams, upgrade_counts(counts), model),
+        token_limit,
+        tokens,
+        Ending(ending),
     )

@@ -35,7 +35,11 @@ class StoreThread:
         stored = Stored([self._prior])
         try:
             try:
-                stored = self._store.load(self._prior, with_observations=self._settings.keep_observations)
+                stored = self._store.load(
+                    self._prior,
+                    is_bundled=not (self._settings.model or self._settings.predictor),
+                    with_observations=self._settings.keep_observations,
+                )
             except Damaged as damage:
                 if not self.writes:
                     raise

@@ -5,9 +5,11 @@ import random
 import pytest
 
 from predictor import Forecast
+from predictor.features import extract_features
 from predictor.learning.calibration import MOST_ACCOUNTS, MOST_CELLS, Calibration
 from predictor.learning.kinds import Kind
 from predictor.learning.observations import Ending
+from tests.support.traffic import about, prompt, requests
 
 SIGMA = 0.5
 RAW = Forecast(100 * math.exp(-1.28 * SIGMA), 100, 100 * math.exp(1.28 * SIGMA), 100 * math.exp(SIGMA**2 / 2))
@@ -119,11 +121,11 @@ def test_a_client_that_hangs_up_teaches_how_long_it_holds_a_slot():
 
 
 def test_it_is_stored_without_the_templates_of_few_requests():
-    calibration = teach(teach(Calibration(), kind(), 300), kind(template=500), 20, count=19)
+    calibration = teach(teach(Calibration(), kind(), 300), kind(template=500), 20, count=1)
     rows = json.loads(json.dumps(calibration.to_rows()))
-    assert [key for key, _ in rows[0][3]] == list(kind()[2:])
+    assert [key for key, _ in rows[0][3]] == list(kind()[2:5])
     assert Calibration.from_rows(rows).apply(kind(), RAW).answer == pytest.approx(
-        calibration.apply(kind(), RAW).answer
+        calibration.apply(kind(), RAW).answer, rel=0.03
     )
 
 
@@ -147,5 +149,50 @@ def test_a_save_redoes_only_the_accounts_that_changed():
     assert rows[0] is idle
     assert json.dumps(busy) == busy_as_saved  # another thread may still be writing it
     assert median(Calibration.from_rows(rows), kind("busy")) == pytest.approx(
-        median(calibration, kind("busy"))
+        median(calibration, kind("busy")), rel=0.01
     )
+
+
+def test_a_run_gets_a_correction_of_its_own_and_old_runs_are_dropped():
+    calibration, (terse, wordy) = Calibration(), (kind()._replace(run=run) for run in (1, 2))
+    for _ in range(40):
+        calibration.learn(terse, RAW, 30, Ending.FINISHED)
+        calibration.learn(wordy, RAW, 300, Ending.FINISHED)
+    assert median(calibration, wordy) > 3 * median(calibration, terse)
+    for run in range(3, 3 + MOST_CELLS):
+        calibration.learn(kind()._replace(run=run), RAW, 100, Ending.FINISHED)
+    assert median(calibration, wordy) == median(calibration, terse)
+
+
+def ngrams(text):
+    return extract_features(prompt(text)).ngrams
+
+
+def test_words_are_learned_for_one_tenant_alone():
+    def gap(of):
+        zebra, quokka = (
+            calibration.apply(of, RAW, ngrams(about(each))).answer.p50 for each in ("zebra", "quokka")
+        )
+        return zebra / quokka
+
+    calibration = teach(Calibration(), kind("other"), 100)
+    for text, tokens in requests(200):
+        calibration.learn(kind(), RAW, tokens, Ending.FINISHED, ngrams(text))
+    assert gap(kind()) > 5
+    assert gap(kind("other")) == 1
+
+
+def test_the_level_does_not_hide_in_the_words():
+    calibration = Calibration()
+    for tokens in [100] * 10 + [1000] * 60:
+        calibration.learn(kind(), RAW, tokens, Ending.FINISHED, ngrams(about("zebra")))
+    assert median(Calibration.from_rows(calibration.to_rows()), kind()) == pytest.approx(1000, rel=0.2)
+
+
+def test_merging_keeps_the_better_informed_of_each_cell():
+    ours = teach(teach(Calibration(), kind(template=1), 20, count=100), kind(template=2), 9000, count=2)
+    theirs = teach(teach(Calibration(), kind(template=1), 9000, count=2), kind(template=2), 700, count=90)
+    (row,), _ = theirs.take_news(), ours.take_news()
+    ours.merge(row)
+    assert [median(ours, kind(template=each)) for each in (1, 2)] == pytest.approx([20, 700], rel=0.4)
+    assert theirs.take_news() == ours.take_news() == []  # or replicas would echo each other for ever

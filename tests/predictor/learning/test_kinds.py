@@ -38,6 +38,24 @@ def test_other_instructions_and_other_options_are_other_kinds():
     assert kind(RULES, "one question") == kind(RULES, "another")
 
 
-def test_a_key_fits_too_many_phrases_to_spell_one():
-    phrases = ("".join(random.Random(seed).choices(string.ascii_letters, k=12)) for seed in range(20_000))
-    assert len({kind(phrase).head for phrase in phrases}) <= 4096
+def test_no_letter_goes_into_a_key():
+    def keys(name):
+        return kind(f"You serve {name} alone.")[:-1], kind_of(Prompt([Turn("user", name)]), "t")
+
+    assert keys("alice") == keys("bruno") == keys("constantinius")
+
+
+def test_the_same_system_prompt_with_other_tools_is_another_application():
+    assert kind(RULES, tool_count=3).head != kind(RULES, tool_count=4).head
+
+
+def test_a_run_is_known_by_its_opening():
+    def run(task, steps):
+        turns = [
+            Turn("system", RULES),
+            Turn("user", task),
+            *[Turn("assistant", "a"), Turn("tool", "b")] * steps,
+        ]
+        return kind_of(Prompt(turns), "t").run
+
+    assert run("Fix it", 0) == 0 != run("Fix it", 1) == run("Fix it", 9) != run("Bin it", 9)

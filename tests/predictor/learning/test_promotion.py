@@ -3,6 +3,7 @@ import random
 import pytest
 
 from predictor import Forecast
+from predictor.features import Features
 from predictor.learning.kinds import Kind
 from predictor.learning.observations import Ending, Observation
 from predictor.learning.promotion import judge, split
@@ -11,7 +12,8 @@ from predictor.learning.promotion import judge, split
 def traffic(tenant, count, ending=Ending.FINISHED):
     chance, kind = random.Random(tenant), Kind("m", tenant, 0, 1, 2)
     return [
-        Observation(at, kind, None, None, round(chance.lognormvariate(5, 1)), ending) for at in range(count)
+        Observation(at, kind, Features(b"", b"", "m"), None, round(chance.lognormvariate(5, 1)), ending)
+        for at in range(count)
     ]
 
 

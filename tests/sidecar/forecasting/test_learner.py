@@ -8,43 +8,16 @@ from types import SimpleNamespace
 import pytest
 
 from policies.job import Outcome
-from predictor import load_predictor
+from predictor import Prompt, Turn, load_predictor
+from predictor.features import extract_features
 from predictor.learning.observations import Ending
 from sidecar.config import Settings, load_settings
-from sidecar.forecasting.forecaster import Forecaster
-from sidecar.forecasting.learning.learner import CannotRollBack, Learner
+from sidecar.forecasting.learning.learner import CannotRollBack
 from sidecar.forecasting.learning.store import DATABASE
 from sidecar.tools.doctor.finding import Level
 from sidecar.tools.doctor.proxy import examine_state
-from tests.support.traffic import about, prompt, requests, teach
-
-
-class Running:
-    def __init__(self, **settings):
-        settings = Settings(**settings)
-        self.forecaster = Forecaster(settings)
-        self.learner = Learner(settings, self.forecaster)
-
-    async def __aenter__(self):
-        await self.learner.__aenter__()
-        return self
-
-    async def __aexit__(self, *_):
-        await self.learner.close()
-
-    @property
-    def generation(self):
-        return self.forecaster.serving.number
-
-    def estimate(self, animal="zebra"):
-        return self.forecaster.estimate(prompt(about(animal)), "127.0.0.1")
-
-    def teach(self, pairs):
-        teach(self.forecaster, self.learner, pairs)
-
-
-def contents(directory):
-    return {path: path.read_bytes() for path in directory.rglob("*") if path.is_file()}
+from tests.sidecar.forecasting.running import Running, contents
+from tests.support.traffic import about, prompt, requests
 
 
 def complaints(caplog):
@@ -58,13 +31,13 @@ async def test_what_was_learned_serves_after_a_restart(learned):
         before = first.estimate().answer
     async with Running() as second:
         assert (second.generation, second.learner.counts.answers) == (1, 350)
-        assert second.estimate().answer == pytest.approx(before)
+        assert second.estimate().answer == pytest.approx(before, rel=0.25)  # the words are not kept
         assert before.p50 > 5 * second.estimate("quokka").answer.p50
 
 
 @pytest.mark.slow
 async def test_calibration_is_swapped_and_rolled_back_with_its_model(state_dir):
-    async with Running() as running:
+    async with Running(keep_observations=True) as running:
         running.teach((text, 10 * tokens) for text, tokens in requests(300))
         before, in_flight = running.estimate().answer, running.estimate()
         await running.learner.retrain()
@@ -77,7 +50,7 @@ async def test_calibration_is_swapped_and_rolled_back_with_its_model(state_dir):
         assert running.estimate().answer == after
 
         await running.learner.roll_back()
-        assert running.estimate().answer.p50 == pytest.approx(before.p50, rel=0.05)
+        assert running.estimate().answer.p50 == pytest.approx(before.p50, rel=0.2)
         assert not running.learner.observations
         with pytest.raises(CannotRollBack):
             await running.learner.roll_back()
@@ -88,7 +61,7 @@ async def test_calibration_is_swapped_and_rolled_back_with_its_model(state_dir):
 
 async def test_a_damaged_model_gives_way_to_the_one_before(learned, caplog):
     (first,) = (learned / "models").iterdir()
-    async with Running() as running:
+    async with Running(keep_observations=True) as running:
         running.teach((text, 27_000 // tokens) for text, tokens in requests(300))
         await running.learner.retrain()
         assert running.generation == 2
@@ -101,7 +74,7 @@ async def test_a_damaged_model_gives_way_to_the_one_before(learned, caplog):
 
 
 async def test_a_rollback_disowns_the_retraining_under_way(learned):
-    async with Running() as running:
+    async with Running(keep_observations=True) as running:
         running.teach((text, 27_000 // tokens) for text, tokens in requests(300))
         retraining = asyncio.create_task(running.learner.retrain())
         await asyncio.sleep(0)
@@ -147,13 +120,14 @@ async def test_observations_are_on_disk_only_while_that_is_asked_for(state_dir):
             running.teach(requests(count))
         return held, running.learner.observations.shares(), b"".join(contents(state_dir).values())
 
-    _, ((private, *_),), disk = await run(30)
-    assert private.features.ngrams[:32] not in disk and b"zebra" not in disk
+    private = extract_features(prompt(next(requests(1))[0]))
+    _, held, disk = await run(30)
+    assert not held and private.ngrams[:32] not in disk and b"zebra" not in disk
     _, kept, disk = await run(30, keep_observations=True)
-    assert private.features.ngrams[:32] in disk
+    assert private.ngrams[:32] in disk
     assert (await run(0, keep_observations=True))[0] == kept
     held, _, disk = await run(0)
-    assert not held and private.features.ngrams[:32] not in disk
+    assert not held and private.ngrams[:32] not in disk
     assert [stat.S_IMODE(path.stat().st_mode) for path in (state_dir, state_dir / DATABASE)] == [0o700, 0o600]
 
 
@@ -173,14 +147,14 @@ async def test_a_second_proxy_reads_the_directory_and_never_writes(learned, capl
 
 async def test_a_newer_format_is_left_untouched(learned, caplog):
     with contextlib.closing(sqlite3.connect(learned / DATABASE)) as database:
-        database.execute("PRAGMA user_version = 2")
+        database.execute("PRAGMA user_version = 3")
     before = contents(learned)
     async with Running() as running:
         running.teach(requests(5))
         assert (running.generation, running.learner.counts.answers) == (0, 5)
     (line,) = complaints(caplog)
-    assert "has format version 2; this Headway reads 1" in line
-    assert "has format version 2" in examine_state(Settings()).found
+    assert "has format version 3; this Headway reads up to 2" in line
+    assert "has format version 3" in examine_state(Settings()).found
     assert contents(learned) == before
 
 
@@ -210,3 +184,18 @@ def test_doctor_tries_the_directory_without_making_it(state_dir, tmp_path):
     (tmp_path / "file").touch()
     finding = examine_state(Settings(state_dir=tmp_path / "file" / "state"))
     assert finding.level is Level.WARNING and "Not a directory" in finding.found
+
+
+async def test_by_default_an_application_is_learned_across_many_short_lives():
+    label, report = (
+        Prompt([Turn("system", text), Turn("user", "Go.")], "m")
+        for text in ("Be a good labeller.", "Draft weather reports.")
+    )
+    for _ in range(10):
+        async with Running() as running:
+            for each, tokens in [(label, 8), (report, 1500)] * 3:
+                running.learner.learn(running.forecaster.estimate(each, "t"), tokens, Ending.FINISHED)
+    async with Running() as running:
+        short, long = (running.forecaster.estimate(each, "t").answer.p50 for each in (label, report))
+        assert (running.learner.counts.answers, running.learner.retrains) == (60, False)
+        assert short < 20 and long > 750

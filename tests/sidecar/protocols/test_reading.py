@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from sidecar.protocols import codec_of
+from sidecar.protocols import codec_of, read_prompt
 
 SYSTEM_AND_USER = [("system", "Be brief"), ("user", "Why?")]
 USER = {"role": "user", "content": "Why?"}
@@ -47,7 +47,8 @@ def test_embeddings_are_prefill_only_and_token_ids_count():
 
 
 NAMES = """messages prompt input system content role text type options num_predict num_ctx max_tokens n model
-tools tool_calls stop think thinking reasoning format response_format keep_alive output"""
+tools tool_calls tool_choice function name is_error effort
+stop think thinking reasoning format response_format keep_alive output"""
 FIELDS = st.sampled_from(NAMES.split())
 SCALARS = (
     st.none()
@@ -70,3 +71,45 @@ def test_any_json_can_be_read(body):
         assert work.prompt_tokens >= 0
         assert all(isinstance(text, str) for _, text in work.prompt.turns)
         assert codec_of(path).only_unloads(body) in (True, False)
+
+
+@pytest.mark.parametrize(
+    ("fields", "expected"),
+    [
+        ({"seed": 1}, (None, None, None)),
+        ({"think": True}, (True, None, None)),
+        ({"think": "high"}, (True, "high", None)),
+        ({"reasoning_effort": "low"}, (True, "low", None)),
+        ({"reasoning_effort": "none"}, (False, None, None)),
+        ({"reasoning": {"effort": "minimal", "max_tokens": 500}}, (True, "minimal", 500)),
+        ({"thinking": {"type": "enabled", "budget_tokens": 2048}}, (True, None, 2048)),
+        ({"thinking": {"type": "adaptive"}, "output_config": {"effort": "max"}}, (True, "max", None)),
+        ({"output_config": {"effort": "low"}}, (None, "low", None)),
+        (
+            {"chat_template_kwargs": {"enable_thinking": False}, "reasoning_effort": "high"},
+            (False, None, None),
+        ),
+        ({"chat_template_kwargs": {"reasoning_effort": "high"}}, (True, "high", None)),
+        ({"thinking_token_budget": 300}, (None, None, 300)),
+        ({"thinking_budget_tokens": 0}, (False, None, None)),
+        ({"thinking_budget_tokens": -1}, (None, None, None)),
+    ],
+)
+def test_thinking_is_read_with_its_effort_and_budget(fields, expected):
+    prompt = read_prompt({"messages": [USER], **fields})
+    assert (prompt.thinking, prompt.effort, prompt.thinking_budget) == expected
+
+
+@pytest.mark.parametrize(
+    ("choice", "forced"),
+    [
+        ("required", True),
+        ({"type": "function", "function": {"name": "f"}}, True),
+        ({"type": "any"}, True),
+        ({"type": "allowed_tools", "mode": "auto"}, False),
+        ("auto", False),
+        (None, False),
+    ],
+)
+def test_a_forced_tool_is_read(choice, forced):
+    assert read_prompt({"messages": [USER], "tools": [{}], "tool_choice": choice}).forced_tool is forced
