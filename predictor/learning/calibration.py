@@ -24,7 +24,8 @@ MOST_ACCOUNTS = 512  # pairs of a model and a tenant
 MOST_CELLS = 128  # options and applications, in each account; and as many runs
 
 _FEWEST_REQUESTS_STORED = 2  # most templates are seen once
-_FEWEST_LENGTHS_FOR_WORDS = 4  # the first errors are the model's, and a name seen once gets no table
+_FEWEST_LENGTHS_FOR_WORDS = 4  # a name that is hardly used gets no table
+_WORDS_DOUBT = 60.0  # the first errors are the levels' to learn, and both together would overshoot
 _TENANT_DOUBT, _CELL_DOUBT, _RUN_DOUBT = (
     4.0,
     8.0,
@@ -103,7 +104,7 @@ class Calibration:
         self._vote(kind.model, account, 1)
         if ngrams and account.lengths > _FEWEST_LENGTHS_FOR_WORDS:
             account.words = account.words or WordWeights()
-            account.words.learn(ngrams, miss)
+            account.words.learn(ngrams, miss * account.lengths / (account.lengths + _WORDS_DOUBT))
 
     def to_rows(self) -> list[Row]:
         """It runs on the event loop, so it redoes only the accounts that changed."""

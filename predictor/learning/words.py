@@ -15,7 +15,7 @@ _MOST_SIGHTINGS = 255
 # A word's step shrinks as it is seen, so that a template's fixed words soon leave the errors to the others.
 _STEPS = np.arange(1, _MOST_SIGHTINGS + 2, dtype=np.float32) ** -0.5
 _NEXT_SIGHTING = np.minimum(np.arange(1, _MOST_SIGHTINGS + 2), _MOST_SIGHTINGS).astype(np.uint8)
-_DAMPING = 50.0  # as many new n-grams as take half of an error between them
+_DAMPING = 25.0  # as many new n-grams as take half of an error between them
 _LARGEST_MISS = 1.5  # in log tokens
 
 
