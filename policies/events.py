@@ -28,7 +28,7 @@ class TryStart(JobEvent):
 
 @dataclass(slots=True)
 class Resize(JobEvent):
-    """The job's `length` has changed: its forecast has come, or has been calibrated since."""
+    """The job's `length` has changed: its forecast has come, or has been revised since."""
 
 
 @dataclass(slots=True)

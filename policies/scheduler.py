@@ -134,8 +134,9 @@ class Scheduler:
     def _resize(self, job: Job) -> None:
         if job.state.phase is Phase.WAITING:
             self.queues.resize(job)
-        else:
+        elif job.state.phase is Phase.RUNNING:  # its key says who may pause it, and where it would wait again
             job.size_s = self.queues.size_s(job)
+            job.state.order = self.queues.order(job)
 
     def _requeue(self, job: Job, now_s: float) -> None:
         self._release_slot(job, _NOTHING, now_s)
@@ -257,7 +258,7 @@ class Scheduler:
             self.pool.keep_claim(job, now_s)
         for each in self.pool.serving(job.queue_key):
             each.arrived(job, self.costs.of(job.queue_key).load_s)
-        self._resize(job)
+        job.size_s = self.queues.size_s(job)
         job.state.order = self.policy.key(job), next(self._arrivals)
         self.tenants.admit(job, now_s)
 

@@ -22,7 +22,7 @@ from policies.job import Job, Phase, ServiceClass, WaitReason
 from policies.ordering import Policy
 from policies.queue_key import QueueKey
 from policies.queueing.blocked_queue import Awaited, BetterBackend, CacheRoom
-from policies.queueing.model_queue import ModelQueue
+from policies.queueing.model_queue import ModelQueue, Order
 from policies.queueing.shortlist import Shortlist
 from policies.queueing.turns import Turns
 
@@ -153,6 +153,18 @@ class Queues:
     def size_s(self, job: Job) -> float:
         uncached_tokens = job.prompt_tokens - job.cached_tokens
         return self.costs.of(job.queue_key).cost_s(uncached_tokens, job.expected_tokens)
+
+    def order(self, job: Job) -> Order:
+        """Its place by its present size, and by what has befallen it since it came."""
+        state = job.state
+        if state.promoted:
+            return state.order
+        key = self.policy.key(job)
+        if state.run and WaitReason.CACHE_FULL in state.wait_reasons and self.policy.bounds_waits:
+            key += state.run.served_s  # of the runs that are held, the one that has had least goes first
+        # Under aging, no later arrival's key is smaller than an arrival time. A subclass's may be no time.
+        key = min(key, job.arrival_s) if state.overdue else key + _YIELD_S * state.late
+        return key, state.order[1]
 
     def resize(self, job: Job) -> None:
         size_s = self.size_s(job)
@@ -303,14 +315,8 @@ class Queues:
         self._watch_bound(job)
 
     def _refile(self, job: Job) -> None:
-        state = job.state
-        key = self.policy.key(job)
-        if state.run and WaitReason.CACHE_FULL in state.wait_reasons and self.policy.bounds_waits:
-            key += state.run.served_s  # of the runs that are held, the one that has had least goes first
-        # Under aging, no later arrival's key is smaller than an arrival time. A subclass's may be no time.
-        key = min(key, job.arrival_s) if state.overdue else key + _YIELD_S * state.late
-        if not state.promoted:
-            self.model_queues[job.queue_key].refile(job, (key, state.order[1]))
+        if not job.state.promoted:
+            self.model_queues[job.queue_key].refile(job, self.order(job))
             self._shortlist.changed(job.queue_key)
 
     def _leave_turns(self, job: Job, started_s: float | None) -> None:

@@ -1,3 +1,4 @@
+import math
 import random
 from dataclasses import replace
 
@@ -14,7 +15,7 @@ from policies.queue_key import DEFAULT_QUEUE
 from policies.simulation import workload
 from policies.simulation.simulator import simulate
 from policies.simulation.slot_engine import EngineSpec
-from tests.policies.driving import BATCH, INTERACTIVE, STANDARD, PausingDesk, patient, request
+from tests.policies.driving import BATCH, INTERACTIVE, STANDARD, TOKENS_PER_S, PausingDesk, patient, request
 
 CONFIG = PauseConfig()
 
@@ -85,6 +86,54 @@ def test_an_answer_that_is_paused_again_in_a_silent_call_keeps_the_length_that_i
         assert long.state.resumed_tokens == long.prompt_tokens + 400
         desk.finish(waiter)
         long.progress.tokens, long.progress.unkept_since_s = 0, desk.now_s - 0.5
+
+
+def resize(desk, job, seconds):
+    job.length = workload.exactly(seconds * TOKENS_PER_S)
+    desk.send(events.Resize(job))
+
+
+@pytest.mark.parametrize(("ran_s", "paused"), [(100, True), (1900, False)])
+def test_an_answer_that_started_before_its_forecast_ages_by_that_forecast(ran_s, paused):
+    desk = PausingDesk()
+    desk.send(events.TryStart(long := desk.job("long", 5, progress=stream())))
+    resize(desk, long, 300)
+    desk.wait(ran_s)
+    desk.submit("short")
+    assert bool(desk.stops) is paused
+
+
+def test_an_answer_that_is_sent_back_waits_in_the_place_of_its_latest_size():
+    desk = PausingDesk()
+    desk.send(events.TryStart(long := desk.job("long", 1)))
+    resize(desk, long, 300)
+    desk.submit("middling", 20)
+    desk.send(events.Requeue(long))
+    assert desk.started == ["long", "middling"]
+
+
+@pytest.mark.parametrize("how", ["promoted", "overdue", "in its turn"])
+def test_a_longer_forecast_does_not_undo_a_promotion_or_the_bound_on_a_wait(how):
+    desk = PausingDesk()
+    earlier = desk.submit("earlier", 30)
+    long = desk.submit("long", 2, progress=stream(), gives_up_s=10 if how == "overdue" else math.inf)
+    if how == "promoted":
+        desk.send(events.Promote(long))
+    desk.wait(30)
+    desk.finish(earlier)
+    resize(desk, long, 300)
+    desk.submit("short")
+    assert bool(desk.stops) is (how == "in its turn")
+
+
+def test_a_late_answer_still_yields_after_a_shorter_forecast():
+    desk = PausingDesk()
+    late = desk.submit("late", 300, progress=stream())
+    late.state.late = True
+    resize(desk, late, 20)
+    desk.wait(200)
+    desk.submit("short")
+    assert desk.stops == [late]
 
 
 def test_fifo_never_pauses():
