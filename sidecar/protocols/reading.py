@@ -37,7 +37,8 @@ def read_prompt(body: Json, limit_fields: Sequence[str] = ALL_LIMIT_FIELDS) -> P
         prompt.forced_tool = prompt.tool_count > 0 and _forces_tool(body.get("tool_choice"))
         prompt.json_output, prompt.stop = wants_json(body), stop_strings(body)[:16]
         prompt.thinking, prompt.effort, prompt.thinking_budget = _thinking(body)
-    if len(prompt.turns) > 2 and isinstance(items := body.get("messages") or body.get("input"), list):
+    items = body.get("messages") or body.get("input")
+    if len(prompt.turns) > 2 and items and isinstance(items, list):
         prompt.calls = list(map(_tool_called, items[-RECENT_TURNS:]))
         prompt.tool_failed = any(part.get("is_error") for part in _parts(items[-1]))
     return prompt

@@ -113,3 +113,11 @@ def test_thinking_is_read_with_its_effort_and_budget(fields, expected):
 )
 def test_a_forced_tool_is_read(choice, forced):
     assert read_prompt({"messages": [USER], "tools": [{}], "tool_choice": choice}).forced_tool is forced
+
+
+def test_several_prompts_beside_an_empty_input_are_read():
+    assert [text for _, text in read_prompt({"prompt": ["a", "b", "c"], "input": []}).turns] == [
+        "a",
+        "b",
+        "c",
+    ]
