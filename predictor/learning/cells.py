@@ -14,7 +14,6 @@ _LEAN_RATE, _LEAN_OF_A_CHANGE, _LENGTHS_AFTER_A_CHANGE = 1 / 16, 0.7, 6
 _TAIL_GAIN = 8.0  # about twice what a normal would need, since the errors shrink as words are learned
 _WIDEST_FACTOR_LOG = 3.0
 _LARGEST_RATIO = 5.0  # one runaway generation must not move the mean of every request like it
-_STORED_DECIMALS = 2  # an exact error would give away the model's exact forecast, and so the prompt
 
 # The logs of four factors: on every figure, on the widths below and above the median, and on the mean alone.
 Correction = tuple[float, float, float, float]
@@ -77,11 +76,17 @@ class Cell:
         self.lean, self.lengths = 0.0, min(self.lengths, _LENGTHS_AFTER_A_CHANGE)
 
     def figures(self) -> list[float]:
+        """Rounded to about a hundredth of what one answer can change.
+
+        An exact error would give away the model's exact forecast, and so the prompt. Any coarser, and
+        replicas that take turns would each round away the other's small steps, and keep the large ones.
+        """
+        decimals = 1 + len(str(self.lengths))
         figures = (
             *(self.shift, self.below, self.above, self.mean, self.lengths, self.lean),
             *(self.requests, self.hang_up_share, self.hang_up_tokens),
         )
-        return [round(figure, _STORED_DECIMALS) for figure in figures]
+        return [round(figure, decimals) for figure in figures]
 
     def adopt(self, figures: list[float]) -> Self:
         """Takes them, unless it has seen more requests than they have."""

@@ -196,3 +196,15 @@ def test_merging_keeps_the_better_informed_of_each_cell():
     ours.merge(row)
     assert [median(ours, kind(template=each)) for each in (1, 2)] == pytest.approx([20, 700], rel=0.4)
     assert theirs.take_news() == ours.take_news() == []  # or replicas would echo each other for ever
+
+
+def test_replicas_that_take_turns_learn_as_well_as_one():
+    chance, one, other, covered = random.Random(1), Calibration(), Calibration(), []
+    for truth in [100] * 500 + [125] * 2000:
+        tokens, answer = chance.lognormvariate(math.log(truth), SIGMA), one.apply(kind(), RAW).answer
+        covered.append(answer.p10 <= tokens <= answer.p90)
+        one.learn(kind(), RAW, tokens, Ending.FINISHED)
+        other.merge(*one.take_news())
+        one, other = other, one
+    assert sum(covered[-1000:]) == pytest.approx(800, abs=30)
+    assert (answer.p50, answer.mean) == pytest.approx((125, 1.25 * RAW.mean), rel=0.12)
