@@ -14,6 +14,7 @@ _LEAN_RATE, _LEAN_OF_A_CHANGE, _LENGTHS_AFTER_A_CHANGE = 1 / 16, 0.7, 6
 _TAIL_GAIN = 8.0  # about twice what a normal would need, since the errors shrink as words are learned
 _WIDEST_FACTOR_LOG = 3.0
 _LARGEST_RATIO = 5.0  # one runaway generation must not move the mean of every request like it
+_LARGEST_LOG, _LARGEST_COUNT = 100.0, 2.0**53  # past anything learned, and short of any overflow
 
 # The logs of four factors: on every figure, on the widths below and above the median, and on the mean alone.
 Correction = tuple[float, float, float, float]
@@ -89,8 +90,13 @@ class Cell:
         return [round(figure, decimals) for figure in figures]
 
     def adopt(self, figures: list[float]) -> Self:
-        """Takes them, unless it has seen more requests than they have."""
+        """Takes them, unless it has seen more requests than they have. Raises ValueError or TypeError."""
         shift, below, above, mean, lengths, lean, requests, share, tokens = map(float, figures)
+        if not (
+            all(abs(each) < _LARGEST_LOG for each in (shift, below, above, mean, lean))
+            and all(0 <= each < _LARGEST_COUNT for each in (lengths, requests, share, tokens))
+        ):
+            raise ValueError("a figure of calibration is out of range")
         if requests >= self.requests:
             self.shift, self.below, self.above, self.mean, self.lean = shift, below, above, mean, lean
             self.lengths, self.requests = int(lengths), int(requests)

@@ -208,3 +208,15 @@ def test_replicas_that_take_turns_learn_as_well_as_one():
         one, other = other, one
     assert sum(covered[-1000:]) == pytest.approx(800, abs=30)
     assert (answer.p50, answer.mean) == pytest.approx((125, 1.25 * RAW.mean), rel=0.12)
+
+
+@pytest.mark.parametrize(("place", "figure"), [(0, "nan"), (1, 1e308), (4, -4), (6, 1e300), (8, "inf")])
+def test_a_row_out_of_range_is_refused_and_spoils_nothing(place, figure):
+    calibration = teach(Calibration(), kind(), 300)
+    rows, before = calibration.to_rows(), median(calibration, kind(tenant="newcomer"))
+    (row,) = json.loads(json.dumps(rows))
+    row[2][place] = figure
+    with pytest.raises(ValueError, match="out of range"):
+        calibration.merge(row)
+    assert calibration.to_rows() == rows
+    assert median(calibration, kind(tenant="newcomer")) == pytest.approx(before)
