@@ -2,13 +2,17 @@
 
 import asyncio
 import contextlib
+import logging
 from typing import Any, Self
 
 import orjson
+from redis.exceptions import ResponseError
 
 from sidecar.cluster.link import FAILURES, TIMEOUT_S, Link
 from sidecar.forecasting.learning.learner import Learner
 from sidecar.forecasting.lineage import Generation, fingerprint
+
+log = logging.getLogger("headway")
 
 _INTERVAL_S = 1.0
 _KEPT_ENTRIES, _KEPT_S = 1000, 24 * 3600  # a replica that starts with nothing reads these first
@@ -20,6 +24,7 @@ class SharedLearning:
 
     def __init__(self, link: Link, learner: Learner) -> None:
         self._link, self._learner = link, learner
+        self._was_refused = False
 
     async def __aenter__(self) -> Self:
         self._task = asyncio.create_task(self._share())
@@ -36,9 +41,17 @@ class SharedLearning:
             # A calibration corrects one model's errors, and is of no use with another.
             stream = f"{self._link.prefix}learned:{fingerprint(serving.predictor)}"
             while serving is (generations := self._learner.generations)[-1]:
-                with contextlib.suppress(*FAILURES):  # the coordinator reports on Redis
+                try:
                     await self._tell(stream, serving)
                     last_id = await self._hear(stream, serving, last_id)
+                except ResponseError as error:  # an ACL can allow scheduling and deny streams
+                    if not self._was_refused:
+                        log.warning(
+                            f"Redis {self._link.describe(error)}; this replica learns alone meanwhile"
+                        )
+                    self._was_refused = True
+                except FAILURES:
+                    pass  # the coordinator reports an outage
                 await asyncio.sleep(_INTERVAL_S)
 
     async def _tell(self, stream: str, serving: Generation) -> None:

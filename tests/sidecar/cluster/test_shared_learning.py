@@ -59,6 +59,24 @@ async def test_a_replica_and_a_newcomer_know_what_another_learned(start, redis, 
     assert median(newcomer, "hi") > 3000 > median(frozen, "hi") == before
 
 
+@pytest.mark.parametrize("command", ["xadd", "xrange"])
+async def test_a_refusal_is_logged_once_and_sharing_outlasts_it_and_a_flush(
+    start, start_redis, tmp_path, caplog, command
+):
+    redis = start_redis("--user", "default", "on", "nopass", "~*", "&*", "+@all", f"-{command}")
+    one = await start(redis=redis.url, state_dir=tmp_path / "one", **LEARNING)
+    await send(one, "hi", 5000)
+    await eventually(lambda: "learns alone" in caplog.text)
+    (line,) = (each for each in caplog.messages if "learns alone" in each)
+    assert f"'{command}' command" in line and "5000" not in line and "[" not in line
+    with redis.client() as client:
+        client.execute_command("ACL", "SETUSER", "default", "+@all")
+        client.flushall()
+    other = await start(redis=redis.url, state_dir=tmp_path / "other", **LEARNING)
+    await send(one, "hi", 5000)
+    await eventually(lambda: rows_of(other) == rows_of(one))
+
+
 def words_that_stand_out(proxy):
     """The attack: try each word in the known template, and see which ones learning has lengthened most."""
     forecaster = proxy.headway.forecaster
