@@ -1,5 +1,6 @@
 """Ollama: slots belong to each loaded model, and it does not say how many there are."""
 
+import contextlib
 from typing import Any
 
 import httpx
@@ -8,7 +9,16 @@ import orjson
 from policies.endpoints.capacity import Capacity
 from policies.queue_key import QueueKey
 from sidecar.engines import ollama_resuming
-from sidecar.engines.base import JSON_TYPE, UNKNOWN_SLOTS, Call, Engine, ResumeMethod, SlotProbe
+from sidecar.engines.base import (
+    JSON_TYPE,
+    UNKNOWN_SLOTS,
+    Call,
+    Engine,
+    ResumeMethod,
+    SlotProbe,
+    Unhealthy,
+    object_in,
+)
 from sidecar.engines.model_list import full_name
 from sidecar.engines.ollama_resuming import GENERATE_PATH
 from sidecar.protocols import Json, Work
@@ -125,7 +135,9 @@ class Ollama(Engine):
 
     async def survey(self, model: str) -> None:
         if digest := self._digests.get(model):
-            self._thinks[digest] = await self.is_known_to_think(model)
+            with contextlib.suppress(Unhealthy):  # it is asked again after the next check
+                shown = object_in(await self.ask("/api/show", {"model": model}))
+                self._thinks[digest] = ollama_resuming.thinks(shown)
 
     def thinks_unasked(self, model: str, path: str) -> bool:
         """On every route, Ollama turns thinking on for a model that is capable of it."""

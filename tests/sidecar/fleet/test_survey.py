@@ -34,6 +34,16 @@ async def test_ollama_is_asked_once_for_each_model_on_its_disk_and_again_if_that
     assert engine.thinks_unasked("a:1", CHAT)
 
 
+@pytest.mark.parametrize(("status", "asked_again"), [(503, True), (403, False)])
+async def test_ollama_is_asked_again_after_a_failure_but_not_after_a_refusal(status, asked_again):
+    tags = {"models": [{"name": "a:1", "digest": "a"}]}
+    pages = {"/api/version": {"version": "0.24.0"}, "/api/tags": tags, "/api/show": status}
+    await surveyed(engine := await engine_for(pages))
+    pages["/api/show"] = {"capabilities": ["thinking"]}
+    await surveyed(engine)
+    assert engine.thinks_unasked("a:1", CHAT) is asked_again
+
+
 @pytest.mark.parametrize(
     "template, prompt_end, thinks",
     [
