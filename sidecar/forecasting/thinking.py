@@ -47,6 +47,5 @@ class ThinkingHabits:
         is_declared = self._fleet.thinks_unasked(job.model, path)
         # A grammar can leave no room for thinking. A new declaration means a new model under the old name.
         key = self._fleet.model_name(job), path, prompt.json_output, is_declared
-        if (habit := self._habits.get(key)) is None:
-            habit = self._habits[key] = Habit(is_declared)
+        habit = self._habits[key] = self._habits.get(key) or Habit(is_declared)  # so one in use is kept
         return habit

@@ -5,7 +5,9 @@ import json
 
 import pytest
 
-from sidecar.forecasting.thinking import Habit
+from policies.job import Job
+from predictor import Prompt, Turn
+from sidecar.forecasting.thinking import Habit, ThinkingHabits
 from tests.support.dialects import DIALECTS, TEXT, THINKING, Run, tokens_of
 from tests.support.proxy import CHAT, chat, eventually
 from tests.support.thinking import PREDICTOR, thinking_told
@@ -159,3 +161,15 @@ def test_one_odd_answer_does_not_undo_a_habit_but_a_few_do():
     for _ in range(3):
         habit.observe("ann", thought=False)
     assert not habit.thinks_for("ann")
+
+
+async def test_invented_names_do_not_push_out_the_habit_of_a_model_in_use(proxy):
+    habits, prompt = ThinkingHabits(proxy.fleet), Prompt([Turn("user", "Hi")])
+
+    def habit_of(model):
+        return habits.habit_of(Job(id="", arrival_s=0, model=model), CHAT, {}, prompt)
+
+    habit_of("m").observe("ann", thought=True)
+    for number in range(2000):
+        habit_of(f"invented-{number}")
+        assert habit_of("m").thinks_for("ann")
