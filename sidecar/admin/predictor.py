@@ -41,6 +41,7 @@ def predictor_view(learner: Learner, accuracy: Accuracy) -> PredictorView:
         "generations": [each.number for each in learner.generations],
         "can_roll_back": learner.is_on and len(learner.generations) > 1,
         "accuracy": cast(AccuracyView, accuracy._asdict()),
+        "retrains": learner.retrains,
         "observations": len(learner.observations),
         "retraining": learner.is_retraining,
         "last_retraining": cast(RetrainingView, verdict._asdict()) if verdict else None,

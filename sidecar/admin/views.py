@@ -259,6 +259,8 @@ class PredictorView(View):
     """The models kept, oldest first. The last serves."""
     can_roll_back: bool
     accuracy: AccuracyView
+    retrains: bool
+    """Only with `keep_observations`, and never a custom predictor. Calibration needs only `learning`."""
     observations: int
     retraining: bool
     last_retraining: RetrainingView | None

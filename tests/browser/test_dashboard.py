@@ -358,3 +358,12 @@ async def test_it_says_what_share_of_backend_time_is_not_pausable_and_why(page, 
     await expect(pausing).to_contain_text("Pausable0%Not checked0%Not pausable100%")
     await expect(pausing).to_contain_text("Seed, 100%. The request set a seed")
     await expect(pausing.locator("code")).to_have_text(["seed", "pause_despite"])
+
+
+@pytest.mark.parametrize(("asked", "shown"), [(False, "off: it needs keep_observations"), (True, "on")])
+async def test_the_model_card_says_whether_it_retrains(page, start, tmp_path, asked, shown):
+    proxy = await start(learning=True, predictor=None, keep_observations=asked, state_dir=tmp_path)
+    await page.goto(proxy.headway.admin_url)
+    await show(page, "Predictor")
+    await expect(card(page, "Model")).to_contain_text(f"Retraining{shown}")
+    await expect(card(page, "Model").get_by_text("Answers kept")).to_have_count(int(asked))

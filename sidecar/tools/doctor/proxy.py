@@ -50,9 +50,15 @@ def examine_state(settings: Settings) -> Finding:
         store.check(for_writing=settings.learning)
     except StoreError as error:
         return Finding(Level.WARNING, "state", str(error), "Pass --state-dir DIR, to keep what is learned.")
-    return Finding(
-        Level.OK, "state", f"{store.directory}; learning is {'on' if settings.learning else 'off'}"
-    )
+    return Finding(Level.OK, "state", f"{store.directory}; learning is {_learning(settings)}")
+
+
+def _learning(settings: Settings) -> str:
+    if not settings.learning:
+        return "off"
+    if settings.keep_observations:
+        return "on, and keeps observations, which reveal the words of prompts"
+    return "on, without retraining"
 
 
 async def headway_runs_at(address: str) -> bool:

@@ -111,3 +111,17 @@ async def test_rollback_needs_the_token_a_post_and_a_learned_model(start):
     assert (await proxy.admin(ROLLBACK, headers=token)).status_code == 405
     refusal = await proxy.admin(ROLLBACK, "POST", headers=token)
     assert (refusal.status_code, refusal.json()) == (409, {"detail": "no learned model is serving"})
+
+
+@pytest.mark.parametrize(
+    ("settings", "retrains"),
+    [
+        ({"predictor": None}, False),
+        ({"predictor": None, "keep_observations": True}, True),
+        ({"keep_observations": True}, False),
+    ],
+    ids=["by default", "if asked", "a custom predictor"],
+)
+async def test_it_says_whether_it_retrains(start, settings, retrains):
+    view = (await (await start(learning=True, **settings)).admin("/api/v1/predictor")).json()
+    assert (view["learning"], view["retrains"]) == (True, retrains)

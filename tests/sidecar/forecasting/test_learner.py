@@ -179,7 +179,8 @@ async def test_an_answer_that_cannot_be_learned_from_costs_one_line(caplog):
 
 
 def test_doctor_tries_the_directory_without_making_it(state_dir, tmp_path):
-    assert examine_state(Settings()).found == f"{state_dir}; learning is on"
+    assert examine_state(Settings()).found == f"{state_dir}; learning is on, without retraining"
+    assert "reveal the words" in examine_state(Settings(keep_observations=True)).found
     assert not list(state_dir.parent.iterdir())
     (tmp_path / "file").touch()
     finding = examine_state(Settings(state_dir=tmp_path / "file" / "state"))

@@ -47,6 +47,11 @@ function forecasts(points) {
   );
 }
 
+function retraining(view) {
+  if (view.retrains) return view.retraining ? "running now" : "on";
+  return view.learning ? "off: it needs keep_observations, and no custom predictor" : "off";
+}
+
 function models(view) {
   const { counts, last_retraining: last } = view;
   const version = (number) => (number ? `Model ${number}` : "The starting model");
@@ -60,9 +65,11 @@ function models(view) {
         "Earlier versions",
         earlier.length ? earlier.map(version).join(", ") : el("span.soft", "none to roll back to"),
       ],
-      ["Learning", view.learning ? (view.retraining ? "on, and retraining now" : "on") : "off"],
-      ["Answers kept", count(view.observations)],
-      [
+      ["Learning", view.learning ? "on" : "off"],
+      ["Answers learned from", count(counts.answers)],
+      ["Retraining", retraining(view)],
+      view.retrains && ["Answers kept for it", count(view.observations)],
+      (view.retrains || counts.promoted > 0) && [
         "Retrainings",
         `${count(counts.promoted)} promoted, ${count(counts.rejected)} rejected, ${count(counts.failed)} failed`,
       ],
