@@ -45,6 +45,7 @@ def draw_config(mocks: Mapping[str, Mock], draw: random.Random) -> dict[str, Any
         ],
         "policy": draw.choice(_POLICIES),
         "tenants": tenants,
+        "keep_observations": True,  # so that retraining and its swaps are soaked too
         "queue": {
             "max_requests": draw.choice((10_000, 10_000, 10_000, 40)),
             "ping_interval_s": draw.choice((None, 0.5)),
