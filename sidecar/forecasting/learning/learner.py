@@ -63,6 +63,12 @@ class Learner:
             self._serve(stored.generations)
             for observation in stored.observations:
                 self._keep(observation)
+            if self.is_on and len(self.generations) > 1 and not self.retrains:
+                log.warning(
+                    "a model learned earlier still serves: its files reveal words of past prompts, and "
+                    "without keep_observations it is never retrained; POST /api/v1/predictor/rollback "
+                    "until generation 0 serves to erase it"
+                )
             self._tasks = [asyncio.create_task(work()) for work in (self._keep_saving, self._keep_retraining)]
         return self
 

@@ -22,7 +22,7 @@ from tests.support.traffic import about, prompt, requests
 
 def complaints(caplog):
     lines = [record.message for record in caplog.records if record.levelname in ("WARNING", "ERROR")]
-    return [line for line in lines if "no better than chance" not in line]
+    return [line for line in lines if "no better than chance" not in line and "learned earlier" not in line]
 
 
 async def test_what_was_learned_serves_after_a_restart(learned):

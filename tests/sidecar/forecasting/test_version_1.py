@@ -67,3 +67,9 @@ async def test_what_was_learned_from_its_bundled_model_goes_on_with_todays(store
         await running.learner.roll_back()
         assert running.estimate().raw == load_predictor().predict(prompt(about("zebra")))
     assert not list((stored / "models").iterdir())
+
+
+@pytest.mark.parametrize("opted_in", [False, True])
+async def test_an_operator_who_has_not_opted_in_is_told_of_the_learned_model(stored, caplog, opted_in):
+    async with Running(model=FILES / "bundle", keep_observations=opted_in):
+        assert ("reveal words of past prompts" in caplog.text) is not opted_in
