@@ -228,7 +228,8 @@ class Intake:
         if (habit := self._habits.habit_of(job, request.exchange.head.path, body, prompt)) is None:
             return prompt
         request.habit = None if body.get("include_reasoning") is False else habit
-        return dataclasses.replace(prompt, thinking=True) if habit.thinks_for(job.tenant) else prompt
+        request.was_to_think = habit.thinks_for(job.tenant)
+        return dataclasses.replace(prompt, thinking=True) if request.was_to_think else prompt
 
     def _starts_at_once(self, job: Job) -> bool:
         self._dispatcher.send(events.TryStart(job))

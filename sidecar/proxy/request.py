@@ -45,6 +45,7 @@ class Request:
         self.may_run_twice = False
         self.estimate: Estimate | None = None
         self.habit: Habit | None = None  # of thinking unasked, if its answer can tell of that
+        self.was_to_think = False  # by that habit, when it was forecast
 
         # Written by the retry policy.
         self.retries: list[Fault] = []  # moves before it was committed

@@ -51,13 +51,13 @@ class Settlement:
             request.body.release()
             self._tracker.remove(request.owner, job)
             self._dispatcher.send(events.Finish(job, charge.served))
+        _note_thinking(request, is_whole=outcome is Outcome.COMPLETED and not charge.capped)
         self._records.add(record := self._record(request, outcome, error, charge, step))
         if record.gave_up:
             self._departures.note(request)
         if record.backend and outcome is Outcome.COMPLETED:
             self._fleet.answered(record.backend, job.model)
         request.exchange.on_shed = None  # a cycle would keep the body until a collection
-        _note_thinking(request, is_whole=outcome is Outcome.COMPLETED and not charge.capped)
 
     def _record(
         self, request: Request, outcome: Outcome, error: HttpError | None, charge: Charge, step: int | None
@@ -124,6 +124,8 @@ def _note_thinking(request: Request, *, is_whole: bool) -> None:
             thought is False and is_whole and not backend.engine.hides_thinking(request.exchange.head.path)
         ):
             habit.observe(request.job.tenant, thought=bool(thought))
+    if habit and habit.thinks_for(request.job.tenant) != request.was_to_think:
+        request.estimate = None  # the habit now makes up for its error, so calibration must not as well
 
 
 def _cached_tokens(job: Job, served: Served) -> int:

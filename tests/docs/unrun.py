@@ -29,6 +29,7 @@ TOO_LONG = (
                 "peers.against",
                 "predictor_accuracy",
                 "predictor_cpu",
+                "revision_accuracy",
                 "runs",
                 "simulated",
                 "soak",

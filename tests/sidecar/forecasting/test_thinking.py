@@ -116,6 +116,19 @@ async def test_a_retry_keeps_its_place_although_its_forecast_has_changed(start, 
     assert after.inherited_s > 0
 
 
+async def test_thinking_that_comes_as_a_surprise_is_not_counted_twice(start, backend):
+    proxy, reply = (
+        await start(predictor=PREDICTOR, learning=True, slots=8),
+        THOUGHT | {"usage": {"prompt_tokens": 1, "completion_tokens": 1000}},
+    )
+    for count in (8, 1):
+        pending = [proxy.post(chat()) for _ in range(count)]
+        for call in [await backend.next_call() for _ in pending]:
+            call.reply(reply)
+        await asyncio.gather(*pending)
+    assert [(await proxy.record(at)).predicted_tokens for at in (7, 8)] == [100, 1000]
+
+
 async def test_no_request_waits_for_a_question_that_hangs(serve, start):
     backend = await serve("ollama")
     backend.probes["/api/tags"] = {"models": [{"name": "m:latest", "digest": "1"}]}
