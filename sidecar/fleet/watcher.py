@@ -164,6 +164,8 @@ class Watcher:
             checked, self._next_check = self._next_check, asyncio.Event()
             at_work, self._answered = self._answered or self._streaming_loader(), None
             await self._check()
+            if (loading := self._endpoint.loading) and loading.model != at_work:
+                at_work = None  # another model has started since, and may have evicted it
             self._check_for_silence()
             self.follow_engine()
             self._publish()
