@@ -16,8 +16,8 @@ import click
 from sidecar.cli import main
 from tests.docs.pages import CHECKOUT
 
-_FOLDERS = ("DATA/test", "DATA/lengths", "TRACES", "DIR")
-_FILES = ("runs.json", "FILE", "TRACES/azure_2023_conv.csv.gz")
+_FOLDERS = ("DATA/test", "DATA/lengths", "TRACES", "DIR", "BUNDLE")
+_FILES = ("runs.json", "FILE", "TRACES/azure_2023_conv.csv.gz", "TRACES/agent_sessions.jsonl.gz")
 
 
 def parse(command, folder):
