@@ -59,10 +59,10 @@ async def replaying(model: Path | None = None, *, retrains: bool = False) -> Asy
             await learner.close()
 
 
-def unnamed_rows(directory: Path, source: str, model: str = "unknown") -> Sequence[Row]:
+def unnamed_rows(directory: Path, source: str) -> Sequence[Row]:
     """As if one model that nobody has heard of gave all the answers, and no request gave an effort."""
     return [
-        row._replace(prompt=dataclasses.replace(row.prompt, model=model, effort=None))
+        row._replace(prompt=dataclasses.replace(row.prompt, model="unknown", effort=None))
         for row in labels.read_rows(directory, source)
     ]
 

@@ -7,9 +7,7 @@ forecast to beat knows each file and model's own quantiles, as a calibrated one 
 left: the mean absolute one, and in brackets the geometric mean of the factor between expected and actual.
 """
 
-import gzip
 import itertools
-import json
 import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
@@ -22,6 +20,7 @@ import numpy as np
 from policies.estimates import rest
 from policies.estimates.length import Length
 from sidecar.protocols.loops import KEPT_CHARS, ends_in_a_loop
+from sidecar.tools.records import read_records
 
 Row = dict[str, Any]
 
@@ -39,8 +38,7 @@ class Moment(NamedTuple):
 
 
 def _rows(path: Path) -> Iterator[Row]:
-    with gzip.open(path) as lines:
-        yield from map(json.loads, lines)
+    return (record.body for record in read_records([path]))
 
 
 def _is_held_out(row: Row) -> bool:

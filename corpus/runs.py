@@ -31,6 +31,12 @@ class Turn:
     call_id: str | None = None  # of a tool's result
     timestamp: str | None = None  # when it ended, in ISO 8601
 
+    @property
+    def written(self) -> str:
+        """Its text and its calls, about as a model writes them."""
+        calls = (call_text(call.name, call.arguments) for call in self.calls)
+        return "\n".join(filter(None, [self.text, *calls]))
+
 
 def cut(result: str) -> str:
     result = scrub(result)  # first, since half of a key or an address would match no pattern
@@ -51,12 +57,12 @@ def steps(
     previous = None
     for number, (index, model) in enumerate(answered):
         turn = turns[index]
-        calls = [call_text(call.name, call.arguments) for call in turn.calls]
-        text = "\n".join(filter(None, [turn.text, *calls]))
         step = Step(
             run, subject, number, len(answered), _gap_s(previous, turns[index - 1]) if previous else None
         )
-        yield Answer(task, model, messages[:index], text, turn.thinking, tools, step, turn.hidden_tokens)
+        yield Answer(
+            task, model, messages[:index], turn.written, turn.thinking, tools, step, turn.hidden_tokens
+        )
         previous = turn
 
 

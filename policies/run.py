@@ -1,7 +1,6 @@
 """A run: the successive requests, or steps, of one agent or conversation. Each extends the last."""
 
 import math
-from collections.abc import Hashable
 from dataclasses import dataclass, field
 
 LONG_PROMPT_TOKENS = 512  # a shorter one is not worth keeping cached
@@ -25,9 +24,7 @@ class Gaps:
 class Run:
     """Others may read it, and only the scheduler writes it."""
 
-    session: Hashable
-    number: int  # names it for people, since `session` may be a client's text
-    began_s: float
+    number: int  # names it for people, since its session may be a client's text
 
     # Of its latest step.
     tenant: str = ""

@@ -21,9 +21,7 @@ class Runs:
         """A request beside its run's step belongs to no run."""
         if job.session is None or job.prompt_tokens < LONG_PROMPT_TOKENS or not job.answers:
             return
-        run = self.recent.get(job.session) or Run(
-            session=job.session, number=next(self._numbers), began_s=job.arrival_s
-        )
+        run = self.recent.get(job.session) or Run(number=next(self._numbers))
         if run in self.in_flight:
             return
         self.recent[job.session], self.in_flight[run], job.state.run = run, job, run

@@ -173,7 +173,7 @@ class SchedulerView:
 
     def is_expected_back(self, run: Run, now_s: float) -> bool:
         """It is between steps, or its step waits, and it has a claim on its backend's cache."""
-        home = self._pool.endpoints.get(run.backend or "")
+        home = self._pool.home_of(run)
         return home is not None and home.cache.has_claim(run, now_s)
 
     def is_held(self, job: Job) -> bool:

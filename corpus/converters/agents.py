@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-from corpus.answers import Answer, call_text, message, replies
+from corpus.answers import Answer, message, replies
 from corpus.python_source import Module
 from corpus.repository import Repository
 from corpus.runs import Call, Turn, cut, steps
@@ -152,8 +152,5 @@ def _tau2_turns(messages: list[Any], model: str) -> Iterator[Turn]:
 def tau_bench(repo: Repository) -> Iterator[Answer]:
     """As plain chats, with the calls written in the text."""
     for run in repo.file("historical_trajectories/gpt-4o-airline.json").json():
-        chat = []
-        for turn in (_openai_turn(each, "gpt-4o") for each in run["traj"]):
-            parts = [turn.text, *(call_text(call.name, call.arguments) for call in turn.calls)]
-            chat.append(message(turn.role, "\n".join(filter(None, parts))))
-        yield from replies("agent_tools", "gpt-4o", chat)
+        turns = (_openai_turn(each, "gpt-4o") for each in run["traj"])
+        yield from replies("agent_tools", "gpt-4o", [message(turn.role, turn.written) for turn in turns])

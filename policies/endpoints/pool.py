@@ -8,6 +8,7 @@ from policies.endpoints.contexts import HIGH_UNDERCOUNT, with_room
 from policies.endpoints.endpoint import Endpoint
 from policies.job import Job
 from policies.queue_key import QueueKey
+from policies.run import Run
 
 
 class Pool:
@@ -117,14 +118,18 @@ class Pool:
             each for each in endpoints if model in each.capacity.models or model in each.capacity.installed
         ]
 
+    def home_of(self, run: Run) -> Endpoint | None:
+        """Where its last step was answered, if that backend is still here."""
+        return self.endpoints.get(run.backend or "")
+
     def keep_claim(self, job: Job, now_s: float) -> None:
         """Makes its run's claim last until `let_go`, unless that has lapsed."""
-        if (run := job.state.run) and (home := self.endpoints.get(run.backend or "")):
+        if (run := job.state.run) and (home := self.home_of(run)):
             home.cache.keep(run, now_s)
 
     def let_go(self, job: Job) -> None:
         """Ends the claim that its run has had since its last step."""
-        if (run := job.state.run) and (home := self.endpoints.get(run.backend or "")):
+        if (run := job.state.run) and (home := self.home_of(run)):
             home.cache.let_go(run)
 
     def has_runs(self, now_s: float) -> bool:

@@ -305,9 +305,8 @@ class Queues:
         endpoints, cost = self.pool.candidates(job), self.costs.of(job.queue_key)
         if job.state.repeated_tokens:
             job.state.reread_s = min(each.cache.reread_s(job) for each in endpoints)
-        if (
-            job.state.fcfs_wait_s is None
-        ):  # turns go by the work that starts, and a hold keeps work from starting
+        # Turns go by the work that starts, and a hold keeps work from starting.
+        if job.state.fcfs_wait_s is None:
             ahead_s = self._turns[job.queue_key, job.service_class].work_ahead(job) * cost.decode_s_per_token
             slots = sum(cost.sharers if each.batch else each.slots.limit(job.queue_key) for each in endpoints)
             job.state.fcfs_wait_s = now_s - job.arrival_s + ahead_s / slots

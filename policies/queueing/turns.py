@@ -18,9 +18,8 @@ class Turns:
     __slots__ = ("_arrived_work", "_gone_work", "_line", "_spare_work", "_waiting")
 
     def __init__(self) -> None:
-        self._waiting: dict[
-            int, tuple[Job, float, float]
-        ] = {}  # by count of arrivals: its work, and all before
+        # By count of arrivals: the job, its work, and the work of all before it.
+        self._waiting: dict[int, tuple[Job, float, float]] = {}
         self._line: OrderedDict[int, float] = OrderedDict()  # whose turn is to come, even if they have run
         self._spare_work = 0.0  # what has started, less the work of those whose turn has come
         self._arrived_work = self._gone_work = 0.0

@@ -118,10 +118,8 @@ class Call:
         whole = self._tokens == self._request.output_tokens
         served = Served(attempt.prompt_tokens, attempt.final_tokens, whole=whole)
         served.called_tool = whole and self._request.calls_tool
-        if (
-            isinstance(self._backend, SlotEngine) and not self._backend.spec.slots_per_model
-        ):  # as llama-server does
-            served.cached_tokens = attempt.cached_tokens
+        if isinstance(self._backend, SlotEngine) and not self._backend.spec.slots_per_model:
+            served.cached_tokens = attempt.cached_tokens  # as llama-server reports
         if attempt.final_tokens and (prefilled_s := attempt.prefilled_s) is not None:
             if self.job.streams:
                 served.prefill_s, served.decode_s = prefilled_s - started_s, now_s - prefilled_s

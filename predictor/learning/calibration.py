@@ -9,6 +9,7 @@ Runs and words tell of the prompts' text, so they are in no row.
 """
 
 import random
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from math import exp, log
 from statistics import NormalDist
@@ -26,11 +27,8 @@ MOST_CELLS = 128  # options and applications, in each account; and as many runs
 _FEWEST_REQUESTS_STORED = 2  # most templates are seen once
 _FEWEST_LENGTHS_FOR_WORDS = 4  # a name that is hardly used gets no table
 _WORDS_DOUBT = 60.0  # the first errors are the levels' to learn, and both together would overshoot
-_TENANT_DOUBT, _CELL_DOUBT, _RUN_DOUBT = (
-    4.0,
-    8.0,
-    20.0,
-)  # the lengths at which a level counts as much as its parent
+# The lengths at which a level counts as much as its parent.
+_TENANT_DOUBT, _CELL_DOUBT, _RUN_DOUBT = 4.0, 8.0, 20.0
 _HANG_UP_DOUBT = 1.0
 _NARROWEST_LOG, _LONGEST_LOG = 0.1, log(1e7)
 _TELLING_BOUND_SHARE = 0.05  # a bound that nearly every answer would pass says nothing
@@ -132,10 +130,7 @@ class Calibration:
         finally:
             self._vote(model, account, 1)
         account.unclaimed.update(unclaimed)
-        for key, cell_figures in cells:
-            account.cells[key] = (account.cells.get(key) or Cell(used_at=self._requests)).adopt(cell_figures)
-        if len(account.cells) > MOST_CELLS:
-            account.cells = better_half(account.cells, self._requests)
+        self._adopt_cells(account, cells)
 
     def expect_a_change(self) -> None:
         """For a calibration that is put to another predictor: a few answers will now overrule it."""
@@ -150,7 +145,13 @@ class Calibration:
 
     def claim(self, kind: Kind, old_key: int, key: int) -> None:
         if figures := self._accounts[kind[:2]].unclaimed.pop(old_key, None):
-            self.merge([*kind[:2], Cell().figures(), [[key, figures]], []])
+            self._adopt_cells(self._account(kind[:2], NO_CORRECTION), [(key, figures)])
+
+    def _adopt_cells(self, account: _Account, cells: Iterable[tuple[int, list[float]]]) -> None:
+        for key, figures in cells:
+            account.cells[key] = (account.cells.get(key) or Cell(used_at=self._requests)).adopt(figures)
+        if len(account.cells) > MOST_CELLS:
+            account.cells = better_half(account.cells, self._requests)
 
     def _row(self, names: tuple[str, str]) -> Row:
         return self._rows.get(names) or self._rows.setdefault(names, self._accounts[names].row(names))

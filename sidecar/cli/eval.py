@@ -77,19 +77,19 @@ def command(
         report = {"all": score(pooled)._asdict(), "sources": sources, "cut_short": cut_short}
         click.echo(orjson.dumps(report, option=orjson.OPT_INDENT_2))
     else:
-        print_scores(by_source, {"all": score(pooled)})
+        _print_scores(by_source, score(pooled))
         if cut_short:
             click.echo(f"Not scored, because capped or cancelled: {cut_short:,}")
     if plot:
         _write_plot(pooled, plot)
 
 
-def print_scores(by_source: Mapping[str, Scores], pooled: Mapping[str, Scores]) -> None:
+def _print_scores(by_source: Mapping[str, Scores], pooled: Scores) -> None:
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
     table.add_column("source", overflow="fold")
     for heading in _COLUMNS:
         table.add_column(heading, justify="right", no_wrap=True)
-    for rows, style in ((by_source, ""), (pooled, "bold")):
+    for rows, style in ((by_source, ""), ({"all": pooled}, "bold")):
         for name, scores in rows.items():
             cells = zip(_COLUMNS.values(), scores, strict=True)
             figures = ("-" if value is None else form.format(value) for form, value in cells)

@@ -35,24 +35,23 @@ class SharedLearning:
         await asyncio.wait([self._task], timeout=TIMEOUT_S)
 
     async def _share(self) -> None:
-        generations = self._learner.generations
-        while self._learner.is_on and generations:
-            serving, last_id = generations[-1], b"0"
-            # A calibration corrects one model's errors, and is of no use with another.
-            stream = f"{self._link.prefix}learned:{fingerprint(serving.predictor)}"
-            while serving is (generations := self._learner.generations)[-1]:
-                try:
-                    await self._tell(stream, serving)
-                    last_id = await self._hear(stream, serving, last_id)
-                except ResponseError as error:  # an ACL can allow scheduling and deny streams
-                    if not self._was_refused:
-                        log.warning(
-                            f"Redis {self._link.describe(error)}; this replica learns alone meanwhile"
-                        )
-                    self._was_refused = True
-                except FAILURES:
-                    pass  # the coordinator reports an outage
-                await asyncio.sleep(_INTERVAL_S)
+        while self._learner.is_on and self._learner.generations:
+            await self._share_while_it_serves(self._learner.generations[-1])
+
+    async def _share_while_it_serves(self, serving: Generation) -> None:
+        """A calibration corrects one model's errors, and is of no use with another."""
+        stream, last_id = f"{self._link.prefix}learned:{fingerprint(serving.predictor)}", b"0"
+        while serving is self._learner.generations[-1]:
+            try:
+                await self._tell(stream, serving)
+                last_id = await self._hear(stream, serving, last_id)
+            except ResponseError as error:  # an ACL can allow scheduling and deny streams
+                if not self._was_refused:
+                    log.warning(f"Redis {self._link.describe(error)}; this replica learns alone meanwhile")
+                self._was_refused = True
+            except FAILURES:
+                pass  # the coordinator reports an outage
+            await asyncio.sleep(_INTERVAL_S)
 
     async def _tell(self, stream: str, serving: Generation) -> None:
         if rows := serving.calibration.take_news():
