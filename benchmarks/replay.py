@@ -7,6 +7,8 @@ import tempfile
 from collections.abc import AsyncIterator, Iterable, Sequence
 from pathlib import Path
 
+import click
+
 from corpus import labels
 from corpus.labels import Row
 from corpus.train import read_sources, train_bundle
@@ -61,9 +63,10 @@ async def replaying(model: Path | None = None, *, retrains: bool = False) -> Asy
 
 def unnamed_rows(directory: Path, source: str) -> Sequence[Row]:
     """As if one model that nobody has heard of gave all the answers, and no request gave an effort."""
+    if not (rows := list(labels.read_rows(directory, source))):
+        raise click.UsageError(f"{directory} has no rows of {source}")
     return [
-        row._replace(prompt=dataclasses.replace(row.prompt, model="unknown", effort=None))
-        for row in labels.read_rows(directory, source)
+        row._replace(prompt=dataclasses.replace(row.prompt, model="unknown", effort=None)) for row in rows
     ]
 
 
